@@ -1,0 +1,51 @@
+# `docker compose up` sends a trickle with bursts, and queuepace scales the workers to keep the SLA.
+# Look at it with `docker compose exec queuepace queuepace status`.
+
+services:
+  rabbitmq:
+    image: rabbitmq:4-management
+    environment:
+      RABBITMQ_DEFAULT_USER: demo
+      RABBITMQ_DEFAULT_PASS: demo-password
+    healthcheck:
+      test: ["CMD", "bash", "-c", "</dev/tcp/127.0.0.1/5672"]
+      interval: 2s
+      retries: 90
+
+  queuepace:
+    image: queuepace
+    build: { context: ., target: queuepace }
+    environment:
+      QUEUEPACE_BROKER: &broker amqp://demo:demo-password@rabbitmq
+    volumes:
+      - /var/run/docker.sock:/var/run/docker.sock
+    depends_on: &broker-is-up
+      rabbitmq: { condition: service_healthy }
+
+  worker:
+    image: queuepace-examples
+    build: { context: ., target: examples }
+    labels:
+      queuepace.queue: orders
+      queuepace.sla: p95 < 5s
+      queuepace.min: "0"
+      queuepace.max: "20"
+    environment:
+      AMQP_URL: *broker
+      QUEUE: orders
+      RECORD_QUEUE: records
+      # Optional: exact critical times from the worker, in place of queuepace's estimate.
+      REPORT: "1"
+    depends_on: *broker-is-up
+
+  producer:
+    image: queuepace-examples
+    command: producer bursts --rate 1 --peak 40 --burst 4s --period 30s --duration 1m
+    init: true
+    environment:
+      AMQP_URL: *broker
+      QUEUE: orders
+      RECORD_QUEUE: records
+    # The worker's build makes this image; the producer only runs it.
+    pull_policy: never
+    depends_on: *broker-is-up
