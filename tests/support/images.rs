@@ -1,0 +1,53 @@
+//! Images of the programs as they are built now, under names that belong to this checkout.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use super::{ROOT, output};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_queuepace");
+
+/// Runs `worker` by default. It also has `producer` and a shell, for workers that misbehave.
+pub fn worker() -> &'static str {
+    static IMAGE: LazyLock<String> = LazyLock::new(|| {
+        let examples = ["worker", "producer", "test-relay"].map(example);
+        let shell = ["sh", "cat", "env", "ls", "sleep", "touch"].map(PathBuf::from);
+        pack("examples", &[&examples[..], &shell].concat())
+    });
+    &IMAGE
+}
+
+/// Has the entry point and environment that the Dockerfile gives it.
+pub fn queuepace() -> &'static str {
+    static IMAGE: LazyLock<String> = LazyLock::new(|| pack("queuepace", &[BINARY.into()]));
+    &IMAGE
+}
+
+/// The path of an example's program. Cargo does not build those for `--test` or `--bench`.
+pub fn example(name: &str) -> PathBuf {
+    static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.current_dir(ROOT).args(["build", "--examples"]);
+        cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+        // Some build scripts would run again if they saw what Cargo sets for a test.
+        for (name, _) in std::env::vars() {
+            if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+                cargo.env_remove(name);
+            }
+        }
+        output(&mut cargo);
+        Path::new(BINARY).with_file_name("examples")
+    });
+    FOLDER.join(name)
+}
+
+fn pack(stage: &str, programs: &[PathBuf]) -> String {
+    let mut checkout = DefaultHasher::new();
+    BINARY.hash(&mut checkout);
+    let tag = format!("queuepace-test-{stage}:{:08x}", checkout.finish() as u32);
+    let script = Path::new(ROOT).join("scripts/pack-image");
+    output(Command::new(script).args([&tag, "--stage", stage]).args(programs));
+    tag
+}

@@ -1,0 +1,178 @@
+//! What one test has to itself: a vhost, a project and a folder.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::Method;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::docker::{remove_now, unique_name};
+use super::{Broker, Container, Daemon, Outcome, PASSWORD, Queue, USER};
+use super::{docker, images, remove_at_exit};
+
+/// When dropped, it removes its vhost and all that carries one of its [`labels`](Self::labels).
+pub struct Rig {
+    pub broker: Arc<Broker>,
+    /// The name of the queuepace project and of the Compose project.
+    pub project: String,
+    pub vhost: String,
+    folder: TempDir,
+}
+
+impl Rig {
+    pub fn new() -> Self {
+        Self::on(Broker::shared())
+    }
+
+    pub fn on(broker: Arc<Broker>) -> Self {
+        Self::in_vhost(broker, &unique_name())
+    }
+
+    pub fn in_vhost(broker: Arc<Broker>, vhost: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let rig = Self { broker, project: unique_name(), vhost: vhost.into(), folder };
+        rig.labels().iter().for_each(|label| remove_at_exit(label));
+        rig.broker.put(&format!("vhosts/{}", rig.escaped_vhost()), json!({}));
+        rig.permit(USER);
+        rig
+    }
+
+    /// Gives a user every permission on the vhost.
+    pub fn permit(&self, user: &str) {
+        let everything = json!({ "configure": ".*", "write": ".*", "read": ".*" });
+        self.broker.put(&format!("permissions/{}/{user}", self.escaped_vhost()), everything);
+    }
+
+    /// The vhost's URL, for the host and for containers on the broker's network.
+    pub fn url(&self) -> String {
+        format!("amqp://{USER}:{PASSWORD}@{}/{}", self.broker.address, self.escaped_vhost())
+    }
+
+    pub fn queue(&self, name: &str) -> Queue {
+        self.queue_of_type(name, "classic")
+    }
+
+    pub fn queue_of_type(&self, name: &str, kind: &str) -> Queue {
+        let queue = self.undeclared_queue(name);
+        queue.declare(name, kind);
+        queue
+    }
+
+    pub fn undeclared_queue(&self, name: &str) -> Queue {
+        Queue::new(self.url(), name)
+    }
+
+    /// The folder that commands run in.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn write(&self, name: &str, text: &str) -> PathBuf {
+        let path = self.folder().join(name);
+        fs::write(&path, text).unwrap();
+        path
+    }
+
+    /// The flags for a pool of example workers on `queue`, and then `more`, split as a shell does.
+    pub fn flags(&self, queue: &Queue, more: &str) -> Vec<String> {
+        let network = &self.broker.network;
+        let flags = ["--queue", &queue.name, "--image", images::worker(), "--network", network];
+        let env = queue.worker_env().map(|variable| format!("--env={variable}"));
+        let more = shell_words::split(more).unwrap();
+        flags.map(String::from).into_iter().chain(env).chain(more).collect()
+    }
+
+    /// The same pool as TOML, named after its queue. `keys` go into the pool's table and
+    /// `docker_keys` into its `docker` table, where `image` and `network` replace the usual ones.
+    pub fn pool(&self, queue: &Queue, keys: &str, docker_keys: &str) -> String {
+        let mut docker: toml::Table = docker_keys.parse().unwrap();
+        docker.entry("image").or_insert(images::worker().into());
+        docker.entry("network").or_insert(self.broker.network.as_str().into());
+        let env = docker.entry("env").or_insert(toml::Table::new().into());
+        for variable in queue.worker_env() {
+            let (key, value) = variable.split_once('=').unwrap();
+            env.as_table_mut().unwrap().entry(key).or_insert(value.into());
+        }
+        format!("[pools.{:?}]\n{keys}\ndocker = {}\n", queue.name, toml::Value::from(docker))
+    }
+
+    /// Writes `queuepace.toml`, with the broker and then `pools`.
+    pub fn write_settings(&self, pools: &str) -> PathBuf {
+        self.write("queuepace.toml", &format!("[broker]\nurl = {:?}\n\n{pools}", self.url()))
+    }
+
+    /// `queuepace SUBCOMMAND`, which gets this rig's broker, project and state folder from the
+    /// environment. A flag overrides those.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = Command::new(images::BINARY);
+        command.arg(subcommand).current_dir(self.folder());
+        command.env("QUEUEPACE_PROJECT", &self.project);
+        command.env("QUEUEPACE_STATE_DIR", self.folder().join("state"));
+        command.env("QUEUEPACE_BROKER", self.url());
+        command
+    }
+
+    /// Runs a subcommand to its end.
+    #[track_caller]
+    pub fn queuepace(&self, subcommand: &str, arguments: &[impl AsRef<OsStr>]) -> Outcome {
+        let outcome = Outcome::of(self.command(subcommand).args(arguments));
+        assert!(!outcome.text().contains(PASSWORD), "the password is in: {outcome:?}");
+        outcome
+    }
+
+    /// Starts `queuepace run` with [`flags`](Self::flags).
+    pub fn run(&self, queue: &Queue, more: &str) -> Daemon {
+        let mut command = self.command("run");
+        command.args(self.flags(queue, more));
+        self.start(command)
+    }
+
+    /// Starts `queuepace run` with a settings file that has these pools.
+    pub fn run_file(&self, pools: &str) -> Daemon {
+        self.write_settings(pools);
+        let mut command = self.command("run");
+        command.env_remove("QUEUEPACE_BROKER");
+        self.start(command)
+    }
+
+    /// Starts any `run` [`command`](Self::command), on a free port.
+    pub fn start(&self, command: Command) -> Daemon {
+        Daemon::start(command, self.folder().join(format!("{}.log", unique_name())))
+    }
+
+    /// The running containers that queuepace started for this project.
+    pub fn workers(&self) -> Vec<Container> {
+        Container::running(&[&format!("label=queuepace.project={}", self.project)])
+    }
+
+    /// Starts an example worker that is not queuepace's, with these further `docker run` options.
+    pub fn start_worker(&self, queue: &Queue, options: &[&str]) -> Container {
+        let ([label, ..], env) = (self.labels(), queue.worker_env());
+        let mut run = vec!["run", "--detach", "--label", &label, "--network", &self.broker.network];
+        run.extend(env.iter().flat_map(|variable| ["--env", variable]));
+        Container(docker(&[&run, options, &[images::worker()]].concat()))
+    }
+
+    /// The first is for whatever the test makes by hand.
+    pub fn labels(&self) -> [String; 3] {
+        ["queuepace.test", "queuepace.project", "com.docker.compose.project"]
+            .map(|key| format!("{key}={}", self.project))
+    }
+
+    fn escaped_vhost(&self) -> String {
+        utf8_percent_encode(&self.vhost, NON_ALPHANUMERIC).to_string()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // Twice, as a queuepace in a container may start a worker while it is being removed.
+        remove_now(&[self.labels(), self.labels()].concat());
+        self.broker.api(Method::DELETE, &format!("vhosts/{}", self.escaped_vhost()), Value::Null);
+    }
+}
