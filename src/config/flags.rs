@@ -1,0 +1,237 @@
+//! The flags, and how they join the file.
+
+use std::path::{Path, PathBuf};
+
+use toml::{Table, Value};
+
+use super::{File, Invalid, Settings, file::substitute, problem::Problem, workers::variable};
+
+const USUAL_FILE: &str = "queuepace.toml";
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct Flags {
+    /// The settings file [default: queuepace.toml, if it is there and no pool is given by flags]
+    #[arg(long, short, value_name = "FILE", env = "QUEUEPACE_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// amqp://USER:PASSWORD@HOST/VHOST, or amqps://
+    #[arg(long, value_name = "URL", env = "QUEUEPACE_BROKER", hide_env_values = true)]
+    pub broker: Option<String>,
+    /// The management API, or "off" [default: on the broker's host]
+    #[arg(long, value_name = "URL", env = "QUEUEPACE_MANAGEMENT_URL", hide_env_values = true)]
+    pub management_url: Option<String>,
+    /// The broker's Prometheus plugin, or "off" [default: on the broker's host]
+    #[arg(long, value_name = "URL", env = "QUEUEPACE_PROMETHEUS_URL", hide_env_values = true)]
+    pub prometheus_url: Option<String>,
+    /// Only this project's containers are touched [default: the Compose project, or the folder]
+    #[arg(long, value_name = "NAME", env = "QUEUEPACE_PROJECT")]
+    pub project: Option<String>,
+    /// Where the HTTP API listens [default: 127.0.0.1:7467]
+    #[arg(long, value_name = "ADDRESS", env = "QUEUEPACE_LISTEN")]
+    pub listen: Option<String>,
+    #[command(flatten)]
+    pub pool: PoolFlags,
+}
+
+#[derive(Clone, Default, clap::Args)]
+#[command(next_help_heading = "One pool, without a file")]
+pub struct PoolFlags {
+    /// The queue that the workers consume; repeat it for several
+    #[arg(long, value_name = "NAME")]
+    pub queue: Vec<String>,
+    /// Such as "p95 < 5s": 95% of messages are finished within 5 s of being sent
+    #[arg(long)]
+    pub sla: Option<String>,
+    /// Aim this far under the SLA's limit, such as 30%
+    #[arg(long, value_name = "PERCENT")]
+    pub headroom: Option<String>,
+    /// The fewest workers [default: 0 for an image, 1 for a service]
+    #[arg(long, value_name = "N")]
+    pub min: Option<String>,
+    /// The most workers [default: 10]
+    #[arg(long, value_name = "N")]
+    pub max: Option<String>,
+    /// How long a worker may take to finish after its stop signal [default: 30m]
+    #[arg(long, value_name = "TIME")]
+    pub drain_timeout: Option<String>,
+    /// How long a new worker may take to get to work [default: 2m]
+    #[arg(long, value_name = "TIME")]
+    pub start_timeout: Option<String>,
+    /// Scale this Compose service
+    #[arg(long, value_name = "NAME", conflicts_with = "image")]
+    pub service: Option<String>,
+    /// Start workers from this image
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    /// A variable for the workers; KEY alone passes on our own
+    #[arg(long, short, value_name = "KEY=VALUE", requires = "image")]
+    pub env: Vec<String>,
+    /// A file of KEY=VALUE lines for the workers
+    #[arg(long, value_name = "FILE", requires = "image")]
+    pub env_file: Vec<String>,
+    /// A Docker network for the workers
+    #[arg(long, value_name = "NAME", requires = "image")]
+    pub network: Vec<String>,
+    /// A volume or folder for the workers
+    #[arg(long, value_name = "SOURCE:TARGET[:ro]", requires = "image")]
+    pub mount: Vec<String>,
+    /// The most cores that a worker may use
+    #[arg(long, value_name = "N", requires = "image")]
+    pub cpus: Option<String>,
+    /// The most memory that a worker may use, such as 512m
+    #[arg(long, value_name = "SIZE", requires = "image")]
+    pub memory: Option<String>,
+    /// The workers' command [default: the image's]
+    #[arg(last = true, requires = "image")]
+    pub command: Vec<String>,
+}
+
+impl Flags {
+    /// The checked settings of the file, if there is one, with the flags on top.
+    pub fn load(&self) -> Result<Settings, Invalid> {
+        let usual = Path::new(USUAL_FILE);
+        let use_usual = self.pool.table()?.is_empty() && usual.exists();
+        let path = self.config.as_deref().or(use_usual.then_some(usual));
+        self.load_with(path.map(File::read).transpose()?.as_ref(), |name| std::env::var(name).ok())
+    }
+
+    pub(super) fn load_with(
+        &self,
+        file: Option<&File>,
+        variables: impl Fn(&str) -> Option<String>,
+    ) -> Result<Settings, Invalid> {
+        let flags = self.table()?;
+        let Some(file) = file else {
+            let mut settings = Settings::from_table(flags, Path::new("")).map_err(explain)?;
+            let amqp = &settings.broker.amqp;
+            settings.fallback_project = settings.pools.first().map(|pool| {
+                format!("{}-{}-{}-{}", amqp.host, amqp.port, amqp.vhost, pool.name)
+                    .replace("/-", "")
+            });
+            return Ok(settings);
+        };
+        if flags.contains_key("pools") {
+            return Err(Invalid(
+                "a pool is given by flags and there is a settings file: put the pool in the file"
+                    .into(),
+            ));
+        }
+        let mut table = file.table()?;
+        substitute(&mut table, &variables).map_err(|problem| file.explain(&problem))?;
+        merge(&mut table, flags.clone());
+        let mut settings = Settings::from_table(table, file.folder()).map_err(|problem| {
+            let flags = Value::Table(flags);
+            match problem.path.iter().try_fold(&flags, |value, key| value.get(key)) {
+                Some(Value::String(_)) => explain(problem),
+                _ => file.explain(&problem),
+            }
+        })?;
+        let folder = file.folder().join(".").canonicalize().unwrap_or_default();
+        let name = folder.file_name().map_or("queuepace".into(), |name| name.to_string_lossy());
+        settings.fallback_project = Some(compose_name(&name));
+        Ok(settings)
+    }
+
+    fn table(&self) -> Result<Table, Invalid> {
+        let broker = given([
+            ("url", one(&self.broker)),
+            ("management_url", one(&self.management_url)),
+            ("prometheus_url", one(&self.prometheus_url)),
+        ]);
+        let pool = self.pool.table()?;
+        let mut pools = Table::new();
+        if !pool.is_empty() {
+            let lacking = match (self.pool.queue.first(), &self.pool.image, &self.pool.service) {
+                (None, ..) => Some("--queue NAME"),
+                (_, None, None) => Some("--image NAME or --service NAME"),
+                _ => self.pool.sla.is_none().then_some("--sla \"p95 < 5s\""),
+            };
+            if let Some(flag) = lacking {
+                return Err(Invalid(format!("a pool that is given by flags also needs {flag}")));
+            }
+            pools.insert(self.pool.queue[0].clone(), pool.into());
+        }
+        Ok(given([
+            ("project", one(&self.project)),
+            ("broker", nested(broker)),
+            ("http", nested(given([("listen", one(&self.listen))]))),
+            ("pools", nested(pools)),
+        ]))
+    }
+}
+
+impl PoolFlags {
+    fn table(&self) -> Result<Table, Invalid> {
+        let env = self.env.iter().map(|text| match variable(text) {
+            Ok((name, value)) => Ok((name, value.into())),
+            Err(cause) => Err(Invalid(format!("--env: {cause}"))),
+        });
+        let docker = given([
+            ("image", one(&self.image)),
+            ("command", many(&self.command)),
+            ("env", nested(env.collect::<Result<_, _>>()?)),
+            ("env_file", many(&self.env_file)),
+            ("network", many(&self.network)),
+            ("mounts", many(&self.mount)),
+            ("cpus", one(&self.cpus)),
+            ("memory", one(&self.memory)),
+        ]);
+        Ok(given([
+            ("queue", many(&self.queue)),
+            ("sla", one(&self.sla)),
+            ("headroom", one(&self.headroom)),
+            ("min", one(&self.min)),
+            ("max", one(&self.max)),
+            ("drain_timeout", one(&self.drain_timeout)),
+            ("start_timeout", one(&self.start_timeout)),
+            ("docker", nested(docker)),
+            ("compose", nested(given([("service", one(&self.service))]))),
+        ]))
+    }
+}
+
+/// Names the flag that a key came from.
+fn explain(Problem { path, message }: Problem) -> Invalid {
+    let flag = match path.last().map(String::as_str) {
+        None | Some("broker") => return Invalid(message),
+        Some("url") => "broker",
+        Some("mounts") => "mount",
+        Some(key) => key,
+    };
+    Invalid(format!("--{}: {message}", flag.replace('_', "-")))
+}
+
+/// A folder's name as Compose makes a project of it, so that both agree on a shared folder.
+fn compose_name(folder: &str) -> String {
+    let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+    let name: String = folder.to_lowercase().chars().filter(allowed).collect();
+    match name.trim_start_matches(['-', '_']) {
+        "" => folder.into(),
+        name => name.into(),
+    }
+}
+
+fn given<const N: usize>(keys: [(&str, Option<Value>); N]) -> Table {
+    keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
+}
+
+fn one(flag: &Option<String>) -> Option<Value> {
+    flag.clone().map(Value::from)
+}
+
+fn many(flags: &[String]) -> Option<Value> {
+    (!flags.is_empty()).then(|| flags.to_vec().into())
+}
+
+fn nested(table: Table) -> Option<Value> {
+    (!table.is_empty()).then(|| table.into())
+}
+
+fn merge(base: &mut Table, top: Table) {
+    for (key, value) in top {
+        match (base.get_mut(&key), value) {
+            (Some(Value::Table(base)), Value::Table(top)) => merge(base, top),
+            (_, value) => drop(base.insert(key, value)),
+        }
+    }
+}

@@ -1,0 +1,39 @@
+use std::net::{Ipv4Addr, SocketAddr};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::values::{Parse, Secret, Text};
+
+/// The HTTP API.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Http {
+    /// Address and port. Default: 127.0.0.1:7467.
+    listen: Option<Text<SocketAddr>>,
+    /// Needed for any change, and off loopback for reading too. Default: made at first start.
+    token: Option<Secret>,
+    /// Lets anyone who reaches the port read without the token.
+    anonymous_read: Option<Text<bool>>,
+}
+
+impl Http {
+    pub fn listen(&self) -> SocketAddr {
+        self.listen.map_or((Ipv4Addr::LOCALHOST, 7467).into(), |address| address.0)
+    }
+
+    pub fn token(&self) -> Option<&Secret> {
+        self.token.as_ref().filter(|token| !token.expose().is_empty())
+    }
+
+    pub fn anonymous_read(&self) -> bool {
+        self.anonymous_read == Some(Text(true))
+    }
+}
+
+impl Parse for SocketAddr {
+    fn parse(text: &str) -> Result<Self, String> {
+        (text.trim().replace("localhost", "127.0.0.1").parse())
+            .map_err(|_| format!("`{text}` is not an address and a port, such as 127.0.0.1:7467"))
+    }
+}

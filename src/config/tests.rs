@@ -1,0 +1,130 @@
+use std::{collections::HashMap, path::Path};
+
+use clap::Parser;
+
+use super::{values::Parse, *};
+
+#[derive(Parser)]
+struct Line {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+fn from_flags(line: &str) -> Result<Settings, Invalid> {
+    let words = shell_words::split(&format!("queuepace {line}")).unwrap();
+    Line::parse_from(words).flags.load_with(None, |_| None)
+}
+
+pub(super) fn from_file(text: &str) -> Result<Settings, Invalid> {
+    let file = File::new(Path::new("q.toml"), text.into());
+    Flags::default().load_with(Some(&file), |name| (name == "PASSWORD").then(|| "s\"3cret".into()))
+}
+
+fn from_labels(labels: &[(&str, &str)]) -> Option<Result<Pool, Invalid>> {
+    let labels: HashMap<_, _> = labels.iter().map(|&(k, v)| (k.into(), v.into())).collect();
+    pool_from_labels("orders", &labels)
+}
+
+const HEAD: &str = "[broker]\nurl = 'amqp://app:${PASSWORD}@mq'\n[pools.orders]\n";
+
+#[test]
+fn flags_a_file_and_labels_give_the_same_pool() {
+    let flags = from_flags(
+        "--broker amqp://mq --queue orders --queue refunds --service orders --sla 5s --max 20",
+    );
+    let file = from_file(&format!(
+        "{HEAD}queue = ['orders', 'refunds']\nsla = 'p95 < 5s'\nmax = '${{MAX:-20}}'\n\
+         compose.service = 'orders'"
+    ));
+    let labels = from_labels(&[
+        ("queuepace.queue", "orders, refunds"),
+        ("queuepace.sla", "P95<=5000ms"),
+        ("queuepace.max", "20"),
+        ("queuepace.pool", "orders"),
+    ]);
+    let pool = labels.unwrap().unwrap();
+    assert_eq!((pool.policy.min, pool.policy.max), (1, 20));
+    assert_eq!(flags.unwrap().pools, std::slice::from_ref(&pool));
+    assert_eq!(file.unwrap().pools, [pool]);
+    assert!(from_labels(&[("queuepace.project", "shop"), ("other", "x")]).is_none());
+}
+
+#[test]
+fn a_mistake_in_a_file_has_its_line_and_remedy() {
+    for (lines, expected) in [
+        ("sla = 'p95<5'", "q.toml:5: pools.orders.sla: `5` has no unit: write 5s"),
+        (
+            "sla = '5s'\nmaxx = 3",
+            "q.toml:6: pools.orders.maxx: unknown key `maxx`: did you mean `max`",
+        ),
+        ("sla = '5s'\nmin = 11", "q.toml:6: pools.orders.min: min (11) is above max (10)"),
+        ("sla = '5s'\nmax = -1", "q.toml:6: pools.orders.max: `-1` is not a whole number"),
+        ("sla = '${SLA}'", "q.toml:5: pools.orders.sla: the environment variable SLA is not set"),
+        ("sla = 5s", "q.toml:5: this is not valid TOML"),
+        ("", "q.toml:3: pools.orders: the pool has no policy"),
+        (
+            "sla = '5s'\ndocker.env = 'A=s3cret'",
+            "q.toml:6: pools.orders.docker.env: expected a map",
+        ),
+        ("sla = '5s'\ndocker.memory = '512'", "q.toml:6: pools.orders.docker.memory: `512` is not"),
+    ] {
+        let error = from_file(&format!("{HEAD}docker.image = 'w'\n{lines}")).unwrap_err().0;
+        assert!(error.starts_with(expected) && !error.contains("3cret"), "{error}");
+    }
+}
+
+#[test]
+fn a_mistake_in_a_flag_or_label_names_it() {
+    let flag = from_flags("--broker amqp://mq --queue q --image w --sla 5s --min 3 --max 2");
+    assert!(flag.unwrap_err().0.starts_with("--min: min (3) is above max (2)"));
+    let label = from_labels(&[("queuepace.sla", "p95<5")]).unwrap().unwrap_err().0;
+    assert!(label.starts_with("service `orders`, label queuepace.sla: `5` has no unit"), "{label}");
+}
+
+#[test]
+fn a_url_means_what_its_writer_meant() {
+    for (url, vhost, password) in [
+        ("amqp://u:p@mq", "/", "p"),
+        ("amqp://u:p@mq/", "/", "p"),
+        ("amqp://u:p@mq/%2f", "/", "p"),
+        ("amqp://u:p@mq//", "/", "p"),
+        ("amqp://u:p@ss@mq/a/b", "a/b", "p@ss"),
+        ("AMQP://u:100%@mq:5672/a%2Fb?heartbeat=9", "a/b", "100%"),
+        ("amqp://u:a%2Fb@mq", "/", "a/b"),
+    ] {
+        let amqp = Amqp::parse(url).unwrap();
+        assert_eq!((&*amqp.vhost, amqp.login.password.expose()), (vhost, password), "{url}");
+        assert_eq!(amqp.to_string(), "amqp://mq:5672");
+    }
+    for url in ["amqp://u:12/s3cret@mq", "amqp://u:s3cret#@mq", "amqp://u:s3cret"] {
+        let error = Amqp::parse(url).unwrap_err();
+        assert!(error.contains("%2F") && !error.contains("s3cret"), "{error}");
+    }
+}
+
+#[test]
+fn with_amqps_no_default_api_is_plain_text() {
+    let broker = from_flags("--broker amqps://u:p@mq").unwrap().broker;
+    let urls = broker.management.iter().chain(&broker.prometheus).map(|api| api.url.as_str());
+    assert_eq!(Vec::from_iter(urls), ["https://mq/", "https://mq:15671/", "https://mq:15691/"]);
+}
+
+#[test]
+fn a_container_is_read_whole_and_its_environment_stays_secret() {
+    let folder = tempfile::tempdir().unwrap();
+    let env = folder.path().join("env");
+    let lines = "\u{feff}A=1\r\n\r\n# note\r\nexport B = \"x # y\" # note\r\nC=s3cret$x # note\r\n";
+    std::fs::write(&env, lines).unwrap();
+    let settings = from_file(&format!(
+        "\u{feff}{HEAD}sla = '5s'\r\n[pools.orders.docker]\nimage = 'w'\nenv_file = {env:?}\n\
+         env = {{ A = 2, D = '$${{HOME}}' }}\ncommand = \"run 'a b'\"\nmemory = '1.5 GB'"
+    ));
+    let settings = settings.unwrap();
+    let Target::Image(container) = &settings.pools[0].target else { panic!("not an image") };
+    let values = Vec::from_iter(container.env.values().map(Secret::expose));
+    assert_eq!(values, ["2", "x # y", "s3cret$x", "${HOME}"]);
+    assert_eq!(container.command, ["run", "a b"]);
+    assert_eq!(container.memory, Some(3 << 29));
+    assert_eq!(settings.broker.amqp.login.password.expose(), "s\"3cret");
+    assert!(!format!("{settings:?}").contains("3cret"));
+}

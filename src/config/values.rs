@@ -1,0 +1,139 @@
+//! The kinds of value that a key can hold.
+
+use std::{borrow::Cow, fmt, str::FromStr, time::Duration};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::model::parse_duration;
+
+/// A value that is parsed from its text. Labels and `${NAME}` make strings of everything, so `20`
+/// and `"20"` read alike.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Text<T>(pub T);
+
+/// A type that users write as text, with errors fit to show them.
+pub(super) trait Parse: Sized {
+    fn parse(text: &str) -> Result<Self, String>;
+}
+
+impl<'de, T: Parse> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        T::parse(&scalar(deserializer)?).map(Text).map_err(D::Error::custom)
+    }
+}
+
+impl<T> JsonSchema for Text<T> {
+    fn inline_schema() -> bool {
+        true
+    }
+
+    fn schema_name() -> Cow<'static, str> {
+        "Text".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": ["string", "number", "boolean"] })
+    }
+}
+
+fn scalar<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => Ok(text),
+        other @ (toml::Value::Array(_) | toml::Value::Table(_)) => {
+            Err(D::Error::custom(format!("expected a single value, found {}", other.type_str())))
+        }
+        other => Ok(other.to_string()),
+    }
+}
+
+fn parse_as<T: FromStr>(text: &str, expected: &str) -> Result<T, String> {
+    text.trim().to_lowercase().parse().map_err(|_| format!("`{text}` is not {expected}"))
+}
+
+impl Parse for u32 {
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_as(text, "a whole number of 0 or more")
+    }
+}
+
+/// An amount: finite, and not negative.
+impl Parse for f64 {
+    fn parse(text: &str) -> Result<Self, String> {
+        let amount = parse_as::<f64>(text, "a number such as 2 or 0.5")?;
+        let valid = amount.is_finite() && amount >= 0.0;
+        valid.then_some(amount).ok_or_else(|| format!("`{text}` is not a number of 0 or more"))
+    }
+}
+
+impl Parse for bool {
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_as(text, "true or false")
+    }
+}
+
+impl Parse for Duration {
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_duration(text)
+    }
+}
+
+impl Parse for crate::model::Sla {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// One string, or a list of them.
+#[derive(Clone, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+pub(super) enum Strings {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl Strings {
+    pub fn list(strings: Option<Self>) -> Vec<String> {
+        match strings {
+            None => Vec::new(),
+            Some(Self::One(one)) => vec![one],
+            Some(Self::Many(many)) => many,
+        }
+    }
+}
+
+/// Text that must appear in no output.
+#[derive(Clone, JsonSchema)]
+#[schemars(inline, with = "Text<()>")]
+pub struct Secret(SecretString);
+
+impl Secret {
+    pub fn expose(&self) -> &str {
+        self.0.expose_secret()
+    }
+}
+
+impl<T: Into<String>> From<T> for Secret {
+    fn from(text: T) -> Self {
+        Self(text.into().into())
+    }
+}
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        subtle::ConstantTimeEq::ct_eq(self.expose().as_bytes(), other.expose().as_bytes()).into()
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("***")
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        scalar(deserializer).map(Self::from)
+    }
+}

@@ -1,0 +1,153 @@
+//! Where a pool's workers come from.
+
+use std::{collections::BTreeMap, fs, path::Path};
+
+use bytesize::ByteSize;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    problem::{Problem, Within},
+    values::{Parse, Secret, Strings, Text},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Target {
+    Image(Container),
+    Compose { service: String },
+}
+
+/// How to run one worker from an image.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Container {
+    pub image: String,
+    /// Empty for the image's own.
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, Secret>,
+    pub networks: Vec<String>,
+    /// `SOURCE:TARGET[:OPTIONS]`, where the source is a volume or an absolute path.
+    pub mounts: Vec<String>,
+    pub cpus: Option<f64>,
+    /// In bytes.
+    pub memory: Option<u64>,
+}
+
+/// Workers that are copies of a Compose service.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ComposeKeys {
+    pub service: String,
+}
+
+/// Workers that are started from an image.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct DockerKeys {
+    image: String,
+    /// A list of arguments, or one string that is split as a shell would.
+    command: Option<Strings>,
+    /// Wins over `env_file`.
+    #[serde(default)]
+    env: BTreeMap<String, Secret>,
+    /// Files of KEY=VALUE lines.
+    env_file: Option<Strings>,
+    /// One network or several.
+    network: Option<Strings>,
+    /// Such as "data:/data" or "./conf:/conf:ro".
+    mounts: Option<Strings>,
+    /// The most cores that a worker may use, such as 0.5.
+    cpus: Option<Text<f64>>,
+    /// The most memory that a worker may use, such as "512m".
+    memory: Option<Text<Memory>>,
+}
+
+struct Memory(u64);
+
+impl Parse for Memory {
+    fn parse(text: &str) -> Result<Self, String> {
+        // To Docker, `m`, `mb` and `mib` are all binary.
+        let lower = text.trim().to_lowercase();
+        let size = format!("{}ib", lower.trim_end_matches(['i', 'b'])).parse::<ByteSize>();
+        (size.map(|size| size.as_u64()).or(lower.parse()).ok())
+            .filter(|bytes| *bytes >= 6 << 20)
+            .map(Self)
+            .ok_or_else(|| format!("`{text}` is not a size of 6m or more, such as 512m or 2g"))
+    }
+}
+
+impl DockerKeys {
+    pub fn check(self, folder: &Path) -> Result<Container, Problem> {
+        if self.image.trim().is_empty() {
+            return Err(Problem::at("image", "the name is empty: name the workers' image"));
+        }
+        let command = match self.command {
+            Some(Strings::One(line)) => shell_words::split(&line).map_err(|error| {
+                Problem::at("command", format!("{error}: close it, or use a list"))
+            })?,
+            arguments => Strings::list(arguments),
+        };
+        let mut env = BTreeMap::new();
+        for file in Strings::list(self.env_file) {
+            env.extend(read_env_file(&folder.join(file)).within("env_file")?);
+        }
+        env.extend(self.env);
+        let mounts = Strings::list(self.mounts).into_iter().map(|text| mount(&text, folder));
+        Ok(Container {
+            image: self.image.trim().into(),
+            command,
+            env,
+            networks: Strings::list(self.network),
+            mounts: mounts.collect::<Result<_, _>>().within("mounts")?,
+            cpus: self.cpus.map(|cpus| cpus.0),
+            memory: self.memory.map(|Text(memory)| memory.0),
+        })
+    }
+}
+
+fn mount(text: &str, folder: &Path) -> Result<String, Problem> {
+    match text.split_once(':') {
+        Some((source, rest)) if rest.starts_with('/') && source.starts_with('.') => {
+            let source = std::path::absolute(folder.join(source))
+                .map_err(|error| Problem::new(format!("cannot resolve `{source}`: {error}")))?;
+            Ok(format!("{}:{rest}", source.display()))
+        }
+        Some((source, rest)) if rest.starts_with('/') && !source.is_empty() => Ok(text.into()),
+        _ => Err(Problem::new(format!("`{text}` is not a mount: write SOURCE:/TARGET[:ro]"))),
+    }
+}
+
+fn read_env_file(path: &Path) -> Result<Vec<(String, Secret)>, Problem> {
+    let text = fs::read_to_string(path)
+        .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))?;
+    let mut variables = Vec::new();
+    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+        let line = line.trim();
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        let (name, value) = variable(line.strip_prefix("export ").unwrap_or(line))
+            .map_err(|cause| Problem::new(format!("{}:{}: {cause}", path.display(), index + 1)))?;
+        variables.push((name, unquote(value.trim()).into()));
+    }
+    Ok(variables)
+}
+
+/// The value of an env file's line as Compose reads it, but with `$` and `\` left alone.
+fn unquote(value: &str) -> &str {
+    let quoted = ['"', '\''].into_iter().find_map(|quote| {
+        let (inside, after) = value.strip_prefix(quote)?.rsplit_once(quote)?;
+        (after.is_empty() || after.trim_start().starts_with('#')).then_some(inside)
+    });
+    quoted.unwrap_or_else(|| value.split_once(" #").map_or(value, |(before, _)| before.trim_end()))
+}
+
+/// Reads `KEY=VALUE`, or a `KEY` whose value is in our own environment.
+pub(super) fn variable(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=').map(|(name, value)| (name.trim(), value)) {
+        Some((name, value)) if !name.is_empty() && !name.contains(char::is_whitespace) => {
+            Ok((name.into(), value.into()))
+        }
+        _ => (std::env::var(text).map(|value| (text.into(), value)))
+            .map_err(|_| "expected KEY=VALUE, or the name of a variable that is set"),
+    }
+}

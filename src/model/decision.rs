@@ -1,0 +1,114 @@
+use std::fmt;
+
+use super::{Count, Rounded, Seconds, Span};
+
+/// How many workers a pool should have, in capacity units, and why.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Decision {
+    pub desired: u32,
+    /// The maximum in force.
+    pub max: u32,
+    pub reasons: Vec<Reason>,
+}
+
+/// One policy's wish.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Proposal {
+    pub count: u32,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Reason {
+    Sla(SlaReason),
+    Min(u32),
+    Max {
+        max: u32,
+        wanted: u32,
+    },
+    NoReadings,
+    Default(u32),
+    MissingQueue,
+    AutoDelete,
+    /// No worker has got to work yet, or one is overdue.
+    Unproven {
+        wanted: u32,
+    },
+}
+
+/// Why the SLA controller proposes what it does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SlaReason {
+    Wake { waiting: u64 },
+    FirstBurst { waiting: u64, workers: u32 },
+    Deadline { waiting: u64, each: Seconds, workers: u32, limit: Seconds },
+    Reserve { workers: u32, rate: f64, startup: Seconds },
+    Busy { backlog: u64, workers: u32 },
+    Spare { workers: u32 },
+    Surplus { busy: f64, workers: u32 },
+    Idle { quiet_for: Seconds },
+    Measuring,
+    Quiet { drain_after: Seconds },
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Sla(reason) => reason.fmt(f),
+            Self::Min(min) => write!(f, "the minimum is {min}"),
+            Self::Max { max, wanted } => write!(f, "{wanted} wanted, but the maximum is {max}"),
+            Self::NoReadings => write!(f, "no fresh readings, so nothing is stopped"),
+            Self::Default(count) => write!(f, "at least {count} while metrics are missing"),
+            Self::MissingQueue => write!(f, "a queue does not exist: one worker may declare it"),
+            Self::AutoDelete => write!(f, "the queue is auto-delete, so it keeps one worker"),
+            Self::Unproven { wanted } => {
+                write!(f, "{wanted} wanted, once those that were started get to work")
+            }
+        }
+    }
+}
+
+impl fmt::Display for SlaReason {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let workers = |count| Count(count, "worker");
+        match *self {
+            Self::Wake { waiting } => write!(f, "{waiting} waiting and no worker"),
+            Self::FirstBurst { waiting, workers: n } => write!(
+                f,
+                "{waiting} waiting and none finished yet: {} until the service time is known",
+                workers(n),
+            ),
+            Self::Deadline { waiting, each, workers: n, limit } => write!(
+                f,
+                "{waiting} waiting at {} each: {} to finish them within {}",
+                Span(each),
+                workers(n),
+                Span(limit),
+            ),
+            Self::Reserve { workers: n, rate, startup } => write!(
+                f,
+                "a start takes {}, too long to wait for: {} in reserve for {} messages a second \
+                 and their bursts",
+                Span(startup),
+                workers(n),
+                Rounded(rate),
+            ),
+            Self::Busy { backlog, workers: n } => {
+                write!(f, "a backlog of {backlog} keeps {} busy, in time", workers(n))
+            }
+            Self::Spare { workers: n } => {
+                write!(f, "{} kept a little longer, to save starting anew", workers(n))
+            }
+            Self::Surplus { busy, workers: n } => {
+                write!(f, "nothing waits and {} are busy: {} will do", Rounded(busy), workers(n))
+            }
+            Self::Idle { quiet_for } => write!(f, "no message for {}", Span(quiet_for)),
+            Self::Measuring => write!(f, "the load has not been measured yet"),
+            Self::Quiet { drain_after } => write!(
+                f,
+                "work in progress cannot be seen, so workers stay until nothing has waited for {}",
+                Span(drain_after),
+            ),
+        }
+    }
+}

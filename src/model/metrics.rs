@@ -1,0 +1,72 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Seconds, Service, Startup};
+
+/// What is known of a pool after a reading. Workers are counted in capacity units.
+#[derive(Clone, Debug, Default)]
+pub struct Metrics {
+    pub ready: u64,
+    /// Delivered and not acked. Unknown on depth alone.
+    pub in_flight: Option<f64>,
+    /// Messages that no worker has begun, oldest first: the prefetched ones, then the ready ones.
+    pub waiting: Vec<Cohort>,
+    /// Unknown while the oldest message is one that was there first and has no usable timestamp.
+    pub oldest_age: Option<Seconds>,
+    /// How long no message has been seen, ready or in a worker.
+    pub quiet_for: Seconds,
+    /// Messages a second.
+    pub arrival_rate: Option<f64>,
+    pub completion_rate: Option<f64>,
+    pub service: Option<Service>,
+
+    /// Our workers that take messages.
+    pub working: u32,
+    /// Consumers that are not ours, as a number of workers like ours.
+    pub others: f64,
+    /// How many of `working` and `others` have a message.
+    pub busy: Option<f64>,
+    /// How long ago each worker that is not yet at work was asked for, oldest first.
+    pub coming: Vec<Seconds>,
+    pub startup: Option<Startup>,
+    /// The queue goes away with its last consumer.
+    pub auto_delete: bool,
+
+    /// The stretches of time whose arrivals became known with this reading, in order.
+    pub arrivals: Vec<Slice>,
+    /// The critical times that became known with this reading.
+    pub finished: Vec<Cohort>,
+}
+
+impl Metrics {
+    /// Ready and unacked, as far as they can be seen.
+    pub fn backlog(&self) -> u64 {
+        self.ready + self.in_flight.unwrap_or(0.0).round() as u64
+    }
+
+    /// All that serve the queue, ours or not.
+    pub fn servers(&self) -> f64 {
+        f64::from(self.working) + self.others
+    }
+}
+
+/// Messages of about the same age. Estimated counts need not be whole.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Cohort {
+    pub age: Seconds,
+    pub count: f64,
+}
+
+/// The messages that arrived in a stretch of time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Slice {
+    pub span: Seconds,
+    pub count: f64,
+}
+
+/// Where critical times come from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Estimate,
+    Reported,
+}

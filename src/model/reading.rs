@@ -1,0 +1,44 @@
+//! What a broker shows of a queue. Whatever it leaves out is `None`, never zero.
+
+use super::Seconds;
+
+/// How often RabbitMQ refreshes its statistics.
+pub const STATS_INTERVAL: Seconds = 5.0;
+
+/// One look at a pool's queues.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reading {
+    /// Fresh, from a passive declare.
+    pub ready: u64,
+    /// Fresh too, and not only ours.
+    pub consumers: u32,
+    /// The latest word from an HTTP API, if one answers.
+    pub stats: Option<Stats>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stats {
+    pub counters: Option<Counters>,
+    /// Up to two statistics intervals old.
+    pub unacked: Option<u64>,
+    /// The `timestamp` property of the oldest message, in whatever unit its publisher chose.
+    pub head_timestamp: Option<u64>,
+    pub auto_delete: bool,
+}
+
+/// Totals that only grow, until the broker restarts or the queue is declared anew.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counters {
+    /// Handed to a consumer for the first time.
+    pub delivered: u64,
+    pub finished: u64,
+    /// True now, rather than at some time in the last statistics interval.
+    pub live: bool,
+}
+
+/// A worker's own account of one message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Report {
+    pub critical_time: Seconds,
+    pub service_time: Option<Seconds>,
+}

@@ -1,0 +1,57 @@
+use super::Seconds;
+
+/// How long messages take inside a worker, as a lognormal distribution.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Service {
+    pub mean: Seconds,
+    /// The standard deviation of the logarithm: 0.5 puts one message in 100 at 2.8 times the mean.
+    pub spread: f64,
+    /// How many messages one worker handles at once.
+    pub concurrency: f64,
+}
+
+impl Service {
+    /// Messages a second from one busy worker.
+    pub fn throughput(&self) -> f64 {
+        self.concurrency / self.mean
+    }
+
+    /// The time that this share of messages stays under.
+    pub fn quantile(&self, share: f64) -> Seconds {
+        // Tukey's approximation of the normal quantile.
+        let z = 4.91 * (share.powf(0.14) - (1.0 - share).powf(0.14));
+        self.mean * (self.spread * (z - self.spread / 2.0)).exp()
+    }
+
+    /// The share of messages that take longer than `time`.
+    pub fn share_over(&self, time: Seconds) -> f64 {
+        if time <= 0.0 {
+            return 1.0;
+        }
+        // Page's approximation of the normal tail.
+        let z = (time / self.mean).ln() / self.spread + self.spread / 2.0;
+        1.0 / (1.0 + (1.5976 * z + 0.070566 * z.powi(3)).exp())
+    }
+}
+
+/// How long workers take from being asked for to taking messages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Startup {
+    pub first: Seconds,
+    /// What each further one of a batch adds: engines start only so many a second.
+    pub each_more: Seconds,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantiles_and_tails_match_the_lognormal_distribution() {
+        let service = Service { mean: 2.0, spread: 0.5, concurrency: 1.0 };
+        for (share, exact) in [(0.5, 1.765), (0.95, 4.017), (0.99, 5.648)] {
+            assert!((service.quantile(share) / exact - 1.0).abs() < 0.01);
+            assert!((service.share_over(exact) / (1.0 - share) - 1.0).abs() < 0.02);
+        }
+    }
+}

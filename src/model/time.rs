@@ -1,0 +1,45 @@
+use std::{ops, time::Duration};
+
+use chrono::{DateTime, Utc};
+
+/// A length of time that is measured or calculated. Settings use `Duration`.
+pub type Seconds = f64;
+
+/// A moment on a monotonic clock, real or simulated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub struct Time(Seconds);
+
+impl Time {
+    pub const START: Time = Time(0.0);
+}
+
+impl ops::Add<Seconds> for Time {
+    type Output = Time;
+    fn add(self, span: Seconds) -> Time {
+        Time(self.0 + span)
+    }
+}
+
+impl ops::Sub for Time {
+    type Output = Seconds;
+    fn sub(self, earlier: Time) -> Seconds {
+        self.0 - earlier.0
+    }
+}
+
+/// The present on both clocks. Only schedules and message timestamps read `wall`.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub time: Time,
+    pub wall: DateTime<Utc>,
+}
+
+/// Reads `5s`, `500 ms`, `1.5s` or `1h 30m`.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    // To humantime `M` is months, which nobody means here.
+    humantime::parse_duration(&text.to_lowercase()).map_err(|_| match text.parse::<f64>() {
+        Ok(number) if number > 0.0 => format!("`{text}` has no unit: write {text}s or {text}ms"),
+        _ => format!("`{text}` is not a length of time: write it like 500ms, 1.5s, 2m or 1h"),
+    })
+}

@@ -1,0 +1,62 @@
+use std::fmt;
+
+use super::{Seconds, Sla, Span, WorkerWarning};
+
+/// Something that a person should look at. It lasts as long as its cause.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Warning {
+    /// The broker or a queue cannot be read; the text has the cause and the remedy.
+    Broker(String),
+    /// No HTTP API answers, for this reason.
+    DepthAlone(String),
+    /// The oldest message claims an age that cannot be right.
+    TimestampSetAside {
+        claimed_age: Seconds,
+    },
+    CoarseEstimate,
+    ServiceOverSla {
+        service_time: Seconds,
+        sla: Sla,
+    },
+    Workers(WorkerWarning),
+}
+
+impl Warning {
+    /// Whether both tell of the same trouble, though their measurements may differ.
+    pub fn same_as(&self, other: &Self) -> bool {
+        match self {
+            Self::Broker(_) | Self::Workers(_) => self == other,
+            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+        }
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Broker(problem) => f.write_str(problem),
+            Self::DepthAlone(cause) => write!(
+                f,
+                "going on from queue depth alone, which hides unacked messages and rates: {cause}"
+            ),
+            Self::TimestampSetAside { claimed_age } => write!(
+                f,
+                "the timestamp of the oldest message is set aside, as it lies {} in the {}: \
+                 check the publisher's clock",
+                Span(claimed_age.abs()),
+                if *claimed_age < 0.0 { "future" } else { "past" },
+            ),
+            Self::CoarseEstimate => f.write_str(
+                "an SLA under a second is finer than the estimate of critical time can see: \
+                 have the workers report their times",
+            ),
+            Self::ServiceOverSla { service_time, sla } => write!(
+                f,
+                "a message takes {} in a worker, so no number of workers can keep {sla}: \
+                 raise the limit or make the work faster",
+                Span(*service_time),
+            ),
+            Self::Workers(warning) => warning.fmt(f),
+        }
+    }
+}
