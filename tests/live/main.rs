@@ -3,4 +3,10 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bad_input;
+mod brokers;
 mod examples;
+mod measuring;
+mod operating;
+mod quick_start;
+mod scaling;

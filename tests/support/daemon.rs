@@ -137,6 +137,12 @@ impl Daemon {
         self.until("the queue is seen empty", |pool| pool.backlog == Some(0.0))
     }
 
+    /// Waits until the pool of this name meets `condition`, and returns it.
+    #[track_caller]
+    pub fn until_pool(&self, name: &str, what: &str, condition: impl Fn(&Pool) -> bool) -> Pool {
+        self.until(&format!("{name}: {what}"), |pool| pool.name == name && condition(pool))
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap()
     }

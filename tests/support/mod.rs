@@ -11,7 +11,9 @@ mod docker;
 pub mod images;
 mod queue;
 mod rig;
+pub mod scenarios;
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -104,4 +106,14 @@ pub fn http() -> &'static reqwest::Client {
         builder.timeout(secs(30)).build().unwrap()
     });
     &CLIENT
+}
+
+/// Serves a mock on loopback until this process ends.
+pub fn serve(mock: axum::Router) -> SocketAddr {
+    block_on(async {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(axum::serve(listener, mock).into_future());
+        address
+    })
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
@@ -50,7 +51,12 @@ impl Rig {
 
     /// The vhost's URL, for the host and for containers on the broker's network.
     pub fn url(&self) -> String {
-        format!("amqp://{USER}:{PASSWORD}@{}/{}", self.broker.address, self.escaped_vhost())
+        self.url_at("amqp", self.broker.address)
+    }
+
+    /// The same through a [relay](Broker::relay).
+    pub fn url_at(&self, scheme: &str, address: IpAddr) -> String {
+        format!("{scheme}://{USER}:{PASSWORD}@{address}/{}", self.escaped_vhost())
     }
 
     pub fn queue(&self, name: &str) -> Queue {
@@ -164,7 +170,7 @@ impl Rig {
             .map(|key| format!("{key}={}", self.project))
     }
 
-    fn escaped_vhost(&self) -> String {
+    pub fn escaped_vhost(&self) -> String {
         utf8_percent_encode(&self.vhost, NON_ALPHANUMERIC).to_string()
     }
 }

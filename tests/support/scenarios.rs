@@ -1,0 +1,97 @@
+//! Loads and measurements that the tests judge and the benchmarks report.
+
+use std::thread::{scope, sleep};
+use std::time::Duration;
+
+use chrono::DateTime;
+
+use super::{Container, Queue, Rig, eventually, ms, percentile, secs};
+
+/// A job every two seconds, and after the first ten seconds `bursts` of `size` jobs, 30 s apart.
+pub fn trickle_with_bursts(queue: &Queue, bursts: u32, size: u64, work: Duration) {
+    queue.send_steadily(0.5, secs(10), work);
+    for _ in 0..bursts {
+        queue.send(size, work);
+        queue.send_steadily(0.5, secs(30), work);
+    }
+}
+
+/// Runs `load`, and returns how many workers were running at each second of it.
+pub fn count_workers_during(rig: &Rig, load: impl FnOnce() + Send) -> Vec<usize> {
+    scope(|scope| {
+        let (load, mut counts) = (scope.spawn(load), vec![]);
+        while !load.is_finished() {
+            counts.push(rig.workers().len());
+            sleep(secs(1));
+        }
+        counts
+    })
+}
+
+/// Seconds from a message for a pool at zero to each step of its first worker.
+#[derive(Debug)]
+pub struct WakeUp {
+    pub created: f64,
+    pub running: f64,
+    pub working: f64,
+}
+
+pub fn wake_up() -> WakeUp {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let queuepace = rig.run(&queue, "--sla 5s");
+    queuepace.until_idle();
+    // At any point between two of queuepace's polls.
+    sleep(ms(rand::random_range(2000..3000)));
+    assert_eq!(rig.workers(), []);
+
+    queue.send(1, secs(1));
+
+    let record = queue.all_done_once().remove(0);
+    let container = Container(record.host).inspect();
+    let since_sent = |time: i64| (time - record.sent) as f64 / 1000.0;
+    let at = |field: &str| {
+        let time = container.pointer(field).and_then(|time| time.as_str()).unwrap();
+        since_sent(DateTime::parse_from_rfc3339(time).unwrap().timestamp_millis())
+    };
+    let working = since_sent(record.started);
+    WakeUp { created: at("/Created"), running: at("/State/StartedAt"), working }
+}
+
+/// The p95 of critical time in seconds, as queuepace shows it and by the workers' record.
+#[derive(Debug)]
+pub struct Accuracy {
+    pub shown: f64,
+    pub source: String,
+    pub truth: f64,
+}
+
+impl Accuracy {
+    pub fn error(&self) -> f64 {
+        self.shown / self.truth - 1.0
+    }
+}
+
+/// Four workers get three bursts of jobs of mixed length, each some eight seconds of work.
+pub fn accuracy(kind: &str, flags: &str) -> Accuracy {
+    let rig = Rig::new();
+    let queue = rig.queue_of_type("orders", kind);
+    let queuepace = rig.run(&queue, &format!("--sla 30s --min 4 --max 4 {flags}"));
+    eventually("four workers consume", || queue.consumers() == 4);
+    queuepace.until_idle();
+
+    for _ in 0..3 {
+        queue.send_steadily(4.0, secs(3), ms(300));
+        for work in [100, 200, 250, 350, 600].repeat(20) {
+            queue.send(1, ms(work));
+        }
+        queue.send_steadily(4.0, secs(12), ms(300));
+    }
+    let truth = percentile(&queue.all_done_once(), 95);
+
+    queuepace.until_idle();
+    // The management API's counters can be ten seconds old.
+    sleep(secs(10));
+    let shown = queuepace.pool().critical_time.expect("no critical time");
+    Accuracy { shown: shown.p95.expect("no p95"), source: shown.source.unwrap(), truth }
+}
