@@ -7,5 +7,7 @@
 //! ```
 
 pub mod config;
+pub mod decide;
+pub mod measure;
 pub mod model;
 pub mod workers;

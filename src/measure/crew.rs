@@ -1,0 +1,110 @@
+//! Which workers are at work, and how long they took to get there.
+//!
+//! The engine knows what was asked for and what is up; the broker's consumer count shows when it
+//! begins to help. A worker may be several consumers, and some consumers are not ours.
+
+use std::collections::VecDeque;
+
+use crate::model::{Fleet, Seconds, Startup, Time};
+
+/// How long the fleet must stand still before consumers are shared out among its workers anew.
+const SETTLE: Seconds = 5.0;
+/// How far one start moves the start-up time towards its own.
+const GAIN: f64 = 0.2;
+
+pub(super) struct Crew {
+    /// In capacity units, as is each entry of `coming`.
+    pub working: u32,
+    pub startup: Option<Startup>,
+    coming: VecDeque<Ask>,
+    last_arrival: Time,
+    consumers_each: f64,
+    other_consumers: f64,
+    /// The fleet, and since when it has been so.
+    fleet: Option<(Fleet, Time)>,
+    seen_consumer: bool,
+    /// The workers finish messages without ever subscribing.
+    polling: bool,
+}
+
+struct Ask {
+    at: Time,
+    /// False for a worker that was there before us, or that lost its connection.
+    timed: bool,
+}
+
+impl Default for Crew {
+    fn default() -> Self {
+        Self {
+            working: 0,
+            startup: None,
+            coming: VecDeque::new(),
+            last_arrival: Time::START,
+            consumers_each: 1.0,
+            other_consumers: 0.0,
+            fleet: None,
+            seen_consumer: false,
+            polling: false,
+        }
+    }
+}
+
+impl Crew {
+    pub fn read(&mut self, now: Time, fleet: Fleet, consumers: u32, finishing: bool) {
+        let before = self.fleet.map(|(before, _)| before);
+        let since = self.fleet.filter(|_| before == Some(fleet)).map_or(now, |(_, since)| since);
+        self.fleet = Some((fleet, since));
+        self.seen_consumer |= consumers > 0;
+        self.polling = !self.seen_consumer && (self.polling || finishing && fleet.running > 0);
+
+        let (consumers, containers) = (f64::from(consumers), f64::from(fleet.containers));
+        let patience = match (self.coming.is_empty(), self.startup) {
+            (true, _) => SETTLE,
+            (false, startup) => startup.map_or(30.0, |startup| SETTLE + 3.0 * startup.first),
+        };
+        if containers == 0.0 && fleet.draining == 0 {
+            self.other_consumers = consumers;
+        } else if containers > 0.0 && (before.is_none() || now - since > patience) {
+            let each = ((consumers - self.other_consumers) / containers).floor();
+            self.consumers_each = each.max(1.0);
+            self.other_consumers = (consumers - self.consumers_each * containers).max(0.0);
+        }
+
+        let units = |workers: f64| {
+            (workers.clamp(0.0, containers) * f64::from(fleet.running) / containers.max(1.0)) as u32
+        };
+        let shown = units(((consumers - self.other_consumers) / self.consumers_each).ceil());
+        // Others come and go, so a worker is taken off only when there are too few consumers in all.
+        let still = self.working.min(units(consumers));
+        let working = if self.polling { fleet.running } else { shown.max(still) };
+
+        let asked = before.map_or(0, |before| fleet.size().saturating_sub(before.size()));
+        self.coming.extend((0..asked).map(|_| Ask { at: now, timed: true }));
+        (self.working..working).for_each(|_| self.arrive(now));
+        self.working = working;
+        self.coming
+            .resize_with((fleet.size() - working) as usize, || Ask { at: now, timed: false });
+    }
+
+    fn arrive(&mut self, now: Time) {
+        let Some(ask) = self.coming.pop_front().filter(|ask| ask.timed) else { return };
+        let took = now - ask.at;
+        let startup = self.startup.get_or_insert(Startup { first: took, each_more: 0.0 });
+        if self.last_arrival - ask.at >= startup.first.min(took) && self.last_arrival > ask.at {
+            // It was due when the one before it arrived, so it waited its turn.
+            startup.each_more += GAIN / 4.0 * (now - self.last_arrival - startup.each_more);
+        } else {
+            startup.first += GAIN * (took - startup.first);
+        }
+        self.last_arrival = now;
+    }
+
+    /// Consumers that are not ours, as a number of workers like ours.
+    pub fn others(&self) -> f64 {
+        self.other_consumers / self.consumers_each
+    }
+
+    pub fn coming(&self, now: Time) -> impl Iterator<Item = Seconds> {
+        self.coming.iter().map(move |ask| now - ask.at)
+    }
+}

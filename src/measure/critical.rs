@@ -1,0 +1,129 @@
+//! Critical times, estimated or reported, and their percentiles over the last five minutes.
+
+use std::collections::VecDeque;
+
+use hdrhistogram::Histogram;
+
+use crate::model::{Cohort, Report, Seconds, Service, Source, Time};
+
+const SLOTS: usize = 10;
+const SLOT: Seconds = 30.0;
+/// Histograms count time in tenths of a millisecond, and messages in sixteenths.
+const TIME_UNIT: Seconds = 1e-4;
+const COUNT_UNIT: f64 = 1.0 / 16.0;
+/// The most service times that are drawn for the messages of one cohort.
+const DRAWS: f64 = 8.0;
+
+#[derive(Default)]
+pub(super) struct Critical {
+    estimated: Window,
+    reported: Window,
+    /// Waits that still lack their service time.
+    waits: Vec<Cohort>,
+    /// Walks evenly through the quantiles of service time.
+    draw: f64,
+    /// How many messages were lately reported, and how many were seen in all.
+    coverage: (f64, f64),
+}
+
+impl Critical {
+    pub fn started(&mut self, waits: &[Cohort]) {
+        if self.waits.len() < 1000 {
+            self.waits.extend(waits);
+        }
+    }
+
+    /// Replaces `finished` with the critical times that are new, from the better source.
+    pub fn read(
+        &mut self,
+        now: Time,
+        service: Option<Service>,
+        reports: &[Report],
+        finished: &mut Vec<Cohort>,
+    ) {
+        // The order of the queue gives each wait. A message's own time in the worker cannot be
+        // seen, so it is drawn from the distribution of them.
+        finished.clear();
+        if let Some(service) = service {
+            for wait in self.waits.drain(..) {
+                let draws = wait.count.ceil().min(DRAWS);
+                finished.extend((0..draws as u32).map(|_| {
+                    self.draw = (self.draw + 0.618_033_988_749_895).fract();
+                    Cohort {
+                        age: wait.age + service.quantile(self.draw),
+                        count: wait.count / draws,
+                    }
+                }));
+            }
+        }
+        self.estimated.record(now, finished.iter().copied());
+        let exact = reports.iter().map(|report| Cohort { age: report.critical_time, count: 1.0 });
+        self.reported.record(now, exact.clone());
+
+        let seen: f64 = finished.iter().map(|cohort| cohort.count).sum();
+        let keep = 1.0 / (1.0 + seen / (100.0 + 10.0 * self.coverage.0.sqrt()));
+        let (reported, all) = self.coverage;
+        self.coverage = ((reported + reports.len() as f64) * keep, (all + seen) * keep);
+        if self.source() == Source::Reported {
+            finished.clear();
+            finished.extend(exact);
+        }
+    }
+
+    /// Reports count only while they cover most messages.
+    pub fn source(&self) -> Source {
+        let (reported, all) = self.coverage;
+        if reported > all / 2.0 { Source::Reported } else { Source::Estimate }
+    }
+
+    pub fn percentiles<const N: usize>(
+        &self,
+        percentiles: [f64; N],
+        unfinished: impl Iterator<Item = Cohort>,
+    ) -> [Option<Seconds>; N] {
+        let window =
+            if self.source() == Source::Reported { &self.reported } else { &self.estimated };
+        let mut finished = histogram();
+        window.slots.iter().for_each(|(_, slot)| finished += slot);
+        let mut all = finished.clone();
+        unfinished.for_each(|cohort| record(&mut all, cohort));
+        // An unfinished message's age is only the least that it will take, so it never lowers one.
+        percentiles.map(|percentile| {
+            let filled = [&finished, &all].into_iter().filter(|times| !times.is_empty());
+            let values = filled.map(|t| t.median_equivalent(t.value_at_percentile(percentile)));
+            values.max().map(|value| value as f64 * TIME_UNIT)
+        })
+    }
+}
+
+#[derive(Default)]
+struct Window {
+    slots: VecDeque<(Time, Histogram<u64>)>,
+}
+
+impl Window {
+    fn record(&mut self, now: Time, times: impl Iterator<Item = Cohort>) {
+        while self.slots.pop_front_if(|(start, _)| now - *start >= SLOTS as f64 * SLOT).is_some() {}
+        for cohort in times {
+            if self.slots.back().is_none_or(|(start, _)| now - *start >= SLOT) {
+                self.slots.push_back((now, histogram()));
+            }
+            if let Some((_, slot)) = self.slots.back_mut() {
+                record(slot, cohort);
+            }
+        }
+    }
+}
+
+/// Two significant digits keep a value within 0.4% of the middle of its bucket.
+fn histogram() -> Histogram<u64> {
+    Histogram::new(2).expect("two digits are within the limit")
+}
+
+fn record(times: &mut Histogram<u64>, Cohort { age, count }: Cohort) {
+    let count = (count / COUNT_UNIT).round() as u64;
+    if count > 0 {
+        let value = (age.min(1e9) / TIME_UNIT) as u64;
+        times.record_n(value, count).expect("the histogram grows to fit");
+    }
+}

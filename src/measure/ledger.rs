@@ -1,0 +1,96 @@
+//! The broker's counters, made trustworthy: they reset, and they miss rejected messages.
+
+use std::collections::VecDeque;
+
+use crate::model::{Counters, STATS_INTERVAL, Seconds, Stats, Time};
+
+/// How late even live counters can be, given how often they are read.
+const LIVE_LAG: Seconds = 1.0;
+/// How long the counters and the unacked gauge must disagree before the gauge is believed. It is
+/// well over the gauge's age, so that the two have seen the same moments.
+const DISAGREEMENT: Seconds = 25.0;
+
+/// What the counters say has happened since they last moved.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub delivered: f64,
+    pub finished: f64,
+    pub in_flight: f64,
+    /// How late the counters may be; `None` without counters.
+    pub lag: Option<Seconds>,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    counters: Option<Counters>,
+    in_flight: Option<f64>,
+    /// The queue had no counters at all, so they start from nothing when they appear.
+    unused: bool,
+    /// Recent moments, with our count of messages in flight and the gauge's.
+    checks: VecDeque<(Time, f64, f64)>,
+}
+
+impl Ledger {
+    pub fn read(&mut self, now: Time, stats: Option<Stats>) -> Progress {
+        let gauge = stats.and_then(|stats| stats.unacked).map(|count| count as f64);
+        let counters = stats.and_then(|stats| stats.counters);
+        let before = std::mem::replace(&mut self.counters, counters);
+        let Some(counters) = counters else {
+            self.unused = before.is_none() && gauge.map_or(self.unused, |held| held == 0.0);
+            self.in_flight = gauge;
+            return Progress { in_flight: gauge.unwrap_or(0.0), ..Progress::default() };
+        };
+        let before = if std::mem::take(&mut self.unused) {
+            self.in_flight = Some(0.0);
+            Some(Counters { live: counters.live, ..Counters::default() })
+        } else {
+            before.filter(|before| before.live == counters.live)
+        };
+        let moved = before.and_then(|before| {
+            let delivered = counters.delivered.checked_sub(before.delivered)?;
+            Some((delivered as f64, counters.finished.checked_sub(before.finished)? as f64))
+        });
+        let (delivered, mut finished) = moved.unwrap_or_default();
+        self.in_flight = match self.in_flight.filter(|_| moved.is_some()) {
+            Some(held) => Some((held + delivered - finished).max(0.0)),
+            None => {
+                self.checks.clear();
+                gauge
+            }
+        };
+        if let Some((held, gauge)) = self.in_flight.zip(gauge) {
+            let excess = self.excess(now, held, gauge).min(held);
+            self.in_flight = Some(held - excess);
+            finished += excess.max(0.0);
+        }
+        let lag = Some(if counters.live { LIVE_LAG } else { STATS_INTERVAL });
+        Progress { delivered, finished, in_flight: self.in_flight.unwrap_or(0.0), lag }
+    }
+
+    /// How far our count has stayed above every recent value of the gauge, or below (negative).
+    fn excess(&mut self, now: Time, held: f64, gauge: f64) -> f64 {
+        if self.checks.back().is_some_and(|(at, ..)| now - *at < STATS_INTERVAL / 2.0) {
+            return 0.0;
+        }
+        self.checks.push_back((now, held, gauge));
+        if self.checks.pop_front_if(|(at, ..)| now - *at >= DISAGREEMENT).is_none() {
+            return 0.0;
+        }
+        let (ours, theirs) = self.checks.iter().fold((EMPTY, EMPTY), |(ours, theirs), check| {
+            (widen(ours, check.1), widen(theirs, check.2))
+        });
+        let excess = (ours.0 - theirs.1).max(0.0) + (ours.1 - theirs.0).min(0.0);
+        self.checks.iter_mut().for_each(|(_, held, _)| *held -= excess);
+        excess
+    }
+
+    pub fn in_flight(&self) -> Option<f64> {
+        self.in_flight
+    }
+}
+
+const EMPTY: (f64, f64) = (f64::INFINITY, f64::NEG_INFINITY);
+
+fn widen((low, high): (f64, f64), value: f64) -> (f64, f64) {
+    (low.min(value), high.max(value))
+}

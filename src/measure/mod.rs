@@ -1,0 +1,141 @@
+//! Readings become metrics. Nothing here does I/O or reads a clock.
+
+mod crew;
+mod critical;
+mod flow;
+mod ledger;
+mod line;
+mod rate;
+mod service;
+
+use crate::model::{Cohort, Fleet, Metrics, Now, Reading, Report, Seconds, Source, Time, Warning};
+use crew::Crew;
+use critical::Critical;
+use flow::Flow;
+use ledger::Ledger;
+use rate::Rate;
+use service::Learner;
+
+/// After a longer gap between readings, nothing is concluded about what happened in it.
+const LONGEST_GAP: Seconds = 10.0;
+/// A timestamp that makes a message older than this, or younger than that, is wrong.
+const BELIEVABLE_AGE: std::ops::Range<Seconds> = -5.0..90.0 * 86_400.0;
+
+/// Measures one pool.
+#[derive(Default)]
+pub struct Meter {
+    crew: Crew,
+    ledger: Ledger,
+    flow: Flow,
+    learner: Learner,
+    critical: Critical,
+    arrivals: Rate,
+    completions: Rate,
+    metrics: Metrics,
+    last_read: Option<Time>,
+    /// When a message was last seen.
+    last_busy: Time,
+    /// When a message was last finished, or none was in a worker.
+    last_progress: Time,
+    set_aside: Option<Seconds>,
+}
+
+impl Meter {
+    /// Takes in a reading, and the reports that came since the one before.
+    pub fn read(&mut self, now: Now, reading: &Reading, fleet: Fleet, reports: &[Report]) {
+        let time = now.time;
+        if self.last_read.replace(time).is_none_or(|last| time - last > LONGEST_GAP) {
+            self.ledger = Ledger::default();
+            self.flow.resume(time, reading.ready);
+            (self.last_busy, self.last_progress) = (time, time);
+        }
+        let progress = self.ledger.read(time, reading.stats);
+        self.crew.read(time, fleet, reading.consumers, progress.finished > 0.0);
+        self.date_old_backlog(now, reading);
+        reports.iter().filter_map(|r| r.service_time).for_each(|s| self.learner.reported(s));
+
+        self.metrics.arrivals.clear();
+        let servers = f64::from(self.crew.working) + self.crew.others();
+        self.flow.tick(time, reading.ready, servers, fleet.draining, &self.learner);
+        if let Some(settled) = self.flow.settle(progress, &mut self.learner) {
+            self.metrics.arrivals.extend(&settled.arrivals);
+            self.critical.started(&settled.waits);
+            if progress.lag.is_some() {
+                self.arrivals.add(settled.until, settled.arrivals.iter().map(|s| s.count).sum());
+                self.completions.add(settled.until, progress.finished);
+            }
+        }
+        let in_flight = self.ledger.in_flight().map(|counted| self.flow.in_flight(counted));
+        if reading.ready > 0 || in_flight > Some(0.0) || progress.finished > 0.0 {
+            self.last_busy = time;
+        }
+        if progress.finished > 0.0 || progress.lag.is_none() || in_flight <= Some(0.0) {
+            self.last_progress = time;
+        }
+        self.critical.read(time, self.learner.service(), reports, &mut self.metrics.finished);
+        self.describe(time, reading, in_flight, progress.lag.is_some());
+    }
+
+    fn describe(&mut self, time: Time, reading: &Reading, in_flight: Option<f64>, counted: bool) {
+        let metrics = &mut self.metrics;
+        metrics.ready = reading.ready;
+        metrics.in_flight = in_flight;
+        metrics.waiting.clear();
+        metrics.waiting.extend(self.flow.line().cohorts(time));
+        let longest_wait = metrics.waiting.first().map_or(0.0, |oldest| oldest.age);
+        metrics.oldest_age =
+            (!self.flow.line().undated()).then(|| longest_wait.max(time - self.last_progress));
+        metrics.quiet_for = time - self.last_busy;
+        metrics.arrival_rate = self.arrivals.per_second().filter(|_| counted);
+        metrics.completion_rate = self.completions.per_second().filter(|_| counted);
+        metrics.service = self.learner.service();
+
+        metrics.working = self.crew.working;
+        metrics.others = self.crew.others();
+        let concurrency = self.learner.concurrency();
+        metrics.busy = in_flight.map(|held| (held / concurrency).min(metrics.servers()));
+        metrics.coming.clear();
+        metrics.coming.extend(self.crew.coming(time));
+        metrics.startup = self.crew.startup;
+        metrics.auto_delete = reading.stats.map_or(metrics.auto_delete, |stats| stats.auto_delete);
+    }
+
+    /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only
+    /// those that were there first need the publisher's.
+    fn date_old_backlog(&mut self, now: Now, reading: &Reading) {
+        if !self.flow.line().undated() {
+            self.set_aside = None;
+        } else if let Some(stamp) = reading.stats.and_then(|stats| stats.head_timestamp) {
+            // It should be seconds, but publishers also write milliseconds and finer units.
+            let mut sent = stamp as f64;
+            while sent > 1e11 {
+                sent /= 1000.0;
+            }
+            let age = now.wall.timestamp_millis() as f64 / 1000.0 - sent;
+            self.set_aside = (!BELIEVABLE_AGE.contains(&age)).then_some(age);
+            if self.set_aside.is_none() {
+                self.flow.date(now.time + -age);
+            }
+        }
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// Percentiles of critical time over the last five minutes, counting what is unfinished too.
+    pub fn critical_time<const N: usize>(&self, percentiles: [f64; N]) -> [Option<Seconds>; N] {
+        let age = self.last_read.map_or(0.0, |time| time - self.last_progress);
+        let held = Cohort { age, count: self.metrics.in_flight.unwrap_or(0.0) };
+        let unfinished = self.metrics.waiting.iter().copied().chain([held]);
+        self.critical.percentiles(percentiles, unfinished)
+    }
+
+    pub fn source(&self) -> Source {
+        self.critical.source()
+    }
+
+    pub fn warning(&self) -> Option<Warning> {
+        self.set_aside.map(|claimed_age| Warning::TimestampSetAside { claimed_age })
+    }
+}

@@ -1,0 +1,220 @@
+//! Learns how long a message takes, how much that varies, and how many a worker handles at once.
+//!
+//! The mean is busy time over messages finished. Busy time depends on the concurrency, which no
+//! broker shows, so it is added up for each likely one, and the one that best predicts how many
+//! are finished wins. The spread shows in how much a busy pool's output varies.
+
+use crate::model::{STATS_INTERVAL, Seconds, Service};
+
+const CONCURRENCIES: [f64; 14] = [1., 2., 3., 4., 6., 8., 12., 16., 24., 32., 48., 64., 128., 256.];
+/// The mean rests on this many messages or this many seconds, whichever is more.
+const MEMORY: (f64, Seconds) = (300.0, 30.0);
+/// An output this many standard deviations from the prediction means that the work has changed.
+const SURPRISE: f64 = 3.5;
+/// The variance of service time over its mean squared, until measured, and that guess's weight.
+const USUAL_VARIANCE: (f64, f64) = (0.6, 10.0);
+
+/// The workers and what they hold, at one moment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    pub held: f64,
+    pub servers: f64,
+    pub draining: f64,
+    /// Messages are ready, so every worker holds all it can.
+    pub full: bool,
+}
+
+impl Load {
+    pub fn in_service(&self, concurrency: f64) -> f64 {
+        self.held.min((self.servers + self.draining) * concurrency)
+    }
+}
+
+/// What the workers did between two counts.
+pub(super) struct Work {
+    pub span: Seconds,
+    /// The time in which all were busy, and the worker-seconds in it.
+    pub full_span: Seconds,
+    pub full_work: Seconds,
+    pub draining_work: Seconds,
+    pub finished: f64,
+    /// Otherwise `finished` is only how far the queue fell, which arrivals can mask.
+    pub counted: bool,
+    pub ends: [Load; 2],
+}
+
+impl Work {
+    /// Message-seconds of service, if each worker handles `concurrency` at once.
+    fn busy(&self, concurrency: f64) -> Seconds {
+        let [first, last] = self.ends.map(|end| end.in_service(concurrency));
+        let otherwise = match self.ends.map(|end| end.full) {
+            _ if !self.counted => 0.0,
+            [false, false] => (first + last) / 2.0,
+            [false, true] => first,
+            [true, false] => last,
+            [true, true] => 0.75 * (first + last) / 2.0,
+        };
+        self.full_work * concurrency + self.draining_work + (self.span - self.full_span) * otherwise
+    }
+}
+
+/// Busy time and finished messages, if one concurrency is the true one.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    busy: Seconds,
+    done: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Fit {
+    past: Tally,
+    window: Tally,
+    error: f64,
+}
+
+/// A mean that forgets.
+#[derive(Clone, Copy, Default)]
+struct Average {
+    sum: f64,
+    weight: f64,
+}
+
+impl Average {
+    fn add(&mut self, value: f64, memory: f64) {
+        let keep = 1.0 - 1.0 / memory;
+        *self = Self { sum: self.sum * keep + value, weight: self.weight * keep + 1.0 };
+    }
+
+    fn mean(&self) -> Option<f64> {
+        (self.weight > 0.0).then(|| self.sum / self.weight)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Learner {
+    fits: [Fit; CONCURRENCIES.len()],
+    best: usize,
+    /// The window that is being filled: its length, and how much of it was not fully busy.
+    window: (Seconds, Seconds),
+    finished_any: bool,
+    /// How many messages a worker holds when it has all it can take.
+    prefetch: Average,
+    variance: Average,
+    /// Reported service times, and their squares.
+    reports: [Average; 2],
+    service: Option<Service>,
+}
+
+impl Learner {
+    pub fn service(&self) -> Option<Service> {
+        self.service
+    }
+
+    pub fn concurrency(&self) -> f64 {
+        self.within_prefetch(CONCURRENCIES[self.best])
+    }
+
+    /// How many messages this many full workers hold and have not begun.
+    pub fn buffer_of(&self, servers: f64) -> Option<f64> {
+        Some(servers * (self.prefetch()? - self.concurrency()))
+    }
+
+    fn prefetch(&self) -> Option<f64> {
+        self.prefetch.mean().map(|held| held.round().max(1.0))
+    }
+
+    fn within_prefetch(&self, concurrency: f64) -> f64 {
+        self.prefetch().map_or(concurrency, |prefetch| concurrency.min(prefetch))
+    }
+
+    pub fn reported(&mut self, time: Seconds) {
+        self.reports[0].add(time, MEMORY.0);
+        self.reports[1].add(time * time, MEMORY.0);
+    }
+
+    pub fn observe(&mut self, work: &Work) {
+        let [before, after] = work.ends;
+        if work.finished + work.full_span + before.held + after.held == 0.0 {
+            return;
+        }
+        if after.full && after.held > 0.0 {
+            self.prefetch.add(after.held / (after.servers + after.draining), 4.0);
+        }
+        // A message in progress has had busy time too. If all take as long, it is half done; if
+        // their times vary as widely as their mean, having begun says nothing of the end.
+        let progress = ((1.0 - self.variance()) / 2.0).max(0.0);
+        let most = self.prefetch().unwrap_or((after.held / after.servers.max(1.0)).max(1.0));
+        for (fit, concurrency) in self.fits.iter_mut().zip(CONCURRENCIES) {
+            let concurrency =
+                if work.full_span > 0.0 { concurrency.min(most) } else { concurrency };
+            let begun = after.in_service(concurrency) - before.in_service(concurrency);
+            fit.window.busy += work.busy(concurrency);
+            fit.window.done += work.finished + progress * begun;
+        }
+        self.finished_any |= work.finished > 0.0;
+        self.window.0 += work.span;
+        self.window.1 += work.span - work.full_span + if work.counted { 0.0 } else { work.span };
+        let mean = self.service.map_or(f64::INFINITY, |service| service.mean);
+        if self.window.0 >= STATS_INTERVAL.max(mean) {
+            self.close_window(mean);
+        }
+        self.service = self.conclude(work.counted);
+    }
+
+    fn close_window(&mut self, mean: Seconds) {
+        let (span, slack) = std::mem::take(&mut self.window);
+        let expected = |fit: &Fit| fit.window.busy * fit.past.done / fit.past.busy.max(1e-9);
+        let best = self.fits[self.best];
+        let (predicted, done) = (expected(&best), best.window.done.max(0.0));
+        let mut keep = (-(done / MEMORY.0).min(span / MEMORY.1)).exp();
+        if slack == 0.0 && best.past.done > 10.0 {
+            // The prediction is itself only as sure as the messages that it rests on.
+            let scale = predicted * (1.0 + predicted / best.past.done) + 1.0;
+            let deviation = (done - predicted).powi(2) / scale;
+            let limit = SURPRISE.powi(2) * self.variance().max(0.3);
+            if deviation > limit {
+                keep = keep.min(done.max(5.0) / best.past.done);
+            }
+            // Each worker's unfinished message adds a variance of about a sixth.
+            let edges = best.window.busy / span / 6.0 / scale;
+            if span >= mean {
+                self.variance.add(deviation.min(limit) - edges, 200.0);
+            }
+        }
+        for fit in &mut self.fits {
+            let miss = (expected(fit) - fit.window.done).powi(2) / (done + 1.0);
+            fit.error = 0.99 * fit.error + if best.past.done > 0.0 { miss.min(100.0) } else { 0.0 };
+            fit.past.busy = keep * fit.past.busy + fit.window.busy;
+            fit.past.done = (keep * fit.past.done + fit.window.done).max(0.0);
+            fit.window = Tally::default();
+        }
+        // Assuming too little concurrency costs workers, and too much costs the SLA.
+        let least = self.fits.iter().map(|fit| fit.error).fold(f64::INFINITY, f64::min);
+        self.best = self.fits.iter().position(|fit| fit.error <= 1.2 * least + 2.0).unwrap_or(0);
+    }
+
+    fn variance(&self) -> f64 {
+        let (usual, weight) = USUAL_VARIANCE;
+        let [times, squares] = self.reports;
+        let variance = match times.mean().zip(squares.mean()) {
+            Some((mean, square)) if mean > 0.0 && times.weight > weight => {
+                square / mean / mean - 1.0
+            }
+            _ => (self.variance.sum + usual * weight) / (self.variance.weight + weight),
+        };
+        variance.clamp(0.01, 4.0)
+    }
+
+    fn conclude(&self, counted: bool) -> Option<Service> {
+        let Fit { past, window, .. } = self.fits[self.best];
+        let busy = past.busy + window.busy;
+        let measured =
+            (self.finished_any && busy > 0.0).then(|| busy / (past.done + window.done).max(1.0));
+        let reported = self.reports[0].mean().filter(|_| !counted || measured.is_none());
+        Some(Service {
+            mean: reported.or(measured)?.max(1e-5),
+            spread: self.variance().ln_1p().sqrt(),
+            concurrency: self.concurrency(),
+        })
+    }
+}
