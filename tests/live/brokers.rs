@@ -67,21 +67,20 @@ fn managed_broker<const N: usize>(ports: [&[&str]; N]) -> (Rig, [IpAddr; N]) {
          $new -subj /CN=ca -keyout ca.key -out ca.pem
          $new -subj /CN=broker -keyout broker.key -out broker.pem -CA ca.pem -CAkey ca.key \
              -addext subjectAltName={names} -addext basicConstraints=CA:FALSE
-         chmod 644 broker.key
-         for file in broker.key broker.pem tls.conf; do
-             docker cp $file {}:/etc/rabbitmq/conf.d/
-         done",
-        rig.broker.container.0
+         mkdir tls && cp broker.* tls && chmod -R a+rX tls
+         docker cp tls {broker}:/etc/rabbitmq/
+         docker cp tls.conf {broker}:/etc/rabbitmq/conf.d/",
+        broker = rig.broker.container.0
     );
     rig.write(
         "tls.conf",
         "listeners.ssl.default = 5671
-         ssl_options.certfile = /etc/rabbitmq/conf.d/broker.pem
-         ssl_options.keyfile = /etc/rabbitmq/conf.d/broker.key
+         ssl_options.certfile = /etc/rabbitmq/tls/broker.pem
+         ssl_options.keyfile = /etc/rabbitmq/tls/broker.key
          management.tcp.port = 15672
          management.ssl.port = 15671
-         management.ssl.certfile = /etc/rabbitmq/conf.d/broker.pem
-         management.ssl.keyfile = /etc/rabbitmq/conf.d/broker.key\n",
+         management.ssl.certfile = /etc/rabbitmq/tls/broker.pem
+         management.ssl.keyfile = /etc/rabbitmq/tls/broker.key\n",
     );
     output(Command::new("sh").args(["-ec", &script]).current_dir(rig.folder()));
     rig.broker.stop();

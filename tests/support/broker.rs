@@ -91,7 +91,11 @@ impl Broker {
 
     fn wait_until_up(&self) {
         // The AMQP port opens last.
-        eventually("the broker is up", || listens(self.address, 5672));
+        eventually("the broker is up", || {
+            let running = self.container.inspect()["State"]["Running"] == true;
+            assert!(running, "the broker ended at its start:\n{}", self.container.logs());
+            listens(self.address, 5672)
+        });
     }
 }
 
