@@ -26,7 +26,7 @@ pub use labels::pool_from_labels;
 pub use pool::{Policy, Pool};
 pub use problem::Invalid;
 pub use values::Secret;
-pub use workers::{Container, Target};
+pub use workers::{Container, Size, Target};
 
 use problem::{Problem, Within};
 

@@ -11,10 +11,24 @@ use super::{
     values::{Parse, Secret, Strings, Text},
 };
 
+const HEAVIEST: u32 = 1000;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Image(Container),
     Compose { service: String },
+}
+
+impl Target {
+    /// The capacity of each size of worker that can be started.
+    pub fn weights(&self) -> Vec<u32> {
+        match self {
+            Self::Image(Container { sizes, .. }) if !sizes.is_empty() => {
+                sizes.iter().map(|size| size.weight).collect()
+            }
+            _ => vec![1],
+        }
+    }
 }
 
 /// How to run one worker from an image.
@@ -29,6 +43,18 @@ pub struct Container {
     pub mounts: Vec<String>,
     pub cpus: Option<f64>,
     /// In bytes.
+    pub memory: Option<u64>,
+    /// Empty if all workers are alike, with a weight of 1.
+    pub sizes: Vec<Size>,
+}
+
+/// A size of worker. What it sets wins over the pool's own settings.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Size {
+    /// How many units of capacity one such worker counts for. No two sizes have the same.
+    pub weight: u32,
+    pub env: BTreeMap<String, Secret>,
+    pub cpus: Option<f64>,
     pub memory: Option<u64>,
 }
 
@@ -58,6 +84,21 @@ pub(super) struct DockerKeys {
     /// The most cores that a worker may use, such as 0.5.
     cpus: Option<Text<f64>>,
     /// The most memory that a worker may use, such as "512m".
+    memory: Option<Text<Memory>>,
+    /// Sizes of worker to choose from. The pool's counts are then in units of their weights.
+    #[serde(default)]
+    sizes: Vec<SizeKeys>,
+}
+
+/// A size of worker. What it sets wins over the pool's own settings.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct SizeKeys {
+    /// How many units of capacity one such worker counts for.
+    weight: Text<u32>,
+    #[serde(default)]
+    env: BTreeMap<String, Secret>,
+    cpus: Option<Text<f64>>,
     memory: Option<Text<Memory>>,
 }
 
@@ -100,8 +141,24 @@ impl DockerKeys {
             mounts: mounts.collect::<Result<_, _>>().within("mounts")?,
             cpus: self.cpus.map(|cpus| cpus.0),
             memory: self.memory.map(|Text(memory)| memory.0),
+            sizes: check_sizes(self.sizes).within("sizes")?,
         })
     }
+}
+
+fn check_sizes(keys: Vec<SizeKeys>) -> Result<Vec<Size>, Problem> {
+    let mut sizes: Vec<Size> = Vec::new();
+    for (index, SizeKeys { weight: Text(weight), env, cpus, memory }) in
+        keys.into_iter().enumerate()
+    {
+        if !(1..=HEAVIEST).contains(&weight) || sizes.iter().any(|size| size.weight == weight) {
+            let remedy = format!("give each size a weight of its own, from 1 to {HEAVIEST}");
+            return Err(Problem::at("weight", remedy)).within(index);
+        }
+        let (cpus, memory) = (cpus.map(|cpus| cpus.0), memory.map(|Text(memory)| memory.0));
+        sizes.push(Size { weight, env, cpus, memory });
+    }
+    Ok(sizes)
 }
 
 fn mount(text: &str, folder: &Path) -> Result<String, Problem> {

@@ -1,6 +1,8 @@
 //! What an engine shows of a pool's workers, and what it is asked to do with them.
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, time::Duration};
+
+use super::Span;
 
 /// A pool's workers in numbers, in capacity units.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -83,17 +85,105 @@ pub struct Consumer {
     pub unacked: Option<u64>,
 }
 
-/// Something wrong with a pool's workers.
+/// What one worker uses of its host.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// In percent of its limit, or else of one core.
+    pub cpu: Option<f64>,
+    /// In percent of its limit, or else of the host's memory.
+    pub memory: Option<f64>,
+    /// In bytes a second, as are the next three.
+    pub network_in: Option<f64>,
+    pub network_out: Option<f64>,
+    pub disk_read: Option<f64>,
+    pub disk_write: Option<f64>,
+}
+
+/// Something wrong with a pool's workers. Its value stays the same while its cause lasts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum WorkerWarning {
     /// The engine cannot be reached or refuses; the text has the cause and the remedy.
     Engine(String),
+    /// The engine would not pull, create or start a worker, for this reason.
+    CannotStart(String),
+    Crashed {
+        worker: String,
+        code: i64,
+        out_of_memory: bool,
+    },
+    NeverWorked {
+        worker: String,
+        within: Duration,
+    },
+    IgnoresSignal {
+        worker: String,
+    },
+    DiesOnSignal {
+        worker: String,
+        code: i64,
+    },
+    Killed {
+        worker: String,
+        after: Duration,
+    },
+    NoMemory,
+    WaitsForDrain,
+    NoService {
+        project: String,
+        service: String,
+    },
 }
 
 impl fmt::Display for WorkerWarning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        const RETRY: &str = "one worker at a time is tried, with a growing pause";
         match self {
             Self::Engine(problem) => f.write_str(problem),
+            Self::CannotStart(cause) => write!(f, "cannot start a worker: {cause}"),
+            Self::Crashed { worker, out_of_memory: true, .. } => write!(
+                f,
+                "worker {worker} ran out of memory at its start: raise its memory limit; {RETRY}"
+            ),
+            Self::Crashed { worker, code, .. } => write!(
+                f,
+                "a worker exited with code {code} at its start: see `docker logs {worker}`; {RETRY}"
+            ),
+            Self::NeverWorked { worker, within } => write!(
+                f,
+                "a worker took no messages for {}: see `docker logs {worker}`, check its broker \
+                 address, network and queue, or raise start_timeout; {RETRY}",
+                Span(within.as_secs_f64()),
+            ),
+            Self::IgnoresSignal { worker } => write!(
+                f,
+                "worker {worker} ignores its stop signal, so such workers run on until \
+                 drain_timeout: handle SIGTERM, and if a shell (`sh -c`) starts the program, \
+                 use `exec` or write the command as a list"
+            ),
+            Self::DiesOnSignal { worker, code } => write!(
+                f,
+                "worker {worker} died on its stop signal (exit code {code}), so only workers seen \
+                 idle are stopped: handle SIGTERM by finishing the messages in hand and exiting 0"
+            ),
+            Self::Killed { worker, after } => write!(
+                f,
+                "worker {worker} was killed, as it still ran {} after its stop signal: \
+                 have it exit on SIGTERM, or raise drain_timeout above its longest job",
+                Span(after.as_secs_f64()),
+            ),
+            Self::NoMemory => f.write_str(
+                "another worker would not fit in the host's memory, going by what the others use: \
+                 free or add memory, or lower max",
+            ),
+            Self::WaitsForDrain => f.write_str(
+                "more workers are wanted, but draining ones fill the pool up to max: \
+                 raise max if this lasts",
+            ),
+            Self::NoService { project, service } => write!(
+                f,
+                "the Compose project `{project}` has no container of a service `{service}`: \
+                 run `docker compose up -d`, or check the names of the service and the project"
+            ),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 mod docker;
 
-pub use docker::Docker;
+pub use docker::{Docker, DockerPool};
 
 use anyhow::Result;
 

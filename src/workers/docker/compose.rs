@@ -1,0 +1,97 @@
+//! Compose services: finding them, and copying their containers.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use bollard::models::{
+    ContainerCreateBody, ContainerInspectResponse, EndpointSettings, HostConfig,
+};
+use itertools::Itertools;
+
+use super::{
+    Docker,
+    names::{self, COMPOSE_PROJECT, COMPOSE_SERVICE, is_hex},
+    plan::{Container, Role},
+    recipe::Recipe,
+    survey::describe,
+};
+
+impl Docker {
+    /// The Compose project of the container that queuepace runs in.
+    pub async fn own_project(&self) -> Option<String> {
+        // The host name can be set to anything, but its file lies in the container's folder.
+        let mounts = std::fs::read_to_string("/proc/self/mountinfo").ok()?;
+        let mount = mounts.lines().find(|line| line.contains(" /etc/hostname "))?;
+        let id = mount.split('/').rfind(|part| is_hex(part, 64))?;
+        self.api.inspect(id).await.ok()??.config?.labels?.remove(COMPOSE_PROJECT)
+    }
+
+    /// The services that have `queuepace.*` labels, each with the labels that it has now.
+    pub async fn labelled(&self, project: &str) -> Result<Vec<(String, HashMap<String, String>)>> {
+        let listed = self.api.list(&names::services_of(project)).await?;
+        let services = (listed.into_iter())
+            .filter_map(|one| Some((one.labels.as_ref()?.get(COMPOSE_SERVICE)?.clone(), one)))
+            .into_group_map();
+        let labelled = services.into_iter().filter_map(|(service, mut listed)| {
+            let containers = listed.iter().map(describe).collect_vec();
+            let labels = listed.swap_remove(template(&containers)?).labels?;
+            labels.keys().any(|key| key.starts_with("queuepace.")).then_some((service, labels))
+        });
+        Ok(labelled.sorted_by(|a, b| a.0.cmp(&b.0)).collect())
+    }
+}
+
+/// Which of a service's containers, oldest first, is the one to copy: Compose's newest, or else ours.
+pub fn template(containers: &[Container]) -> Option<usize> {
+    containers.iter().position_max_by_key(|container| container.role != Role::Copy)
+}
+
+/// A container like `template`, without what only one container can have.
+pub fn copy(template: ContainerInspectResponse) -> Result<Recipe> {
+    let (id, name) = (template.id.unwrap_or_default(), template.name.unwrap_or_default());
+    let mut body: ContainerCreateBody = serde_json::to_value(template.config)
+        .and_then(serde_json::from_value)
+        .ok()
+        .context("Docker shows no settings for the service's container")?;
+    let mut host = template.host_config.unwrap_or_default();
+    let mode = host.network_mode.clone().unwrap_or_default();
+
+    // The tag may have moved on to an image that the service was not deployed with.
+    body.image = template.image;
+    body.hostname.take_if(|host| id.starts_with(&*host) || mode.starts_with("container:"));
+    for bindings in host.port_bindings.iter_mut().flat_map(HashMap::values_mut).flatten() {
+        bindings.retain(|binding| matches!(binding.host_port.as_deref(), None | Some("" | "0")));
+    }
+    unshare_anonymous_volumes(&mut host, body.volumes.get_or_insert_default());
+    body.host_config = Some(host);
+
+    let service = body.labels.as_ref().and_then(|labels| labels.get(COMPOSE_SERVICE));
+    let name = names::unmarked(name.trim_start_matches('/'));
+    let shared =
+        |alias: &String| Some(alias) == service || !(id.starts_with(alias) || alias == name);
+    let networks = template.network_settings.and_then(|settings| settings.networks);
+    let networks = networks.into_iter().flatten().map(|(network, endpoint)| {
+        let EndpointSettings { aliases, links, driver_opts, gw_priority, .. } = endpoint;
+        let aliases = aliases.map(|aliases| aliases.into_iter().filter(shared).collect());
+        (
+            network,
+            EndpointSettings { aliases, links, driver_opts, gw_priority, ..Default::default() },
+        )
+    });
+    let networks = networks.sorted_by_key(|(network, _)| *network != mode).collect();
+    Ok(Recipe { body, networks })
+}
+
+/// When Compose recreates a container, it hands the old one's anonymous volumes on by their names.
+fn unshare_anonymous_volumes(host: &mut HostConfig, anonymous: &mut Vec<String>) {
+    for mount in host.mounts.iter_mut().flatten() {
+        mount.source.take_if(|source| is_hex(source, 64));
+    }
+    host.binds.get_or_insert_default().retain(|bind| match bind.split(':').next_tuple() {
+        Some((source, target)) if is_hex(source, 64) => {
+            anonymous.push(target.into());
+            false
+        }
+        _ => true,
+    });
+}

@@ -1,0 +1,102 @@
+//! Images, and pulling them with the user's credentials.
+
+use std::{pin::pin, time::Duration};
+
+use anyhow::{Result, anyhow};
+use bollard::{
+    auth::DockerCredentials,
+    errors::Error,
+    query_parameters::{CreateImageOptions, InspectImageOptions},
+};
+use docker_credential::DockerCredential;
+use futures_util::StreamExt;
+use tokio::{task::spawn_blocking, time::timeout};
+
+use super::api::{Api, call, explain, find};
+
+/// A pull may take any time, as long as it reports progress this often.
+const STALLED: Duration = Duration::from_mins(5);
+/// A credential helper may be waiting for a person to unlock it.
+const HELPER_DEADLINE: Duration = Duration::from_secs(20);
+const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+
+impl Api {
+    /// `None` if the engine does not have the image.
+    pub async fn image_id(&self, image: &str) -> Result<Option<String>> {
+        let found = find(self.client.inspect_image(image, None::<InspectImageOptions>)).await?;
+        Ok(found.and_then(|image| image.id))
+    }
+
+    pub async fn pull(&self, image: &str) -> Result<()> {
+        let options = CreateImageOptions { from_image: Some(tagged(image)), ..Default::default() };
+        let credentials = credentials(image).await;
+        let mut progress = pin!(self.client.create_image(Some(options), None, credentials));
+        let stalled = || Some(Err(Error::RequestTimeoutError));
+        while let Some(step) = timeout(STALLED, progress.next()).await.unwrap_or_else(|_| stalled())
+        {
+            step.map_err(|error| cannot_pull(image, explain(error)))?;
+        }
+        Ok(())
+    }
+
+    /// Asks the registry whether a pull would work.
+    pub async fn can_pull(&self, image: &str) -> Result<()> {
+        let (reference, credentials) = (tagged(image), credentials(image).await);
+        let answer = call(self.client.inspect_registry_image(&reference, credentials)).await;
+        answer.map(drop).map_err(|error| cannot_pull(image, error))
+    }
+}
+
+fn cannot_pull(image: &str, error: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "the image `{image}` is not on this host and cannot be pulled: \
+         check its name, build it, or run `docker login`. {error}"
+    )
+}
+
+/// Without a tag the engine would pull every one.
+fn tagged(image: &str) -> String {
+    let name = image.rsplit('/').next().unwrap_or(image);
+    if name.contains([':', '@']) { image.into() } else { format!("{image}:latest") }
+}
+
+/// The key that `docker login` files this image's credentials under.
+fn registry(image: &str) -> &str {
+    match image.split_once('/') {
+        Some(("docker.io" | "index.docker.io", _)) => DOCKER_HUB,
+        Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => host,
+        _ => DOCKER_HUB,
+    }
+}
+
+/// A public image needs none, so their absence is no error.
+async fn credentials(image: &str) -> Option<DockerCredentials> {
+    let server = registry(image).to_owned();
+    let mut login = DockerCredentials { serveraddress: Some(server.clone()), ..Default::default() };
+    let lookup = spawn_blocking(move || docker_credential::get_credential(&server));
+    match timeout(HELPER_DEADLINE, lookup).await.ok()?.ok()?.ok()? {
+        DockerCredential::IdentityToken(token) => login.identitytoken = Some(token),
+        DockerCredential::UsernamePassword(user, password) => {
+            (login.username, login.password) = (Some(user), Some(password));
+        }
+    }
+    Some(login)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reference_gives_its_registry_and_one_tag() {
+        for (image, server, reference) in [
+            ("worker", DOCKER_HUB, "worker:latest"),
+            ("acme/worker:2", DOCKER_HUB, "acme/worker:2"),
+            ("docker.io/acme/worker@sha256:ab", DOCKER_HUB, "docker.io/acme/worker@sha256:ab"),
+            ("localhost:5000/worker", "localhost:5000", "localhost:5000/worker:latest"),
+            ("registry.example/a/b:c", "registry.example", "registry.example/a/b:c"),
+        ] {
+            assert_eq!((registry(image), tagged(image).as_str()), (server, reference));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! A pool's starts, which run in the background and queue for the engine.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use anyhow::Result;
+use futures_util::FutureExt;
+use tokio::{
+    sync::{Notify, Semaphore, oneshot},
+    task::AbortHandle,
+};
+
+use super::{
+    names::unmarked,
+    plan::{Container, Phase},
+};
+
+/// Work in the background that wakes its pool when it ends, and is given up when dropped.
+pub struct Job<T> {
+    outcome: oneshot::Receiver<T>,
+    task: AbortHandle,
+}
+
+impl<T: Send + 'static> Job<T> {
+    pub fn spawn(wake: &Arc<Notify>, work: impl Future<Output = T> + Send + 'static) -> Self {
+        let ((sender, outcome), wake) = (oneshot::channel(), wake.clone());
+        let task = tokio::spawn(work.map(move |outcome| {
+            sender.send(outcome).ok();
+            wake.notify_one();
+        }));
+        Self { outcome, task: task.abort_handle() }
+    }
+
+    /// Takes the outcome of a job that has ended, and frees its slot.
+    pub fn reap(slot: &mut Option<Self>) -> Option<T> {
+        let outcome = slot.as_mut()?.outcome.try_recv().ok()?;
+        *slot = None;
+        Some(outcome)
+    }
+}
+
+impl<T> Drop for Job<T> {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+pub struct Launches {
+    turns: Arc<Semaphore>,
+    wake: Arc<Notify>,
+    under_way: Vec<Launch>,
+}
+
+struct Launch {
+    container: Container,
+    /// Set by whichever comes first: its turn, or the call to give it up.
+    decided: Arc<AtomicBool>,
+    job: Option<Job<Result<()>>>,
+}
+
+impl Launches {
+    pub fn new(turns: Arc<Semaphore>, wake: Arc<Notify>) -> Self {
+        Self { turns, wake, under_way: Vec::new() }
+    }
+
+    /// Runs `start` when its turn comes. Until it ends, `container` stands for the worker.
+    pub fn queue(
+        &mut self,
+        container: Container,
+        start: impl Future<Output = Result<()>> + Send + 'static,
+    ) {
+        let (turns, decided) = (self.turns.clone(), Arc::new(AtomicBool::new(false)));
+        let cancelled = decided.clone();
+        let job = Job::spawn(&self.wake, async move {
+            let _turn = turns.acquire().await?;
+            if cancelled.swap(true, SeqCst) { Ok(()) } else { start.await }
+        });
+        self.under_way.push(Launch { container, decided, job: Some(job) });
+    }
+
+    /// Does nothing if the start has begun.
+    pub fn cancel(&mut self, id: &str) {
+        (self.under_way)
+            .retain(|launch| launch.container.id != id || launch.decided.swap(true, SeqCst));
+    }
+
+    /// Forgets the starts that have ended, and returns the error of one that failed. It comes
+    /// before a listing, so that each worker is in that listing or still under way.
+    pub fn reap(&mut self) -> Option<anyhow::Error> {
+        let outcomes = self.under_way.iter_mut().filter_map(|launch| Job::reap(&mut launch.job));
+        let error = outcomes.fold(Ok(()), Result::and).err();
+        self.under_way.retain(|launch| launch.job.is_some());
+        error
+    }
+
+    /// Adds the starts under way to a listing.
+    pub fn add_to(&self, containers: &mut Vec<Container>) {
+        for Launch { container, decided, .. } in &self.under_way {
+            let phase = if decided.load(SeqCst) { Phase::Starting } else { Phase::Queued };
+            let name = unmarked(&container.name);
+            match containers.iter_mut().find(|listed| unmarked(&listed.name) == name) {
+                Some(listed) if listed.phase == Phase::Running => {}
+                Some(listed) => (listed.phase, listed.stopper) = (phase, None),
+                None => containers.push(Container { phase, stopper: None, ..container.clone() }),
+            }
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! How much memory a pool's workers use, and how much their host can spare.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::sync::Notify;
+
+use super::{
+    Docker,
+    launch::Job,
+    plan::{Container, Phase, Room},
+    stats::memory_in_use,
+};
+
+/// The oldest workers have grown the most, and stand for the rest.
+const SAMPLED: usize = 3;
+/// The host keeps this part of its memory: a twentieth.
+const RESERVE_DIVISOR: u64 = 20;
+
+#[derive(Default)]
+pub struct Gauge {
+    /// Bytes for each unit of capacity.
+    each: Option<u64>,
+    sampled_at: Option<Instant>,
+    job: Option<Job<Option<u64>>>,
+}
+
+impl Gauge {
+    /// Takes a sample in the background, as statistics can take a second.
+    pub fn sample(
+        &mut self,
+        docker: &Docker,
+        wake: &Arc<Notify>,
+        containers: &[Container],
+        every: Duration,
+    ) {
+        self.each = Job::reap(&mut self.job).flatten().or(self.each);
+        let running = containers.iter().filter(|container| container.phase == Phase::Running);
+        let samples: Vec<_> =
+            (running.take(SAMPLED).cloned())
+                .map(|Container { id, weight, .. }| {
+                    let api = docker.api.clone();
+                    async move {
+                        memory_in_use(&api.stats(&id).await.ok()??)?.checked_div(weight.into())
+                    }
+                })
+                .collect();
+        let due = self.job.is_none() && self.sampled_at.is_none_or(|at| at.elapsed() >= every);
+        if due && !samples.is_empty() {
+            self.sampled_at = Some(Instant::now());
+            let largest = async { join_all(samples).await.into_iter().flatten().max() };
+            self.job = Some(Job::spawn(wake, largest));
+        }
+    }
+
+    pub fn room(&self, docker: &Docker, containers: &[Container]) -> Option<Room> {
+        let (each, total) = (self.each?, docker.host_memory?);
+        // Of another machine, Docker tells only how much memory it has.
+        let available = available_here(total).unwrap_or_else(|| {
+            let running = containers.iter().filter(|container| container.phase == Phase::Running);
+            total.saturating_sub(running.map(|container| each * u64::from(container.weight)).sum())
+        });
+        Some(Room { free: available.saturating_sub(total / RESERVE_DIVISOR), each })
+    }
+}
+
+/// This machine's available memory, if its total shows it to be the engine's host.
+fn available_here(engine_total: u64) -> Option<u64> {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let bytes = |key| {
+        let line = meminfo.lines().find_map(|line| line.strip_prefix(key))?;
+        Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+    };
+    bytes("MemAvailable:").filter(|_| bytes("MemTotal:") == Some(engine_total))
+}

@@ -1,0 +1,125 @@
+//! The labels and names by which containers are known again.
+
+use std::collections::HashMap;
+
+use itertools::Itertools;
+use sha2::{Digest, Sha256};
+
+use crate::config::{Pool, Target};
+
+pub const PROJECT: &str = "queuepace.project";
+pub const POOL: &str = "queuepace.pool";
+pub const NUMBER: &str = "queuepace.internal.number";
+pub const VERSION: &str = "queuepace.internal.version";
+pub const WEIGHT: &str = "queuepace.internal.weight";
+
+pub const COMPOSE_PROJECT: &str = "com.docker.compose.project";
+pub const COMPOSE_SERVICE: &str = "com.docker.compose.service";
+pub const COMPOSE_NUMBER: &str = "com.docker.compose.container-number";
+pub const COMPOSE_HASH: &str = "com.docker.compose.config-hash";
+
+/// Labels cannot be changed, so a container that we have told to stop carries this in its name.
+const MARK: &str = "-drain.";
+
+/// Which containers are a pool's.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Selector {
+    Pool { project: String, pool: String },
+    Service { project: String, service: String },
+}
+
+impl Selector {
+    pub fn of(project: &str, pool: &Pool) -> Self {
+        let project = project.into();
+        match &pool.target {
+            Target::Image(_) => Self::Pool { project, pool: pool.name.clone() },
+            Target::Compose { service } => Self::Service { project, service: service.clone() },
+        }
+    }
+
+    /// Those that a container with these labels falls under.
+    pub fn matching(labels: &HashMap<String, String>) -> impl Iterator<Item = Self> {
+        let pair = |a, b| labels.get(a).cloned().zip(labels.get(b).cloned());
+        let pool = pair(PROJECT, POOL).map(|(project, pool)| Self::Pool { project, pool });
+        let service = pair(COMPOSE_PROJECT, COMPOSE_SERVICE)
+            .map(|(project, service)| Self::Service { project, service });
+        pool.into_iter().chain(service)
+    }
+
+    pub fn labels(&self) -> Vec<String> {
+        match self {
+            Self::Pool { project, pool } => {
+                vec![format!("{PROJECT}={project}"), format!("{POOL}={pool}")]
+            }
+            Self::Service { project, service } => {
+                [services_of(project), vec![format!("{COMPOSE_SERVICE}={service}")]].concat()
+            }
+        }
+    }
+}
+
+/// The labels of a Compose project's containers, without those of `compose run`.
+pub fn services_of(project: &str) -> Vec<String> {
+    vec![format!("{COMPOSE_PROJECT}={project}"), "com.docker.compose.oneoff=False".into()]
+}
+
+/// The name of a pool's worker. The digest tells apart names that read alike once made plain.
+pub fn worker(project: &str, pool: &str, number: u32) -> String {
+    let words = [project, pool].into_iter().flat_map(|name| {
+        name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
+    });
+    // A name is also a label in DNS, of 63 bytes at most.
+    let plain: String = words.map(|word| format!("{word}-")).join("").chars().take(30).collect();
+    format!("{plain}{}-{number}", &digest([project, pool])[..8])
+}
+
+/// `name` with the mark for the run that began at `started`. A container that is started again
+/// keeps its name, but the mark no longer fits it.
+pub fn marked(name: &str, started: &str) -> String {
+    format!("{}{MARK}{}", unmarked(name), &digest([started])[..6])
+}
+
+pub fn unmarked(name: &str) -> &str {
+    let marked = name.rsplit_once(MARK).filter(|(_, run)| is_hex(run, 6));
+    marked.map_or(name, |(name, _)| name)
+}
+
+pub fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+/// 16 hex digits that stand for these texts.
+pub fn digest(parts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut hash = Sha256::new();
+    for part in parts {
+        hash.update((part.as_ref().len() as u64).to_le_bytes());
+        hash.update(part.as_ref());
+    }
+    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).join("")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_text_makes_a_valid_name_of_its_own() {
+        let long = "x".repeat(300);
+        let pools =
+            [("a-b", "c"), ("a", "b-c"), ("a", "b c"), ("é", "/"), ("è", "/"), ("a", &long)];
+        let names = pools.map(|(project, pool)| marked(&worker(project, pool, 100_000), "now"));
+        assert!(names.iter().all_unique());
+        for name in names {
+            assert!(name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_alphanumeric()));
+            assert!(name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c)), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_mark_fits_one_run_and_comes_off_again() {
+        let first = marked("shop-drain.er", "08:00");
+        assert_eq!(marked(&first, "08:00"), first);
+        assert_ne!(marked(&first, "09:00"), first);
+        assert_eq!(unmarked(&marked(&first, "09:00")), "shop-drain.er");
+    }
+}

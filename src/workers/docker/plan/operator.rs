@@ -1,0 +1,47 @@
+//! Whether the operator has stopped a Compose service.
+
+use std::time::{Duration, Instant};
+
+use super::member::{Member, Phase, Stopper};
+
+/// Compose stops a service's containers within this time of each other. A copy that is younger
+/// may have been started too late for Compose to see.
+const SWEEP: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Operator {
+    holds: bool,
+    busy_until: Option<Instant>,
+}
+
+impl Operator {
+    pub fn observe(&mut self, now: Instant, members: &[Member]) {
+        let any = |test: &dyn Fn(&Member) -> bool| members.iter().any(test);
+        let by_hand = |member: &Member| member.stopper == Some(Stopper::Operator);
+        if any(&|member| by_hand(member) && member.age(now).is_zero()) {
+            self.busy_until = Some(now + SWEEP);
+        }
+        let started = any(&|member| match member.phase {
+            Phase::Created => member.is_original(),
+            _ => member.is_active() && (member.is_original() || member.resumed),
+        });
+        self.holds = if started {
+            false
+        } else if self.holds {
+            any(&by_hand) || !any(&Member::is_original)
+        } else {
+            let spared = any(&|member| member.is_active() && member.age(now) >= SWEEP);
+            members.is_empty() || (any(&by_hand) && !spared)
+        };
+    }
+
+    /// The service is stopped or down, and stays so.
+    pub fn holds(&self) -> bool {
+        self.holds
+    }
+
+    /// Something was stopped by hand just now, and it is too early to tell whether all will be.
+    pub fn is_busy(&self, now: Instant) -> bool {
+        self.busy_until.is_some_and(|until| now < until)
+    }
+}

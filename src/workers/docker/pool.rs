@@ -1,0 +1,255 @@
+//! One pool's containers: looks at them, asks the planner, and does what it says.
+
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use futures_util::future::join_all;
+use tokio::{sync::Notify, time::timeout};
+use tracing::{debug, info, warn};
+
+use super::{
+    Docker, compose,
+    launch::{Job, Launches},
+    memory::Gauge,
+    names::{self, Selector},
+    plan::{Action, Container, Phase, Planner, Role, Rules, Stopper},
+    recipe::Recipe,
+};
+use crate::{
+    config::{Pool, Target},
+    model::{Consumer, Listing, Order, Worker, WorkerState, WorkerWarning},
+    workers::Workers,
+};
+
+/// The longest time between two listings, while workers come or go and while they do not.
+const BUSY_TICK: Duration = Duration::from_secs(1);
+const QUIET_TICK: Duration = Duration::from_secs(5);
+
+pub struct DockerPool {
+    docker: Docker,
+    project: String,
+    settings: Pool,
+    selector: Selector,
+    wake: Arc<Notify>,
+    planner: Planner,
+    launches: Launches,
+    gauge: Gauge,
+    pull: Option<Job<Result<()>>>,
+    /// The capacity that is to be started when the pull is done.
+    awaiting_image: u32,
+    /// The last listing, and what new workers would be made from.
+    containers: Vec<Container>,
+    version: Option<String>,
+}
+
+impl Docker {
+    pub fn pool(&self, project: &str, pool: &Pool) -> DockerPool {
+        let selector = Selector::of(project, pool);
+        let wake = self.events.watch(&selector);
+        self.meters.register(project, &pool.name, selector.clone());
+        let rules = Rules {
+            weights: pool.target.weights(),
+            drain_timeout: pool.drain_timeout,
+            start_timeout: pool.start_timeout,
+            service: matches!(selector, Selector::Service { .. }),
+        };
+        DockerPool {
+            docker: self.clone(),
+            project: project.into(),
+            settings: pool.clone(),
+            selector,
+            planner: Planner::new(rules, Instant::now()),
+            launches: Launches::new(self.starts.clone(), wake.clone()),
+            wake,
+            gauge: Gauge::default(),
+            pull: None,
+            awaiting_image: 0,
+            containers: Vec::new(),
+            version: None,
+        }
+    }
+}
+
+impl Workers for DockerPool {
+    async fn list(&mut self) -> Result<Listing> {
+        let refusal = self.launches.reap().or(Job::reap(&mut self.pull).and_then(Result::err));
+        let mut containers = self.docker.survey(&self.selector.labels()).await?;
+        self.version = match &self.settings.target {
+            Target::Image(settings) => (self.docker.api.image_id(&settings.image).await?)
+                .map(|image_id| Recipe::version(settings, &image_id)),
+            Target::Compose { .. } => compose::template(&containers).map(|index| {
+                let template = &mut containers[index];
+                if template.role == Role::Copy {
+                    template.role = Role::Template;
+                }
+                template.version.clone()
+            }),
+        };
+        self.launches.add_to(&mut containers);
+        self.planner.observe(Instant::now(), self.version.clone(), containers.clone());
+        self.containers = containers;
+        if let Some(error) = refusal {
+            self.planner.refused(error.to_string());
+        }
+
+        let mut listing = self.planner.listing();
+        if self.awaiting_image > 0 && !self.planner.failing() {
+            let (name, weight) = ("waiting for the image".into(), self.awaiting_image);
+            listing.workers.push(Worker { name, state: WorkerState::Starting, weight });
+        }
+        if let Target::Compose { service } = &self.settings.target
+            && self.containers.is_empty()
+        {
+            listing.warnings.push(self.no_service(service));
+        }
+        Ok(listing)
+    }
+
+    async fn reach(
+        &mut self,
+        order: Order,
+        consumers: impl Future<Output = Option<Vec<Consumer>>> + Send,
+    ) -> Result<()> {
+        self.fetch_image(order);
+        self.gauge.sample(&self.docker, &self.wake, &self.containers, self.tick() * 2);
+        // Starts come first, so that they never wait for the broker.
+        let starts = self.planner.grow(order, self.gauge.room(&self.docker, &self.containers));
+        let started = self.carry_out(&starts).await;
+
+        let consumers = if self.planner.needs_consumers(order) { consumers.await } else { None };
+        let mut actions = self.planner.shrink(order, consumers.as_deref());
+        actions.extend(self.planner.tidy());
+        actions.retain(|action| match action {
+            Action::Park(id) => !starts.contains(&Action::Revive(id.clone())),
+            _ => true,
+        });
+        started.and(self.carry_out(&actions).await).and(self.clear_stale_marks().await)
+    }
+
+    async fn changed(&mut self) {
+        timeout(self.tick(), self.wake.notified()).await.ok();
+    }
+}
+
+impl DockerPool {
+    fn tick(&self) -> Duration {
+        if self.planner.at_rest() { QUIET_TICK } else { BUSY_TICK }
+    }
+
+    fn no_service(&self, service: &str) -> WorkerWarning {
+        WorkerWarning::NoService { project: self.project.clone(), service: service.into() }
+    }
+
+    /// Pulls a missing image even while no worker is wanted, so that the first need not wait.
+    fn fetch_image(&mut self, order: Order) {
+        self.awaiting_image = 0;
+        let (Target::Image(settings), None) = (&self.settings.target, &self.version) else {
+            return;
+        };
+        if self.pull.is_none() && !self.planner.pausing() {
+            if !self.planner.failing() {
+                info!(pool = self.settings.name, "pulling {}", settings.image);
+            }
+            let (api, image) = (self.docker.api.clone(), settings.image.clone());
+            self.pull = Some(Job::spawn(&self.wake, async move { api.pull(&image).await }));
+        }
+        let size = self.planner.listing().fleet().size();
+        self.awaiting_image = order.count.min(order.max).saturating_sub(size);
+    }
+
+    /// One action that fails does not hold up the others.
+    async fn carry_out(&mut self, actions: &[Action]) -> Result<()> {
+        let mut weights = Vec::new();
+        for action in actions {
+            debug!(pool = self.settings.name, ?action);
+            match action {
+                Action::Create(weight) => weights.push(*weight),
+                Action::Cancel(id) => self.launches.cancel(id),
+                Action::Revive(id) => {
+                    let (api, container) = (self.docker.api.clone(), self.container(id)?.clone());
+                    let id = id.clone();
+                    self.launches.queue(container, async move { api.start(&id).await });
+                }
+                _ => {}
+            }
+        }
+        let created = self.create(&weights).await;
+        let outcomes = join_all(actions.iter().map(|action| self.change(action))).await;
+        outcomes.into_iter().fold(created, Result::and)
+    }
+
+    async fn create(&mut self, weights: &[u32]) -> Result<()> {
+        let Some(version) = self.version.clone().filter(|_| !weights.is_empty()) else {
+            return Ok(());
+        };
+        let recipes = match &self.settings.target {
+            Target::Image(settings) => {
+                weights.iter().map(|&w| Recipe::from_image(settings, w, &version)).collect()
+            }
+            Target::Compose { .. } => {
+                let template = self.containers.iter().rfind(|it| it.role != Role::Copy);
+                let template = &template.context("the service has no container to copy")?.id;
+                let Some(template) = self.docker.api.inspect(template).await? else {
+                    return Ok(());
+                };
+                vec![compose::copy(template)?; weights.len()]
+            }
+        };
+        let taken: HashSet<_> = self.containers.iter().map(|container| container.number).collect();
+        // Compose keeps the lowest numbers, and must not take a copy for its first container.
+        let first = if matches!(self.selector, Selector::Service { .. }) { 2 } else { 1 };
+        let numbers = (first..).filter(|number| !taken.contains(number));
+        for ((recipe, &weight), number) in recipes.into_iter().zip(weights).zip(numbers) {
+            let name = names::worker(&self.project, &self.settings.name, number);
+            let recipe = recipe.for_worker(&self.project, &self.settings, number);
+            let (api, id, version) = (self.docker.api.clone(), name.clone(), version.clone());
+            let container =
+                Container { id, name: name.clone(), number, weight, version, ..Default::default() };
+            let start = async move { api.start(&recipe.create(&api, &name).await?).await };
+            self.launches.queue(container, start);
+        }
+        Ok(())
+    }
+
+    /// Does an action that concerns an existing container.
+    async fn change(&self, action: &Action) -> Result<()> {
+        match action {
+            Action::Create(_) | Action::Revive(_) | Action::Cancel(_) => Ok(()),
+            Action::Park(id) => self.docker.mark(self.container(id)?).await,
+            Action::Kill(id) => self.docker.api.kill(id).await,
+            Action::Remove(id) => self.docker.api.remove(id).await,
+            Action::Drain(id) => {
+                let (docker, container) = (self.docker.clone(), self.container(id)?.clone());
+                docker.mark(&container).await?;
+                tokio::spawn(async move {
+                    if let Err(error) = docker.api.signal(&container.id).await {
+                        warn!("cannot stop {}: {error}", container.name);
+                        docker.unmark(&container).await.ok();
+                    }
+                });
+                Ok(())
+            }
+        }
+    }
+
+    /// Gives a container that runs again its own name back.
+    async fn clear_stale_marks(&self) -> Result<()> {
+        for container in &self.containers {
+            if container.phase == Phase::Running
+                && container.stopper != Some(Stopper::Us)
+                && names::unmarked(&container.name) != container.name
+            {
+                self.docker.unmark(container).await?;
+            }
+        }
+        Ok(())
+    }
+
+    fn container(&self, id: &str) -> Result<&Container> {
+        self.containers.iter().find(|container| container.id == id).context("no such container")
+    }
+}

@@ -1,0 +1,187 @@
+//! What workers use of their host, from Docker's statistics.
+
+use std::{collections::HashMap, pin::pin, sync::Mutex, time::Instant};
+
+use anyhow::Result;
+use bollard::{
+    models::{ContainerNetworkStats, ContainerStatsResponse as Stats, HostConfig},
+    query_parameters::StatsOptions,
+};
+use futures_util::{TryStreamExt, future::try_join_all};
+
+use super::{
+    Docker,
+    api::{Api, find},
+    names::Selector,
+    plan::Phase,
+};
+use crate::model::Usage;
+
+/// For each project and pool, which containers are its own and their last samples.
+#[derive(Default)]
+pub struct Meters(Mutex<HashMap<(String, String), Meter>>);
+
+#[derive(Clone)]
+struct Meter {
+    selector: Selector,
+    samples: HashMap<String, Sample>,
+}
+
+/// A container's counters since its start.
+#[derive(Clone, Copy)]
+struct Sample {
+    at: Instant,
+    /// Its CPU limit, or 1.
+    cores: f64,
+    cpu_nanoseconds: Option<u64>,
+    memory_percent: Option<f64>,
+    network_in: Option<u64>,
+    network_out: Option<u64>,
+    disk_read: Option<u64>,
+    disk_write: Option<u64>,
+}
+
+impl Meters {
+    pub fn register(&self, project: &str, pool: &str, selector: Selector) {
+        let meter = Meter { selector, samples: HashMap::new() };
+        self.0.lock().unwrap().insert((project.into(), pool.into()), meter);
+    }
+}
+
+impl Docker {
+    /// One for each running worker of a pool that [`Docker::pool`] was called for. Rates cover the
+    /// time since the last call, so a worker has none in its first. It can take a second.
+    pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<Usage>> {
+        let key = (project.into(), pool.into());
+        let meter = self.meters.0.lock().unwrap().get(&key).cloned();
+        let Some(Meter { selector, samples: before }) = meter else { return Ok(Vec::new()) };
+        let mut workers = self.survey(&selector.labels()).await?;
+        workers.retain(|worker| worker.phase == Phase::Running && worker.stopper.is_none());
+        let samples = workers.iter().map(|worker| self.sample(&worker.id, before.get(&worker.id)));
+        let samples: HashMap<_, _> = try_join_all(samples).await?.into_iter().flatten().collect();
+        let usage = samples.iter().map(|(id, sample)| sample.since(before.get(id))).collect();
+        self.meters.0.lock().unwrap().insert(key, Meter { selector, samples });
+        Ok(usage)
+    }
+
+    async fn sample(&self, id: &str, before: Option<&Sample>) -> Result<Option<(String, Sample)>> {
+        let cores = match before {
+            Some(before) => Some(before.cores),
+            None => self.api.inspect(id).await?.and_then(|it| cpu_limit(&it.host_config?)),
+        };
+        let stats = self.api.stats(id).await?;
+        Ok(stats.map(|stats| (id.into(), Sample::new(Instant::now(), cores, &stats))))
+    }
+}
+
+impl Api {
+    pub async fn stats(&self, id: &str) -> Result<Option<Stats>> {
+        let options = StatsOptions { stream: false, one_shot: true };
+        Ok(find(pin!(self.client.stats(id, Some(options))).try_next()).await?.flatten())
+    }
+}
+
+fn cpu_limit(host: &HostConfig) -> Option<f64> {
+    let set = |value: Option<i64>| value.filter(|value| *value > 0).map(|value| value as f64);
+    let by_quota = set(host.cpu_quota).map(|quota| quota / set(host.cpu_period).unwrap_or(1e5));
+    set(host.nano_cpus).map(|nanos| nanos / 1e9).or(by_quota)
+}
+
+/// In bytes, without the file cache that the kernel can take back, as `docker stats` counts.
+pub fn memory_in_use(stats: &Stats) -> Option<u64> {
+    let memory = stats.memory_stats.as_ref()?;
+    let cache = (["total_inactive_file", "inactive_file"].iter())
+        .find_map(|key| memory.stats.as_ref()?.get(*key));
+    Some(memory.usage?.saturating_sub(*cache.unwrap_or(&0)))
+}
+
+impl Sample {
+    fn new(at: Instant, cores: Option<f64>, stats: &Stats) -> Self {
+        let network = |bytes: fn(&ContainerNetworkStats) -> Option<u64>| {
+            stats.networks.as_ref()?.values().map(bytes).sum()
+        };
+        // The names are `Read` and `Write` on cgroup v1, and in lower case on v2.
+        let disk = |name| {
+            let entries = stats.blkio_stats.as_ref()?.io_service_bytes_recursive.iter().flatten();
+            entries
+                .filter(|entry| entry.op.as_ref().is_some_and(|op| op.eq_ignore_ascii_case(name)))
+                .map(|entry| entry.value)
+                .sum()
+        };
+        let limit = stats.memory_stats.as_ref().and_then(|memory| memory.limit);
+        Self {
+            at,
+            cores: cores.unwrap_or(1.0),
+            cpu_nanoseconds: (stats.cpu_stats.as_ref())
+                .and_then(|cpu| cpu.cpu_usage.as_ref()?.total_usage),
+            memory_percent: (memory_in_use(stats).zip(limit.filter(|limit| *limit > 0)))
+                .map(|(used, limit)| 100.0 * used as f64 / limit as f64),
+            network_in: network(|interface| interface.rx_bytes),
+            network_out: network(|interface| interface.tx_bytes),
+            disk_read: disk("read"),
+            disk_write: disk("write"),
+        }
+    }
+
+    fn since(&self, before: Option<&Self>) -> Usage {
+        // A counter that fell belongs to a container that was restarted.
+        let rate = |counter: fn(&Self) -> Option<u64>| {
+            let seconds = (self.at - before?.at).as_secs_f64();
+            Some(counter(self)?.checked_sub(counter(before?)?)? as f64 / seconds)
+        };
+        Usage {
+            cpu: rate(|sample| sample.cpu_nanoseconds).map(|busy| busy / 1e7 / self.cores),
+            memory: self.memory_percent,
+            network_in: rate(|sample| sample.network_in),
+            network_out: rate(|sample| sample.network_out),
+            disk_read: rate(|sample| sample.disk_read),
+            disk_write: rate(|sample| sample.disk_write),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::json;
+
+    use super::*;
+
+    /// Statistics after `n` seconds of even use, with the keys of one version of cgroups.
+    fn sample(start: Instant, n: u64, [cache, read, write]: [&str; 3]) -> Sample {
+        let stats = json!({
+            "cpu_stats": { "cpu_usage": { "total_usage": n * 250_000_000 } },
+            "memory_stats": { "usage": 300, "limit": 1000, "stats": { cache: 100 } },
+            "networks": {
+                "eth0": { "rx_bytes": n * 10, "tx_bytes": n },
+                "eth1": { "rx_bytes": n * 20, "tx_bytes": n },
+            },
+            "blkio_stats": { "io_service_bytes_recursive": [
+                { "op": read, "value": n * 5 },
+                { "op": write, "value": n * 7 },
+                { "op": "Total", "value": n * 12 },
+            ] },
+        });
+        let at = start + Duration::from_secs(n);
+        Sample::new(at, Some(0.5), &serde_json::from_value(stats).unwrap())
+    }
+
+    #[test]
+    fn both_versions_of_cgroups_give_the_same_usage() {
+        let start = Instant::now();
+        for keys in [["total_inactive_file", "Read", "Write"], ["inactive_file", "read", "write"]] {
+            let expected = Usage {
+                cpu: Some(50.0),
+                memory: Some(20.0),
+                network_in: Some(30.0),
+                network_out: Some(2.0),
+                disk_read: Some(5.0),
+                disk_write: Some(7.0),
+            };
+            assert_eq!(sample(start, 6, keys).since(Some(&sample(start, 2, keys))), expected);
+            let first = sample(start, 6, keys).since(None);
+            assert_eq!(first, Usage { memory: Some(20.0), ..Usage::default() });
+        }
+    }
+}

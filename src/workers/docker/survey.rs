@@ -1,0 +1,173 @@
+//! What the engine shows of containers, as the plain values that the planner reads.
+
+use std::{collections::HashMap, time::Duration};
+
+use anyhow::Result;
+use bollard::models::{
+    ContainerState, ContainerStateStatusEnum as Status, ContainerSummary,
+    ContainerSummaryStateEnum as Listed,
+};
+use chrono::{DateTime, TimeDelta, Utc};
+use futures_util::future::try_join_all;
+
+use super::{
+    Docker,
+    events::Trace,
+    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, NUMBER, POOL, VERSION, WEIGHT},
+    plan::{Container, Exit, Phase, Role, Stopper},
+};
+
+/// A listing can be ahead of the events by this much.
+const EVENT_DELAY: TimeDelta = TimeDelta::seconds(2);
+
+impl Docker {
+    /// The containers with these labels, oldest first.
+    pub(super) async fn survey(&self, labels: &[String]) -> Result<Vec<Container>> {
+        let listed = self.api.list(labels).await?;
+        let containers = try_join_all(listed.iter().map(|summary| self.look_at(summary))).await?;
+        Ok(containers.into_iter().flatten().collect())
+    }
+
+    /// Inspects only where the listing is not enough, since that waits for a start under way.
+    async fn look_at(&self, summary: &ContainerSummary) -> Result<Option<Container>> {
+        let mut container = describe(summary);
+        let trace = self.events.trace(&container.id);
+        let undisturbed =
+            trace.signalled.is_none() && names::unmarked(&container.name) == container.name;
+        match summary.state {
+            Some(Listed::REMOVING) => return Ok(None),
+            Some(Listed::CREATED) => container.phase = Phase::Created,
+            Some(Listed::RUNNING) if undisturbed => container.phase = Phase::Running,
+            _ => {
+                let details = self.api.inspect(&container.id).await?;
+                let Some(state) = details.and_then(|details| details.state) else {
+                    return Ok(None);
+                };
+                // An event may have come in meanwhile.
+                let trace = self.events.trace(&container.id);
+                (container.phase, container.stopper) =
+                    judge(&container.name, &state, trace, Utc::now());
+            }
+        }
+        Ok(Some(container))
+    }
+
+    /// Renames a container to show that its present or last run is ended by us.
+    pub(super) async fn mark(&self, container: &Container) -> Result<()> {
+        let details = self.api.inspect(&container.id).await?;
+        let Some(started) = details.and_then(|details| details.state?.started_at) else {
+            return Ok(());
+        };
+        self.api.rename(&container.id, &names::marked(&container.name, &started)).await
+    }
+
+    pub(super) async fn unmark(&self, container: &Container) -> Result<()> {
+        self.api.rename(&container.id, names::unmarked(&container.name)).await
+    }
+}
+
+/// All that the listing tells, which leaves out the phase and the stopper.
+pub fn describe(summary: &ContainerSummary) -> Container {
+    let label = |key| summary.labels.as_ref()?.get(key).map(String::as_str);
+    let number = |key| label(key)?.parse().ok();
+    let networks = summary.network_settings.iter().flat_map(|settings| &settings.networks);
+    let endpoints = networks.flat_map(HashMap::values);
+    let pinned = summary.ports.iter().flatten().any(|port| port.public_port.is_some())
+        || (endpoints.clone().flat_map(|endpoint| &endpoint.ipam_config))
+            .any(|fixed| fixed.ipv4_address.is_some() || fixed.ipv6_address.is_some());
+    // A legacy link adds a name of the form /OTHER/ALIAS.
+    let mut names = summary.names.iter().flatten().map(|name| name.trim_start_matches('/'));
+    let mut command = summary.command.as_deref().unwrap_or_default().split(' ');
+    Container {
+        id: summary.id.clone().unwrap_or_default(),
+        name: names.find(|name| !name.contains('/')).unwrap_or_default().into(),
+        number: number(NUMBER).or(number(COMPOSE_NUMBER)).unwrap_or(0),
+        weight: number(WEIGHT).unwrap_or(1),
+        version: match label(COMPOSE_HASH) {
+            Some(hash) => names::digest([hash, summary.image_id.as_deref().unwrap_or_default()]),
+            None => label(VERSION).unwrap_or_default().into(),
+        },
+        role: if label(POOL).is_some() { Role::Copy } else { Role::Original { pinned } },
+        addresses: endpoints
+            .flat_map(|endpoint| [&endpoint.ip_address, &endpoint.global_ipv6_address])
+            .filter_map(|address| address.as_ref()?.parse().ok())
+            .collect(),
+        behind_shell: command.next().is_some_and(|program| program.ends_with("sh"))
+            && command.next().is_some_and(|flags| flags.starts_with('-') && flags.ends_with('c')),
+        ..Container::default()
+    }
+}
+
+fn judge(
+    name: &str,
+    state: &ContainerState,
+    trace: Trace,
+    now: DateTime<Utc>,
+) -> (Phase, Option<Stopper>) {
+    let time = |text: &Option<String>| text.as_ref()?.parse::<DateTime<Utc>>().ok();
+    let (started, finished) = (time(&state.started_at), time(&state.finished_at));
+    let exit = Exit {
+        code: state.exit_code.unwrap_or(0),
+        lived: (finished.zip(started).and_then(|(end, start)| (end - start).to_std().ok()))
+            .unwrap_or(Duration::ZERO),
+        out_of_memory: state.oom_killed == Some(true),
+    };
+    let ours = names::marked(name, state.started_at.as_deref().unwrap_or_default()) == name;
+    let signalled = trace.signalled > started;
+    let (phase, by_hand) = match state.status {
+        Some(Status::CREATED) => (Phase::Created, false),
+        Some(Status::PAUSED) => (Phase::Running, true),
+        Some(Status::RUNNING | Status::STOPPING) => (Phase::Running, signalled),
+        Some(Status::RESTARTING) => (Phase::Restarting(exit), false),
+        _ if ours || signalled || trace.died > started => (Phase::Exited(exit), signalled),
+        // The events that tell why it ended are on their way.
+        _ if finished.is_some_and(|at| (now - at).abs() < EVENT_DELAY) => (Phase::Running, false),
+        // Nobody saw it end. If it looks like a stop, it is safer to take it for one.
+        _ => {
+            let stopped = matches!(exit.code, 0 | 137) || exit.by_stop_signal();
+            (Phase::Exited(exit), stopped && !exit.out_of_memory)
+        }
+    };
+    (phase, if ours { Some(Stopper::Us) } else { by_hand.then_some(Stopper::Operator) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STARTED: &str = "2027-01-04T09:00:00Z";
+
+    fn at(minute: u32) -> Option<DateTime<Utc>> {
+        format!("2027-01-04T{:02}:{:02}:00Z", 8 + minute / 60, minute % 60).parse().ok()
+    }
+
+    /// Of a run from minute 60 to minute 70, seen at minute 80.
+    fn stopper(name: &str, code: i64, signalled: u32, died: u32) -> Option<Stopper> {
+        let state = ContainerState {
+            status: Some(Status::EXITED),
+            exit_code: Some(code),
+            started_at: Some(STARTED.into()),
+            finished_at: Some("2027-01-04T09:10:00Z".into()),
+            ..Default::default()
+        };
+        judge(name, &state, Trace { signalled: at(signalled), died: at(died) }, at(80).unwrap()).1
+    }
+
+    #[test]
+    fn events_tell_a_stop_by_hand_from_an_exit_with_the_same_code() {
+        assert_eq!(stopper("w", 0, 69, 70), Some(Stopper::Operator));
+        assert_eq!(stopper("w", 0, 30, 70), None);
+    }
+
+    #[test]
+    fn without_events_the_exit_code_decides() {
+        assert_eq!(stopper("w", 0, 0, 0), Some(Stopper::Operator));
+        assert_eq!(stopper("w", 1, 0, 0), None);
+    }
+
+    #[test]
+    fn our_mark_counts_only_for_the_run_that_it_was_made_for() {
+        assert_eq!(stopper(&names::marked("w", STARTED), 0, 69, 70), Some(Stopper::Us));
+        assert_eq!(stopper(&names::marked("w", "earlier"), 0, 69, 70), Some(Stopper::Operator));
+    }
+}
