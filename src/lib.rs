@@ -6,8 +6,12 @@
 //! sources ─┘   (pure)     (pure)                └─► report
 //! ```
 
+pub mod broker;
+pub mod cli;
 pub mod config;
+pub mod daemon;
 pub mod decide;
 pub mod measure;
 pub mod model;
+pub mod report;
 pub mod workers;

@@ -17,6 +17,8 @@ pub struct Situation<'a> {
     pub fleet: Fleet,
     /// `None` without a fresh reading.
     pub metrics: Option<&'a Metrics>,
+    /// The operator stopped the service.
+    pub stopped: bool,
     /// One of the pool's queues does not exist.
     pub queue_missing: bool,
 }
@@ -32,7 +34,11 @@ pub struct Decider {
 
 impl Decider {
     pub fn decide(&mut self, policy: &Policy, situation: Situation) -> Decision {
-        let Situation { now, fleet, metrics, queue_missing } = situation;
+        let Situation { now, fleet, metrics, stopped, queue_missing } = situation;
+        if stopped {
+            self.desired = None;
+            return Decision { desired: 0, max: policy.max, reasons: vec![Reason::Stopped] };
+        }
         let current = self.desired.unwrap_or(fleet.size());
         let proposal = (policy.sla.zip(metrics)).map(|(sla, metrics)| {
             self.sla.propose(now.time, sla, policy.headroom, metrics, current)

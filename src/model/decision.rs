@@ -30,6 +30,7 @@ pub enum Reason {
     Default(u32),
     MissingQueue,
     AutoDelete,
+    Stopped,
     /// No worker has got to work yet, or one is overdue.
     Unproven {
         wanted: u32,
@@ -61,6 +62,7 @@ impl fmt::Display for Reason {
             Self::Default(count) => write!(f, "at least {count} while metrics are missing"),
             Self::MissingQueue => write!(f, "a queue does not exist: one worker may declare it"),
             Self::AutoDelete => write!(f, "the queue is auto-delete, so it keeps one worker"),
+            Self::Stopped => write!(f, "the service was stopped, and stays so until it is started"),
             Self::Unproven { wanted } => {
                 write!(f, "{wanted} wanted, once those that were started get to work")
             }

@@ -42,3 +42,32 @@ pub struct Report {
     pub critical_time: Seconds,
     pub service_time: Option<Seconds>,
 }
+
+impl Reading {
+    /// Two queues as one. What is unknown of either is unknown of both.
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            ready: self.ready + other.ready,
+            consumers: self.consumers + other.consumers,
+            stats: self.stats.zip(other.stats).map(|(ours, theirs)| ours.plus(theirs)),
+        }
+    }
+}
+
+impl Stats {
+    fn plus(self, other: Self) -> Self {
+        // A queue that has never delivered a message has no counters, and adds nothing.
+        let counters =
+            [self.counters, other.counters].into_iter().flatten().reduce(|a, b| Counters {
+                delivered: a.delivered.saturating_add(b.delivered),
+                finished: a.finished.saturating_add(b.finished),
+                live: a.live && b.live,
+            });
+        Self {
+            counters,
+            unacked: self.unacked.zip(other.unacked).map(|(a, b)| a.saturating_add(b)),
+            head_timestamp: [self.head_timestamp, other.head_timestamp].into_iter().flatten().min(),
+            auto_delete: self.auto_delete || other.auto_delete,
+        }
+    }
+}

@@ -14,6 +14,8 @@ pub enum Warning {
         claimed_age: Seconds,
     },
     CoarseEstimate,
+    /// A service's labels are wrong; the text has the cause and the remedy.
+    Labels(String),
     ServiceOverSla {
         service_time: Seconds,
         sla: Sla,
@@ -25,7 +27,7 @@ impl Warning {
     /// Whether both tell of the same trouble, though their measurements may differ.
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
-            Self::Broker(_) | Self::Workers(_) => self == other,
+            Self::Broker(_) | Self::Labels(_) | Self::Workers(_) => self == other,
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
         }
     }
@@ -34,7 +36,7 @@ impl Warning {
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Broker(problem) => f.write_str(problem),
+            Self::Broker(problem) | Self::Labels(problem) => f.write_str(problem),
             Self::DepthAlone(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"

@@ -1,0 +1,171 @@
+//! Keeps the latest word of both HTTP APIs, and takes the better of them for each queue. They are
+//! polled apart from the depth and from each other, so a slow one delays nothing.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use serde::Deserialize;
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
+
+use super::{
+    Queues, api,
+    management::{Management, Queue},
+    prometheus::Prometheus,
+};
+use crate::{
+    config,
+    model::{Counters, Stats},
+};
+
+const PROMETHEUS_POLL: Duration = Duration::from_millis(500);
+const MANAGEMENT_POLL: Duration = Duration::from_secs(1);
+/// For an API that does not answer, and for the management API when its counters are not needed.
+const SLOW_POLL: Duration = Duration::from_secs(5);
+/// An answer that is older than its API's next one should be by this much says nothing of now.
+const OVERDUE: Duration = Duration::from_secs(3);
+
+/// A queue's delivery counters, by the management API's names.
+#[derive(Clone, Copy, Default, Deserialize)]
+pub(super) struct Deliveries {
+    pub deliver: Option<u64>,
+    pub deliver_no_ack: Option<u64>,
+    pub get: Option<u64>,
+    pub get_no_ack: Option<u64>,
+    pub redeliver: Option<u64>,
+    pub ack: Option<u64>,
+}
+
+impl Deliveries {
+    /// The counters appear together at the first delivery.
+    pub fn counters(self, live: bool) -> Option<Counters> {
+        let sum =
+            |counts: [Option<u64>; 2]| counts.into_iter().flatten().fold(0, u64::saturating_add);
+        let unacknowledged = sum([self.deliver_no_ack, self.get_no_ack]);
+        let delivered = sum([self.deliver, self.get]).saturating_add(unacknowledged);
+        Some(Counters {
+            delivered: delivered.saturating_sub(self.redeliver.unwrap_or(0)),
+            finished: self.ack?.saturating_add(unacknowledged),
+            live,
+        })
+    }
+}
+
+struct Answer<T> {
+    about: Queues,
+    queues: Result<HashMap<String, T>>,
+    good_until: Instant,
+}
+
+impl<T> Answer<T> {
+    fn new(about: Queues, queues: Result<HashMap<String, T>>, next: Duration) -> Option<Arc<Self>> {
+        Some(Arc::new(Self { about, queues, good_until: Instant::now() + next + OVERDUE }))
+    }
+
+    fn get(&self, queue: &str) -> Option<&T> {
+        self.queues.as_ref().ok().filter(|_| Instant::now() < self.good_until)?.get(queue)
+    }
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Latest {
+    management: Option<Arc<Answer<Queue>>>,
+    prometheus: Option<Arc<Answer<Stats>>>,
+}
+
+impl Latest {
+    pub fn asked_about(&self, queues: &Queues) -> bool {
+        self.management.as_ref().is_some_and(|answer| answer.about == *queues)
+    }
+
+    pub fn is_stream(&self, queue: &str) -> bool {
+        self.described(queue).is_some_and(Queue::is_stream)
+    }
+
+    fn described(&self, queue: &str) -> Option<&Queue> {
+        self.management.as_ref()?.get(queue)
+    }
+
+    fn scraped(&self, queue: &str) -> Option<Stats> {
+        self.prometheus.as_ref()?.get(queue).copied()
+    }
+
+    pub fn stats(&self, queue: &str) -> Option<Stats> {
+        match (self.scraped(queue), self.described(queue).map(Queue::stats)) {
+            (Some(live), Some(late)) => Some(Stats {
+                counters: live.counters.or(late.counters),
+                unacked: live.unacked.or(late.unacked),
+                ..late
+            }),
+            (live, late) => live.or(late),
+        }
+    }
+
+    /// Why neither API answers, if neither does.
+    pub fn silence(&self) -> Option<String> {
+        self.prometheus.as_ref()?.queues.as_ref().err()?;
+        Some(self.management.as_ref()?.queues.as_ref().err()?.to_string())
+    }
+}
+
+pub(super) struct Sources {
+    pub management: Management,
+    prometheus: Prometheus,
+}
+
+impl Sources {
+    pub fn new(settings: &config::Broker) -> Result<Self> {
+        let client = api::client()?;
+        let management = Management::new(settings, client.clone());
+        Ok(Self { management, prometheus: Prometheus::new(settings, client) })
+    }
+
+    /// Asks both APIs, and says what each that does not answer would add.
+    pub async fn once(&self, queues: &Queues) -> (Latest, Vec<String>) {
+        let (described, scraped) =
+            tokio::join!(self.management.queues(queues), self.prometheus.queues(queues, true));
+        let gains = [
+            (described.as_ref().err(), "shows which workers are idle, and each queue's kind"),
+            (scraped.as_ref().err(), "has live counters, where the management API's are 5 s late"),
+        ];
+        let notes = gains.map(|(error, gain)| Some(format!("{}. It {gain}", error?)));
+        let management = Answer::new(queues.clone(), described, SLOW_POLL);
+        let prometheus = Answer::new(queues.clone(), scraped, SLOW_POLL);
+        (Latest { management, prometheus }, notes.into_iter().flatten().collect())
+    }
+
+    pub async fn follow(&self, queues: watch::Receiver<Queues>, latest: watch::Sender<Latest>) {
+        let management = every(queues.clone(), |names| async {
+            let answer = self.management.queues(&names).await;
+            let is_live =
+                |name: &String| latest.borrow().scraped(name).is_some_and(|s| s.counters.is_some());
+            let needed = answer.is_ok() && !names.iter().all(is_live);
+            let next = if needed { MANAGEMENT_POLL } else { SLOW_POLL };
+            latest.send_modify(|latest| latest.management = Answer::new(names, answer, next));
+            next
+        });
+        let prometheus = every(queues, |names| async {
+            let alone = latest.borrow().management.as_ref().is_some_and(|a| a.queues.is_err());
+            let answer = self.prometheus.queues(&names, alone).await;
+            let next = if answer.is_ok() { PROMETHEUS_POLL } else { SLOW_POLL };
+            latest.send_modify(|latest| latest.prometheus = Answer::new(names, answer, next));
+            next
+        });
+        tokio::join!(management, prometheus);
+    }
+}
+
+/// Calls `ask` again after the pause that it returns, or at once when the queues change.
+async fn every<F: Future<Output = Duration>>(
+    mut queues: watch::Receiver<Queues>,
+    ask: impl Fn(Queues) -> F,
+) {
+    loop {
+        let names = queues.borrow_and_update().clone();
+        if let Ok(Err(_closed)) = timeout(ask(names).await, queues.changed()).await {
+            return;
+        }
+    }
+}

@@ -1,0 +1,103 @@
+use anyhow::{Result, bail};
+use serde::Serialize;
+
+use super::{output::Output, project};
+use crate::{
+    broker::{Broker, Queues},
+    config::{Flags, Invalid, Pool, Settings},
+    daemon::with_labelled,
+    model::Count,
+    workers::Docker,
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Check the settings alone
+    #[arg(long)]
+    offline: bool,
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Default, Serialize)]
+struct Findings {
+    passed: Vec<String>,
+    warnings: Vec<String>,
+    errors: Vec<String>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let settings = args.flags.load()?;
+    let mut findings = Findings::default();
+    let mut pools = settings.pools.clone();
+    if !args.offline {
+        let project = project::name(&settings).await?;
+        if let Err(error) = findings.engine(&project, &mut pools).await {
+            if error.is::<Invalid>() {
+                return Err(error);
+            }
+            findings.errors.push(format!("{error:#}"));
+        }
+        if let Err(error) = findings.broker(&settings, &pools).await {
+            findings.errors.push(format!("{error:#}"));
+        }
+    }
+    findings
+        .passed
+        .insert(0, format!("the settings describe {}", Count(pools.len() as u32, "pool")));
+    args.output.print(&findings, Findings::text)?;
+    if !findings.errors.is_empty() {
+        bail!(findings.errors.join("\nerror: "));
+    }
+    Ok(())
+}
+
+impl Findings {
+    /// Also adds the pools that labels describe.
+    async fn engine(&mut self, project: &str, pools: &mut Vec<Pool>) -> Result<()> {
+        let docker = Docker::connect().await?;
+        let found = with_labelled(&docker, project, pools).await?;
+        if !found.problems.is_empty() {
+            bail!(Invalid(found.problems.join("\nerror: ")));
+        }
+        *pools = found.pools;
+        for pool in pools {
+            let named = |text: &dyn std::fmt::Display| format!("pool `{}`: {text:#}", pool.name);
+            match docker.check(project, pool).await {
+                Ok(notes) => {
+                    self.passed.push(named(&"its workers can be started"));
+                    self.warnings.extend(notes.iter().map(|note| named(note)));
+                }
+                Err(error) => self.errors.push(named(&error)),
+            }
+        }
+        Ok(())
+    }
+
+    async fn broker(&mut self, settings: &Settings, pools: &[Pool]) -> Result<()> {
+        let queues: Queues = pools.iter().flat_map(|pool| pool.queues.clone()).collect();
+        let (round, notes) = Broker::new(&settings.broker)?.inspect(&queues).await?;
+        self.passed.push(format!("the broker at {} accepts the login", settings.broker.amqp));
+        self.warnings.extend(notes);
+        for queue in &queues {
+            match &round.queues[queue] {
+                Ok(reading) => self.passed.push(format!(
+                    "queue `{queue}` has {} ready and {}",
+                    reading.ready,
+                    Count(reading.consumers, "consumer"),
+                )),
+                Err(fault) => self.errors.push(fault.to_string()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Errors are left to the exit.
+    fn text(&self) -> String {
+        let passed = self.passed.iter().map(|line| format!("ok: {line}"));
+        let warnings = self.warnings.iter().map(|line| format!("warning: {line}"));
+        passed.chain(warnings).collect::<Vec<_>>().join("\n")
+    }
+}

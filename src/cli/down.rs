@@ -1,0 +1,36 @@
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use super::{client::Remote, output::Output, project};
+use crate::{config::Flags, daemon::with_labelled, model::Count, workers::Docker};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    remote: Remote,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(mut args: Args) -> Result<()> {
+    // Draining needs no broker, so a project's name is enough.
+    if args.flags.project.is_some() {
+        args.flags.broker.get_or_insert_with(|| "amqp://localhost".into());
+    }
+    let settings = args.flags.load()?;
+    let project = project::name(&settings).await?;
+    let running = args.remote.client(Some(settings.http.listen())).status().await;
+    if running.is_ok_and(|status| status.project == project) {
+        bail!(
+            "queuepace is scaling project `{project}` and would start workers again: stop it first"
+        );
+    }
+    let docker = Docker::connect().await?;
+    let pools = with_labelled(&docker, &project, &settings.pools).await?.pools;
+    eprintln!("draining project `{project}`: each worker first finishes what it holds");
+    let drained = docker.down(&project, &pools).await?;
+    let text = |_: &_| format!("drained {}", Count(drained, "worker"));
+    args.output.print(&json!({ "project": project, "drained": drained }), text)
+}

@@ -1,0 +1,49 @@
+//! The command line: one file for each command.
+
+mod check;
+mod client;
+mod down;
+mod output;
+mod project;
+mod run;
+mod status;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::config::Invalid;
+
+/// An autoscaler for RabbitMQ workers: state an SLA, and it runs the fewest containers that keep it
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Scale the pools
+    Run(run::Args),
+    /// Check the settings, then the broker, the permissions and the images
+    Check(check::Args),
+    /// Show what a running queuepace sees, and why it does what it does
+    Status(status::Args),
+    /// Drain the workers that queuepace started, and leave each service at the count it had
+    Down(down::Args),
+}
+
+/// Exits with 0 when done, 1 on a failure, and 2 on wrong usage or settings.
+pub fn main() -> ExitCode {
+    let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::from(if error.is::<Invalid>() { 2 } else { 1 })
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn execute(command: Command) -> Result<()> {
+    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is small and static")]
+    rustls::crypto::ring::default_provider().install_default().expect("this is the first provider");
+    match command {
+        Command::Run(args) => run::run(args).await,
+        Command::Check(args) => check::run(args).await,
+        Command::Status(args) => status::run(args).await,
+        Command::Down(args) => down::run(args).await,
+    }
+}

@@ -1,0 +1,26 @@
+//! Which project's containers a command is about.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::{
+    config::{Invalid, Settings},
+    workers::Docker,
+};
+
+pub async fn name(settings: &Settings) -> Result<String> {
+    if let Some(name) = &settings.project {
+        return Ok(name.clone());
+    }
+    // In a container only the engine can tell, and a guess could orphan the workers.
+    let in_container = ["/.dockerenv", "/run/.containerenv"].iter().any(|f| Path::new(f).exists());
+    let own = if in_container { Docker::connect().await?.own_project().await } else { None };
+    Ok(own.or(settings.fallback_project.clone()).ok_or_else(|| {
+        Invalid(
+            "there is no pool: pass --queue, --image and --sla, write queuepace.toml, \
+             or name the Compose project with the labelled services in --project"
+                .into(),
+        )
+    })?)
+}

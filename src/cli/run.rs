@@ -1,0 +1,73 @@
+use std::io::IsTerminal;
+
+use anyhow::{Context, Result};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
+use tracing_subscriber::EnvFilter;
+
+use super::{client::State, project};
+use crate::{
+    config::Flags,
+    daemon,
+    report::{self, Access},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Decide and log, but start and stop nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How to write the log; QUEUEPACE_LOG=debug makes it longer
+    #[arg(long, value_name = "FORMAT", default_value = "text", env = "QUEUEPACE_LOG_FORMAT")]
+    log_format: LogFormat,
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    state: State,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let settings = args.flags.load()?;
+    let project = project::name(&settings).await?;
+    let access = Access::new(&settings.http, &args.state.dir())?;
+    let address = settings.http.listen();
+    let listener = TcpListener::bind(address).await.with_context(|| {
+        format!("cannot listen on {address} (if another queuepace does, pass --listen to this one)")
+    })?;
+    start_log(args.log_format);
+    let api = format!("http://{}", listener.local_addr()?);
+    tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
+
+    let (ask, requests) = mpsc::channel(64);
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        outcome = daemon::run(settings, project, args.dry_run, requests) => outcome?,
+        outcome = report::serve(listener, access, ask) => outcome?,
+        outcome = tokio::signal::ctrl_c() => outcome?,
+        _ = terminate.recv() => {}
+    }
+    tracing::info!("stopped; the workers keep running until `queuepace down` drains them");
+    Ok(())
+}
+
+fn start_log(format: LogFormat) {
+    // Only our own lines: the libraries' would show requests, with workers' environments in them.
+    let level = std::env::var("QUEUEPACE_LOG").unwrap_or("info".into());
+    let log = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(format!("queuepace={level}")))
+        .with_target(false)
+        .with_writer(std::io::stderr);
+    match format {
+        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+}

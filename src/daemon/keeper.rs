@@ -1,0 +1,100 @@
+//! The task that keeps one pool's workers at the latest order.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+
+use super::Shared;
+use crate::{
+    config,
+    model::{Listing, Order},
+    workers::Workers,
+};
+
+const RETRY: Duration = Duration::from_secs(1);
+/// Which workers are idle is only a hint, and not worth a long wait.
+const HINT_DEADLINE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default)]
+pub(super) struct Sight {
+    /// The last listing that succeeded.
+    pub listing: Option<Listing>,
+    pub problem: Option<String>,
+}
+
+pub(super) struct Keeper {
+    orders: watch::Sender<Option<Order>>,
+    sight: watch::Receiver<Sight>,
+    task: JoinHandle<()>,
+}
+
+impl Keeper {
+    pub fn spawn(pool: config::Pool, shared: Arc<Shared>) -> Self {
+        let (orders, order) = watch::channel(None);
+        let (show, sight) = watch::channel(Sight::default());
+        let task = tokio::spawn(async move {
+            loop {
+                match shared.docker().await {
+                    Ok(docker) => {
+                        let workers = docker.pool(&shared.project, &pool);
+                        return keep(workers, &pool.queues, &shared, order, show).await;
+                    }
+                    Err(error) => {
+                        show.send_modify(|sight| sight.problem = Some(format!("{error:#}")))
+                    }
+                }
+                sleep(RETRY).await;
+            }
+        });
+        Self { orders, sight, task }
+    }
+
+    pub fn order(&self, order: Order) {
+        self.orders.send_if_modified(|last| last.replace(order) != Some(order));
+    }
+
+    pub fn sight(&self) -> Sight {
+        self.sight.borrow().clone()
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+async fn keep(
+    mut workers: impl Workers,
+    queues: &[String],
+    shared: &Shared,
+    mut orders: watch::Receiver<Option<Order>>,
+    sight: watch::Sender<Sight>,
+) {
+    let mut count = None;
+    loop {
+        let order = orders.borrow_and_update().filter(|_| !shared.dry_run);
+        let outcome = async {
+            let listing = workers.list().await?;
+            sight.send_modify(|sight| sight.listing = Some(listing));
+            let Some(order) = order else { return Ok(()) };
+            let consumers = async {
+                timeout(HINT_DEADLINE, shared.management.consumers(queues)).await.ok()?.ok()
+            };
+            workers.reach(order, consumers).await
+        };
+        let problem = outcome.await.err().map(|error| format!("{error:#}"));
+        sight.send_modify(|sight| sight.problem = problem);
+        // A new count is listed again at once, so that the workers it asked for are seen.
+        if std::mem::replace(&mut count, order.map(|order| order.count)) == count {
+            tokio::select! {
+                () = workers.changed() => {}
+                Ok(()) = orders.changed() => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,22 @@
+use crate::model::Warning;
+
+/// The warnings in force. Each is logged when it begins and when it ends.
+#[derive(Default)]
+pub(super) struct Notices(Vec<Warning>);
+
+impl Notices {
+    pub fn update(&mut self, pool: Option<&str>, warnings: Vec<Warning>) {
+        let is_in = |list: &[Warning], warning: &Warning| list.iter().any(|w| w.same_as(warning));
+        for warning in self.0.iter().filter(|warning| !is_in(&warnings, warning)) {
+            tracing::info!(pool, "over: {warning}");
+        }
+        for warning in warnings.iter().filter(|warning| !is_in(&self.0, warning)) {
+            tracing::warn!(pool, "{warning}");
+        }
+        self.0 = warnings;
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Warning> {
+        self.0.iter()
+    }
+}

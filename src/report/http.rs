@@ -1,0 +1,60 @@
+//! The HTTP API.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    extract::{self, State},
+    http::StatusCode,
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+};
+
+use super::{Access, Request, Status};
+
+type Daemon = mpsc::Sender<Request>;
+
+pub async fn serve(listener: TcpListener, access: Access, daemon: Daemon) -> std::io::Result<()> {
+    let routes = Router::new()
+        .route("/api/v1/pools", get(pools))
+        .layer(from_fn_with_state(Arc::new(access), guard))
+        .route("/healthz", get(health))
+        .with_state(daemon);
+    axum::serve(listener, routes).await
+}
+
+async fn guard(
+    State(access): State<Arc<Access>>,
+    request: extract::Request,
+    next: Next,
+) -> Response {
+    if access.allows(request.method(), request.headers()) {
+        return next.run(request).await;
+    }
+    let remedy = "this needs the header `Authorization: Bearer TOKEN`, \
+                  with http.token or the file `token` in the state folder\n";
+    (StatusCode::UNAUTHORIZED, [("www-authenticate", "Bearer")], remedy).into_response()
+}
+
+async fn ask<T>(
+    daemon: &Daemon,
+    request: impl FnOnce(oneshot::Sender<T>) -> Request,
+) -> Result<T, StatusCode> {
+    let (reply, answer) = oneshot::channel();
+    daemon.send(request(reply)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+    answer.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
+}
+
+async fn pools(State(daemon): State<Daemon>) -> Result<Json<Status>, StatusCode> {
+    ask(&daemon, Request::Status).await.map(Json)
+}
+
+/// Whether the loop answers. A lost broker is no reason to restart queuepace.
+async fn health(State(daemon): State<Daemon>) -> Result<&'static str, StatusCode> {
+    ask(&daemon, Request::Status).await.map(|_| "ok\n")
+}

@@ -1,0 +1,16 @@
+//! What a running queuepace shows of itself.
+
+mod access;
+mod http;
+mod status;
+
+pub use access::{Access, StateDir};
+pub use http::serve;
+pub use status::{PoolStatus, Status};
+
+use tokio::sync::oneshot;
+
+/// What the HTTP API asks of the daemon's loop.
+pub enum Request {
+    Status(oneshot::Sender<Status>),
+}
