@@ -70,7 +70,10 @@ fn no_output_shows_the_password_or_a_worker_s_environment() {
     let queue = rig.queue("orders");
     let flags = rig.flags(&queue, &format!("--sla 5s --env API_KEY={SECRET}"));
     let mut verbose = rig.command("run");
-    verbose.args(&flags).env("RUST_LOG", "trace").env("ONLY_FOR_QUEUEPACE", "1");
+    verbose
+        .args(&flags)
+        .envs([("RUST_LOG", "trace"), ("QUEUEPACE_LOG", "trace")])
+        .env("ONLY_FOR_QUEUEPACE", "1");
     let queuepace = rig.start(verbose);
     queue.send(1, secs(600));
     queuepace.until("the job is in flight", |pool| pool.in_flight == Some(1.0));

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::{PASSWORD, block_on, http, send_signal, wait_for};
@@ -53,11 +53,19 @@ pub struct Pool {
     pub warnings: Vec<String>,
 }
 
+/// All 0 until the engine has listed the workers; the pool's `desired` is `None` until then.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Workers {
+    #[serde(deserialize_with = "or_zero")]
     pub running: u32,
+    #[serde(deserialize_with = "or_zero")]
     pub starting: u32,
+    #[serde(deserialize_with = "or_zero")]
     pub draining: u32,
+}
+
+fn or_zero<'de, D: Deserializer<'de>>(count: D) -> Result<u32, D::Error> {
+    Option::deserialize(count).map(Option::unwrap_or_default)
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -134,7 +142,9 @@ impl Daemon {
     /// Waits until the only pool has been seen empty, as it is before a test's first message.
     #[track_caller]
     pub fn until_idle(&self) -> Pool {
-        self.until("the queue is seen empty", |pool| pool.backlog == Some(0.0))
+        self.until("the queue is seen empty", |pool| {
+            pool.backlog == Some(0.0) && pool.desired.is_some()
+        })
     }
 
     /// Waits until the pool of this name meets `condition`, and returns it.
