@@ -122,11 +122,7 @@ impl Workers for DockerPool {
 
         let consumers = if self.planner.needs_consumers(order) { consumers.await } else { None };
         let mut actions = self.planner.shrink(order, consumers.as_deref());
-        actions.extend(self.planner.tidy());
-        actions.retain(|action| match action {
-            Action::Park(id) => !starts.contains(&Action::Revive(id.clone())),
-            _ => true,
-        });
+        actions.extend(self.planner.tidy(&starts));
         started.and(self.carry_out(&actions).await).and(self.clear_stale_marks().await)
     }
 

@@ -152,12 +152,14 @@ impl Planner {
         Listing { workers: workers.collect(), stopped: self.operator.holds(), warnings }
     }
 
-    /// Clears away the containers that have ended, but for the last that failed.
-    pub fn tidy(&self) -> Vec<Action> {
+    /// Clears away the containers that have ended, but for the last that failed and those that
+    /// `grow` has just revived.
+    pub fn tidy(&self, starts: &[Action]) -> Vec<Action> {
         let wait = if self.rules.service { LEFT_TO_COMPOSE } else { Duration::ZERO };
         let ended = (self.members.iter())
             .filter(|member| !member.is_up() && member.age(self.now) >= wait)
-            .filter(|member| !self.setbacks.keeps(member));
+            .filter(|member| !self.setbacks.keeps(member))
+            .filter(|member| !starts.contains(&Action::Revive(member.id.clone())));
         let held = self.operator.holds();
         ended
             .filter_map(|member| match (member.role, member.stopper) {
