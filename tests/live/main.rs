@@ -5,6 +5,8 @@ mod support;
 
 mod bad_input;
 mod brokers;
+mod compose;
+mod docker;
 mod examples;
 mod measuring;
 mod operating;

@@ -49,12 +49,15 @@ impl Meters {
 }
 
 impl Docker {
-    /// One for each running worker of a pool that [`Docker::pool`] was called for. Rates cover the
-    /// time since the last call, so a worker has none in its first. It can take a second.
+    /// One for each running worker; a service's own containers count once [`Docker::pool`] has
+    /// been called for it. Rates cover the time since the last call. It can take a second.
     pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<Usage>> {
         let key = (project.into(), pool.into());
         let meter = self.meters.0.lock().unwrap().get(&key).cloned();
-        let Some(Meter { selector, samples: before }) = meter else { return Ok(Vec::new()) };
+        let Meter { selector, samples: before } = meter.unwrap_or_else(|| Meter {
+            selector: Selector::Pool { project: project.into(), pool: pool.into() },
+            samples: HashMap::new(),
+        });
         let mut workers = self.survey(&selector.labels()).await?;
         workers.retain(|worker| worker.phase == Phase::Running && worker.stopper.is_none());
         let samples = workers.iter().map(|worker| self.sample(&worker.id, before.get(&worker.id)));

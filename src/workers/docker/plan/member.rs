@@ -72,7 +72,7 @@ pub enum Stopper {
 pub struct Member {
     container: Container,
     /// When its phase or its stopper last changed.
-    since: Instant,
+    pub since: Instant,
     pub outdated: bool,
     /// It has been seen taking messages.
     pub worked: bool,

@@ -191,7 +191,7 @@ impl Planner {
             member.worked = true;
             member.proven |= member.age(self.now) >= TRIAL;
             if !member.outdated && (worked, proven) != (member.worked, member.proven) {
-                self.setbacks.got_to_work(member.proven);
+                self.setbacks.got_to_work(member);
             }
         }
     }

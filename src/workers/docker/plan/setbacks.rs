@@ -43,9 +43,13 @@ impl Setbacks {
         (self.failure, self.vain_exits, self.patience) = (None, 0, patience);
     }
 
-    pub fn got_to_work(&mut self, proven: bool) {
+    pub fn got_to_work(&mut self, member: &Member) {
         self.vain_exits = 0;
-        self.failure.take_if(|_| proven);
+        // That one worker never worked while an older one does is no sign of a cure.
+        self.failure.take_if(|failure| match failure.warning {
+            WorkerWarning::NeverWorked { .. } => member.proven && member.since >= failure.retry_at,
+            _ => member.proven,
+        });
     }
 
     /// `watched` tells that the member was known before it ended.
@@ -67,7 +71,7 @@ impl Setbacks {
             }
             Some(_) => {}
             None if member.outdated || member.proven || exit.lived >= start => {}
-            None if code == 0 && member.worked => self.got_to_work(true),
+            None if code == 0 && member.worked => (self.failure, self.vain_exits) = (None, 0),
             None if code == 0 && self.vain_exits + 1 < VAIN_EXITS => self.vain_exits += 1,
             None => {
                 let out_of_memory = exit.out_of_memory;

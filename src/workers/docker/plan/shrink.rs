@@ -135,7 +135,8 @@ impl Planner {
         let mut reliable = self.units(|member| member.stays() && !member.on_trial());
         let mut actions = Vec::new();
         for member in self.first_to_go(view) {
-            if if member.outdated { reliable } else { current } - member.weight < order.count {
+            let peers = if member.outdated { reliable } else { current };
+            if peers - member.weight < order.count {
                 continue;
             }
             current -= if member.outdated { 0 } else { member.weight };
@@ -148,10 +149,10 @@ impl Planner {
     /// With no room for a replacement beside it, an outdated worker goes first, one at a time.
     fn make_room_at_max(&self, order: Order, view: &BrokerView) -> Option<Action> {
         let up = self.units(Member::is_up);
-        let full = up >= order.max && up == self.units(Member::is_active);
+        let full = up >= order.max && up == self.units(Member::stays);
         let due = full && !self.failing() && self.replacements(order) > 0;
-        let member = self.first_to_go(view).find(|member| due && member.outdated)?;
-        self.dismiss(member, view)
+        let mut outdated = self.first_to_go(view).filter(|member| due && member.outdated);
+        outdated.find_map(|member| self.dismiss(member, view))
     }
 
     /// The workers that can be stopped without harm, the least useful and the newest first.

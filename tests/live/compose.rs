@@ -1,0 +1,173 @@
+//! Workers as copies of a Compose service. Each test runs with both generations of Compose.
+
+use serde_json::{Value, json};
+
+use crate::docker::{Tag, has_env};
+use crate::support::*;
+
+macro_rules! with_v1_and_v5 {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn v1() {
+                super::$test("v1");
+            }
+
+            #[test]
+            fn v5() {
+                super::$test("v5");
+            }
+        }
+    )*};
+}
+
+with_v1_and_v5!(
+    copies_work_with_ps_logs_up_and_down_despite_a_name_a_port_and_a_restart_policy,
+    at_zero_the_service_s_container_is_kept_and_woken_also_after_a_restart,
+    a_stopped_service_stays_so_until_it_is_started_and_a_crashed_one_does_not,
+    a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume,
+    down_leaves_the_service_at_the_count_it_had,
+);
+
+/// Brings up a service `worker` with these further keys, on its own network and the broker's.
+fn up<'a>(rig: &'a Rig, version: &'a str, queue: &Queue, keys: Value) -> Compose<'a> {
+    let mut worker = json!({
+        "image": images::worker(),
+        "environment": queue.worker_env(),
+        "networks": ["default", "broker"],
+    });
+    worker.as_object_mut().unwrap().extend(keys.as_object().unwrap().clone());
+    let networks = json!({ "broker": { "external": true, "name": rig.broker.network } });
+    let file = json!({ "services": { "worker": worker }, "networks": networks });
+    let compose = rig.compose(version, &file.to_string());
+    compose.run("up -d");
+    compose
+}
+
+fn scale(rig: &Rig, min: u32, max: u32) -> Daemon {
+    let service = "compose = { service = 'worker' }";
+    rig.run_file(&format!("[pools.orders]\nsla = '60s'\nmin = {min}\nmax = {max}\n{service}"))
+}
+
+/// With the stopped ones.
+fn containers(rig: &Rig) -> Vec<Container> {
+    Container::all(&[&format!("label=com.docker.compose.project={}", rig.project)])
+}
+
+fn copies_work_with_ps_logs_up_and_down_despite_a_name_a_port_and_a_restart_policy(version: &str) {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let keys = json!({
+        "container_name": rig.project,
+        "ports": [format!("{port}:80")],
+        "restart": "always",
+        "labels": { "queuepace.queue": "orders", "queuepace.sla": "60s", "queuepace.min": "3" },
+    });
+    let compose = up(&rig, version, &queue, keys);
+    let original = compose.running("worker").remove(0);
+    let queuepace = rig.start(rig.command("run"));
+    eventually("three work", || queue.consumers() == 3);
+
+    assert_eq!(compose.run("ps -q worker").lines().count(), 3);
+    assert_eq!(compose.run("logs --no-color").matches("working on orders").count(), 3);
+    compose.run("up -d");
+    eventually("the pool is refilled", || queue.consumers() == 3 && containers(&rig).len() == 3);
+    assert!(compose.running("worker").contains(&original));
+    assert_eq!(queuepace.pool().warnings, [""; 0]);
+
+    compose.run("down");
+    throughout(secs(8), "the service stays down", || containers(&rig).is_empty());
+    compose.run("up -d");
+    eventually("three work again", || queue.consumers() == 3);
+}
+
+fn at_zero_the_service_s_container_is_kept_and_woken_also_after_a_restart(version: &str) {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let keys = json!({ "container_name": rig.project, "restart": "always" });
+    let compose = up(&rig, version, &queue, keys);
+    let original = containers(&rig);
+    let name = || original[0].inspect()["Name"].clone();
+    let first = scale(&rig, 0, 0);
+    eventually("it is at zero", || compose.running("worker").is_empty());
+    compose.run("up -d");
+    eventually("it is at zero again", || compose.running("worker").is_empty());
+    drop(first);
+
+    let _second = scale(&rig, 0, 1);
+    queue.send(1, secs(3));
+
+    queue.all_done_once();
+    assert_eq!((containers(&rig), name()), (original.clone(), json!(format!("/{}", rig.project))));
+}
+
+fn a_stopped_service_stays_so_until_it_is_started_and_a_crashed_one_does_not(version: &str) {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let compose = up(&rig, version, &queue, json!({}));
+    let original = compose.running("worker").remove(0);
+    let first = scale(&rig, 1, 1);
+    first.until_idle();
+    docker(&["kill", &original.0]);
+    eventually("it runs again", || compose.running("worker") == [original.clone()]);
+    drop(first);
+    let second = scale(&rig, 3, 3);
+    eventually("three work", || queue.consumers() == 3);
+
+    compose.run("stop");
+
+    queue.send(5, ms(10));
+    throughout(secs(8), "it stays stopped", || compose.running("worker").is_empty());
+    drop(second);
+    let _third = scale(&rig, 4, 4);
+    throughout(secs(8), "it still stays stopped", || compose.running("worker").is_empty());
+    compose.run("start");
+    eventually("four work", || queue.consumers() == 4);
+    queue.all_done_once();
+}
+
+fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(version: &str) {
+    let tag = Tag::new();
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let compose = up(&rig, version, &queue, json!({ "image": tag.0, "volumes": ["/scratch"] }));
+    eventually("the service's own container works", || queue.consumers() == 1);
+    let _queuepace = scale(&rig, 3, 3);
+    eventually("three work", || queue.consumers() == 3);
+    // Consumers take turns: the copies get the jobs that outlast Compose's usual 10 s.
+    queue.send(1, ms(500));
+    queue.send(2, secs(20));
+
+    tag.rebuild(&rig);
+    compose.run("up -d");
+
+    queue.all_done_once();
+    eventually("three of the new image work, and no others", || {
+        let new = Container::running(&[&format!("ancestor={}", tag.0)]);
+        new.len() == 3 && containers(&rig) == new
+    });
+    let workers = containers(&rig);
+    assert!(workers.iter().all(|worker| has_env(worker, "EDITION=2")));
+    let volume = |worker: &Container| worker.inspect()["Mounts"][0]["Name"].to_string();
+    assert_eq!(workers.iter().map(volume).collect::<std::collections::HashSet<_>>().len(), 3);
+}
+
+fn down_leaves_the_service_at_the_count_it_had(version: &str) {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let compose = up(&rig, version, &queue, json!({}));
+    compose.run("up -d --scale worker=2");
+    let look = || containers(&rig).iter().map(|it| it.inspect()["Name"].take()).collect::<Vec<_>>();
+    let before = look();
+
+    for count in [4, 0] {
+        let queuepace = scale(&rig, count, count);
+        eventually("the count is reached", || queue.consumers() == count);
+        drop(queuepace);
+
+        output(&mut rig.command("down"));
+
+        assert_eq!((look(), compose.running("worker").len()), (before.clone(), 2));
+    }
+}
