@@ -26,6 +26,7 @@ with_v1_and_v5!(
     at_zero_the_service_s_container_is_kept_and_woken_also_after_a_restart,
     a_stopped_service_stays_so_until_it_is_started_and_a_crashed_one_does_not,
     a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume,
+    a_service_s_only_container_is_made_again_after_rm_but_not_after_down,
     down_leaves_the_service_at_the_count_it_had,
 );
 
@@ -131,7 +132,12 @@ fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(
     let tag = Tag::new();
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let compose = up(&rig, version, &queue, json!({ "image": tag.0, "volumes": ["/scratch"] }));
+    let mut keys = json!({ "image": tag.0, "volumes": ["/scratch"] });
+    if version == "v1" {
+        // It never looks at a container's own stop timeout.
+        keys["stop_grace_period"] = json!("40s");
+    }
+    let compose = up(&rig, version, &queue, keys);
     eventually("the service's own container works", || queue.consumers() == 1);
     let _queuepace = scale(&rig, 3, 3);
     eventually("three work", || queue.consumers() == 3);
@@ -151,6 +157,25 @@ fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(
     assert!(workers.iter().all(|worker| has_env(worker, "EDITION=2")));
     let volume = |worker: &Container| worker.inspect()["Mounts"][0]["Name"].to_string();
     assert_eq!(workers.iter().map(volume).collect::<std::collections::HashSet<_>>().len(), 3);
+}
+
+fn a_service_s_only_container_is_made_again_after_rm_but_not_after_down(version: &str) {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let compose = up(&rig, version, &queue, json!({ "container_name": rig.project }));
+    let queuepace = scale(&rig, 0, 1);
+    queue.send(1, secs(5));
+    queuepace.until("a worker is wanted", |pool| pool.desired == Some(1));
+
+    docker(&["rm", "--force", &rig.project]);
+
+    queue.all_done();
+    assert_eq!(compose.run("ps -a -q worker").lines().count(), 1);
+    eventually("it is at zero", || compose.running("worker").is_empty());
+    compose.run("down");
+    queue.send(1, ms(10));
+    queuepace.until("it says what is missing", |pool| pool.warns("compose up"));
+    throughout(secs(5), "it stays down", || containers(&rig).is_empty());
 }
 
 fn down_leaves_the_service_at_the_count_it_had(version: &str) {

@@ -42,6 +42,10 @@ impl Api {
         find(self.client.inspect_container(id, None)).await
     }
 
+    pub async fn has_network(&self, name: &str) -> Result<bool> {
+        Ok(find(self.client.inspect_network(name, None)).await?.is_some())
+    }
+
     pub async fn start(&self, id: &str) -> Result<()> {
         call(self.client.start_container(id, None)).await.map(drop)
     }

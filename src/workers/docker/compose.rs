@@ -46,39 +46,55 @@ pub fn template(containers: &[Container]) -> Option<usize> {
     containers.iter().position_max_by_key(|container| container.role != Role::Copy)
 }
 
-/// A container like `template`, without what only one container can have.
-pub fn copy(template: ContainerInspectResponse) -> Result<Recipe> {
-    let (id, name) = (template.id.unwrap_or_default(), template.name.unwrap_or_default());
-    let mut body: ContainerCreateBody = serde_json::to_value(template.config)
+/// A container to take the place of one that is gone.
+pub fn replica(template: ContainerInspectResponse) -> Result<Recipe> {
+    let mut body: ContainerCreateBody = (serde_json::to_value(template.config))
         .and_then(serde_json::from_value)
         .ok()
         .context("Docker shows no settings for the service's container")?;
-    let mut host = template.host_config.unwrap_or_default();
+    let host = body.host_config.insert(template.host_config.unwrap_or_default());
     let mode = host.network_mode.clone().unwrap_or_default();
-
+    let id = template.id.unwrap_or_default();
+    let is_short_id = |name: &String| is_hex(name, 12) && id.starts_with(name);
+    body.hostname.take_if(|name| is_short_id(name) || mode.starts_with("container:"));
     // The tag may have moved on to an image that the service was not deployed with.
     body.image = template.image;
-    body.hostname.take_if(|host| id.starts_with(&*host) || mode.starts_with("container:"));
+
+    let networks = template.network_settings.and_then(|settings| settings.networks);
+    let networks = networks.into_iter().flatten().map(|(network, endpoint)| {
+        let settings = EndpointSettings {
+            aliases: endpoint
+                .aliases
+                .map(|all| all.into_iter().filter(|a| !is_short_id(a)).collect()),
+            ipam_config: endpoint.ipam_config,
+            links: endpoint.links,
+            driver_opts: endpoint.driver_opts,
+            gw_priority: endpoint.gw_priority,
+            ..Default::default()
+        };
+        (network, settings)
+    });
+    let networks = networks.sorted_by_key(|(network, _)| *network != mode).collect();
+    Ok(Recipe { body, networks })
+}
+
+/// A container to run beside `template`, so without what only one can have.
+pub fn copy(template: ContainerInspectResponse) -> Result<Recipe> {
+    let name = template.name.clone().unwrap_or_default();
+    let name = names::unmarked(name.trim_start_matches('/'));
+    let Recipe { mut body, mut networks } = replica(template)?;
+    let host = body.host_config.get_or_insert_default();
     for bindings in host.port_bindings.iter_mut().flat_map(HashMap::values_mut).flatten() {
         bindings.retain(|binding| matches!(binding.host_port.as_deref(), None | Some("" | "0")));
     }
-    unshare_anonymous_volumes(&mut host, body.volumes.get_or_insert_default());
-    body.host_config = Some(host);
-
+    unshare_anonymous_volumes(host, body.volumes.get_or_insert_default());
     let service = body.labels.as_ref().and_then(|labels| labels.get(COMPOSE_SERVICE));
-    let name = names::unmarked(name.trim_start_matches('/'));
-    let shared =
-        |alias: &String| Some(alias) == service || !(id.starts_with(alias) || alias == name);
-    let networks = template.network_settings.and_then(|settings| settings.networks);
-    let networks = networks.into_iter().flatten().map(|(network, endpoint)| {
-        let EndpointSettings { aliases, links, driver_opts, gw_priority, .. } = endpoint;
-        let aliases = aliases.map(|aliases| aliases.into_iter().filter(shared).collect());
-        (
-            network,
-            EndpointSettings { aliases, links, driver_opts, gw_priority, ..Default::default() },
-        )
-    });
-    let networks = networks.sorted_by_key(|(network, _)| *network != mode).collect();
+    for (_, endpoint) in &mut networks {
+        endpoint.ipam_config = None;
+        if let Some(aliases) = &mut endpoint.aliases {
+            aliases.retain(|alias| alias != name || Some(alias) == service);
+        }
+    }
     Ok(Recipe { body, networks })
 }
 

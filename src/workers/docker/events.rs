@@ -4,32 +4,47 @@ use std::{
     collections::HashMap,
     pin::pin,
     sync::{Arc, Mutex, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bollard::{models::EventMessage, query_parameters::EventsOptions};
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::StreamExt;
 use tokio::{sync::Notify, time::sleep};
 
 use super::{api::Api, names::Selector};
 
-const ACTIONS: [&str; 9] =
-    ["create", "start", "kill", "stop", "die", "destroy", "rename", "pause", "unpause"];
-/// SIGKILL is as good as a crash, and SIGHUP, SIGUSR1 and SIGUSR2 mostly ask for a reload.
-const NO_STOP_SIGNALS: [&str; 4] = ["9", "1", "10", "12"];
+const ACTIONS: [&str; 10] =
+    ["create", "start", "kill", "stop", "die", "destroy", "rename", "pause", "unpause", "prune"];
+const SIGKILL: u8 = 9;
+/// The events of one command come within this time.
+const ONE_COMMAND: TimeDelta = TimeDelta::seconds(10);
+
+/// By the engine's clock.
+type Time = DateTime<Utc>;
 
 #[derive(Default)]
-pub struct Events {
-    watchers: Mutex<HashMap<Selector, Weak<Notify>>>,
-    traces: Mutex<HashMap<String, Trace>>,
+pub struct Events(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    watchers: HashMap<Selector, Watcher>,
+    traces: HashMap<String, Trace>,
 }
 
-/// When a container was last told to stop and when it last ended, by the engine's clock.
-#[derive(Clone, Copy, Debug, Default)]
+struct Watcher {
+    wake: Weak<Notify>,
+    last_removal: Option<Time>,
+    swept: Option<Instant>,
+}
+
+/// When each of these last happened to a container.
+#[derive(Clone, Debug, Default)]
 pub struct Trace {
-    pub signalled: Option<DateTime<Utc>>,
-    pub died: Option<DateTime<Utc>>,
+    pub signals: HashMap<u8, Time>,
+    /// A `stop` came to its end.
+    pub stopped: Option<Time>,
+    pub died: Option<Time>,
 }
 
 impl Events {
@@ -47,7 +62,7 @@ impl Events {
                 while let Some(Ok(event)) = stream.next().await
                     && let Some(events) = weak.upgrade()
                 {
-                    events.record(event);
+                    events.0.lock().unwrap().record(event);
                 }
                 sleep(Duration::from_secs(1)).await;
             }
@@ -57,34 +72,68 @@ impl Events {
 
     /// The result is notified of each event of these containers.
     pub fn watch(&self, selector: &Selector) -> Arc<Notify> {
-        let mut watchers = self.watchers.lock().unwrap();
-        watchers.retain(|_, watcher| watcher.strong_count() > 0);
-        let notify = Arc::default();
-        watchers.insert(selector.clone(), Arc::downgrade(&notify));
-        notify
+        let (wake, watchers) = (Arc::default(), &mut self.0.lock().unwrap().watchers);
+        watchers.retain(|_, watcher| watcher.wake.strong_count() > 0);
+        let watcher = Watcher { wake: Arc::downgrade(&wake), last_removal: None, swept: None };
+        watchers.insert(selector.clone(), watcher);
+        wake
     }
 
     pub fn trace(&self, id: &str) -> Trace {
-        self.traces.lock().unwrap().get(id).copied().unwrap_or_default()
+        self.0.lock().unwrap().traces.get(id).cloned().unwrap_or_default()
     }
 
-    fn record(&self, event: EventMessage) -> Option<()> {
+    /// Whether one of these containers has just been taken by a prune or by `docker rm -f`, rather
+    /// than by Compose.
+    pub fn swept(&self, selector: &Selector) -> bool {
+        let swept = self.0.lock().unwrap().watchers.get(selector).and_then(|watcher| watcher.swept);
+        swept.is_some_and(|at| at.elapsed().as_secs_f64() < ONE_COMMAND.as_seconds_f64())
+    }
+}
+
+impl Known {
+    fn record(&mut self, event: EventMessage) -> Option<()> {
+        let (action, at) = (event.action?, DateTime::from_timestamp_nanos(event.time_nano?));
+        let just_now = |time: Option<Time>| time.is_some_and(|time| at - time < ONE_COMMAND);
+        if action == "prune" {
+            for watcher in self.watchers.values_mut().filter(|it| just_now(it.last_removal)) {
+                watcher.swept = Some(Instant::now());
+                watcher.wake();
+            }
+            return Some(());
+        }
         let actor = event.actor?;
         let (id, labels) = (actor.id?, actor.attributes?);
-        Selector::matching(&labels).next()?;
-        let at = event.time_nano.map(DateTime::from_timestamp_nanos);
-        let asks_to_stop = |signal: &String| !NO_STOP_SIGNALS.contains(&signal.as_str());
-        let mut traces = self.traces.lock().unwrap();
-        match event.action?.as_str() {
-            "kill" if !labels.get("signal").is_some_and(asks_to_stop) => {}
-            "kill" | "stop" => traces.entry(id).or_default().signalled = at,
-            "die" => traces.entry(id).or_default().died = at,
-            "destroy" => drop(traces.remove(&id)),
+        let selectors: Vec<_> = Selector::matching(&labels).collect();
+        let mut trace = self.traces.remove(&id).unwrap_or_default();
+        match action.as_str() {
+            "kill" => {
+                trace.signals.extend(labels.get("signal").and_then(|n| Some((n.parse().ok()?, at))))
+            }
+            "stop" => trace.stopped = Some(at),
+            "die" => trace.died = Some(at),
             _ => {}
         }
-        let watchers = self.watchers.lock().unwrap();
-        (Selector::matching(&labels).filter_map(|selector| watchers.get(&selector)?.upgrade()))
-            .for_each(|watcher| watcher.notify_one());
+        for selector in &selectors {
+            let Some(watcher) = self.watchers.get_mut(selector) else { continue };
+            if action == "destroy" {
+                let killed = just_now(trace.signals.get(&SIGKILL).copied());
+                watcher.last_removal = Some(at);
+                watcher.swept = (killed && !just_now(trace.stopped)).then(Instant::now);
+            }
+            watcher.wake();
+        }
+        if action != "destroy" && !selectors.is_empty() {
+            self.traces.insert(id, trace);
+        }
         Some(())
+    }
+}
+
+impl Watcher {
+    fn wake(&self) {
+        if let Some(wake) = self.wake.upgrade() {
+            wake.notify_one();
+        }
     }
 }

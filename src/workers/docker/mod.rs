@@ -16,6 +16,7 @@ mod names;
 mod plan;
 mod pool;
 mod recipe;
+mod spare;
 mod stats;
 mod survey;
 

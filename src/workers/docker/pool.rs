@@ -18,6 +18,7 @@ use super::{
     names::{self, Selector},
     plan::{Action, Container, Phase, Planner, Role, Rules, Stopper},
     recipe::Recipe,
+    spare::Spare,
 };
 use crate::{
     config::{Pool, Target},
@@ -38,6 +39,7 @@ pub struct DockerPool {
     planner: Planner,
     launches: Launches,
     gauge: Gauge,
+    spare: Spare,
     pull: Option<Job<Result<()>>>,
     /// The capacity that is to be started when the pull is done.
     awaiting_image: u32,
@@ -66,6 +68,7 @@ impl Docker {
             launches: Launches::new(self.starts.clone(), wake.clone()),
             wake,
             gauge: Gauge::default(),
+            spare: Spare::default(),
             pull: None,
             awaiting_image: 0,
             containers: Vec::new(),
@@ -104,7 +107,8 @@ impl Workers for DockerPool {
         if let Target::Compose { service } = &self.settings.target
             && self.containers.is_empty()
         {
-            listing.warnings.push(self.no_service(service));
+            let (project, service) = (self.project.clone(), service.clone());
+            listing.warnings.push(WorkerWarning::NoService { project, service });
         }
         Ok(listing)
     }
@@ -123,7 +127,9 @@ impl Workers for DockerPool {
         let consumers = if self.planner.needs_consumers(order) { consumers.await } else { None };
         let mut actions = self.planner.shrink(order, consumers.as_deref());
         actions.extend(self.planner.tidy(&starts));
-        started.and(self.carry_out(&actions).await).and(self.clear_stale_marks().await)
+        let done = started.and(self.carry_out(&actions).await).and(self.clear_stale_marks().await);
+        let stopped = self.planner.listing().stopped;
+        done.and(self.spare.tend(&self.docker, &self.selector, &self.containers, stopped).await)
     }
 
     async fn changed(&mut self) {
@@ -134,10 +140,6 @@ impl Workers for DockerPool {
 impl DockerPool {
     fn tick(&self) -> Duration {
         if self.planner.at_rest() { QUIET_TICK } else { BUSY_TICK }
-    }
-
-    fn no_service(&self, service: &str) -> WorkerWarning {
-        WorkerWarning::NoService { project: self.project.clone(), service: service.into() }
     }
 
     /// Pulls a missing image even while no worker is wanted, so that the first need not wait.
@@ -187,9 +189,9 @@ impl DockerPool {
                 weights.iter().map(|&w| Recipe::from_image(settings, w, &version)).collect()
             }
             Target::Compose { .. } => {
-                let template = self.containers.iter().rfind(|it| it.role != Role::Copy);
-                let template = &template.context("the service has no container to copy")?.id;
-                let Some(template) = self.docker.api.inspect(template).await? else {
+                let index = compose::template(&self.containers).context("nothing to copy")?;
+                let Some(template) = self.docker.api.inspect(&self.containers[index].id).await?
+                else {
                     return Ok(());
                 };
                 vec![compose::copy(template)?; weights.len()]

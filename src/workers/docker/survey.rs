@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use bollard::models::{
-    ContainerState, ContainerStateStatusEnum as Status, ContainerSummary,
+    ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerSummary,
     ContainerSummaryStateEnum as Listed,
 };
 use chrono::{DateTime, TimeDelta, Utc};
@@ -31,22 +31,16 @@ impl Docker {
     /// Inspects only where the listing is not enough, since that waits for a start under way.
     async fn look_at(&self, summary: &ContainerSummary) -> Result<Option<Container>> {
         let mut container = describe(summary);
-        let trace = self.events.trace(&container.id);
-        let undisturbed =
-            trace.signalled.is_none() && names::unmarked(&container.name) == container.name;
+        let undisturbed = self.events.trace(&container.id).signals.is_empty()
+            && names::unmarked(&container.name) == container.name;
         match summary.state {
             Some(Listed::REMOVING) => return Ok(None),
-            Some(Listed::CREATED) => container.phase = Phase::Created,
+            Some(Listed::CREATED) if undisturbed => container.phase = Phase::Created,
             Some(Listed::RUNNING) if undisturbed => container.phase = Phase::Running,
             _ => {
-                let details = self.api.inspect(&container.id).await?;
-                let Some(state) = details.and_then(|details| details.state) else {
-                    return Ok(None);
-                };
-                // An event may have come in meanwhile.
+                let Some(details) = self.api.inspect(&container.id).await? else { return Ok(None) };
                 let trace = self.events.trace(&container.id);
-                (container.phase, container.stopper) =
-                    judge(&container.name, &state, trace, Utc::now());
+                (container.phase, container.stopper) = judge(details, &trace, Utc::now());
             }
         }
         Ok(Some(container))
@@ -98,12 +92,27 @@ pub fn describe(summary: &ContainerSummary) -> Container {
     }
 }
 
+/// Its number on Linux.
+fn stop_signal(name: Option<&str>) -> u8 {
+    let name = name.unwrap_or_default().to_uppercase();
+    match name.trim_start_matches("SIG") {
+        "HUP" => 1,
+        "INT" => 2,
+        "QUIT" => 3,
+        "USR1" => 10,
+        "USR2" => 12,
+        "WINCH" => 28,
+        number => number.parse().unwrap_or(15),
+    }
+}
+
 fn judge(
-    name: &str,
-    state: &ContainerState,
-    trace: Trace,
+    details: ContainerInspectResponse,
+    trace: &Trace,
     now: DateTime<Utc>,
 ) -> (Phase, Option<Stopper>) {
+    let (name, state) = (details.name.unwrap_or_default(), details.state.unwrap_or_default());
+    let signal = stop_signal(details.config.and_then(|config| config.stop_signal).as_deref());
     let time = |text: &Option<String>| text.as_ref()?.parse::<DateTime<Utc>>().ok();
     let (started, finished) = (time(&state.started_at), time(&state.finished_at));
     let exit = Exit {
@@ -112,8 +121,9 @@ fn judge(
             .unwrap_or(Duration::ZERO),
         out_of_memory: state.oom_killed == Some(true),
     };
-    let ours = names::marked(name, state.started_at.as_deref().unwrap_or_default()) == name;
-    let signalled = trace.signalled > started;
+    let ours = names::marked(&name, state.started_at.as_deref().unwrap_or_default()) == name;
+    // Any other signal is a reload or a crash.
+    let signalled = trace.signals.get(&signal).copied().max(trace.stopped) > started;
     let (phase, by_hand) = match state.status {
         Some(Status::CREATED) => (Phase::Created, false),
         Some(Status::PAUSED) => (Phase::Running, true),
@@ -133,41 +143,49 @@ fn judge(
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     const STARTED: &str = "2027-01-04T09:00:00Z";
 
-    fn at(minute: u32) -> Option<DateTime<Utc>> {
-        format!("2027-01-04T{:02}:{:02}:00Z", 8 + minute / 60, minute % 60).parse().ok()
+    fn at(time: &str) -> DateTime<Utc> {
+        format!("2027-01-04T{time}:00Z").parse().unwrap()
     }
 
-    /// Of a run from minute 60 to minute 70, seen at minute 80.
-    fn stopper(name: &str, code: i64, signalled: u32, died: u32) -> Option<Stopper> {
-        let state = ContainerState {
-            status: Some(Status::EXITED),
-            exit_code: Some(code),
-            started_at: Some(STARTED.into()),
-            finished_at: Some("2027-01-04T09:10:00Z".into()),
-            ..Default::default()
-        };
-        judge(name, &state, Trace { signalled: at(signalled), died: at(died) }, at(80).unwrap()).1
+    fn signalled(signal: u8, time: &str) -> Trace {
+        Trace { signals: [(signal, at(time))].into(), stopped: None, died: Some(at("09:10")) }
+    }
+
+    /// Of a run from 09:00 to 09:10, whose stop signal is SIGINT.
+    fn stopper(name: &str, code: i64, trace: Trace) -> Option<Stopper> {
+        let details = json!({
+            "Name": name,
+            "Config": { "StopSignal": "SIGINT" },
+            "State": {
+                "Status": "exited", "ExitCode": code, "StartedAt": STARTED, "FinishedAt": at("09:10"),
+            },
+        });
+        judge(serde_json::from_value(details).unwrap(), &trace, at("09:20")).1
     }
 
     #[test]
-    fn events_tell_a_stop_by_hand_from_an_exit_with_the_same_code() {
-        assert_eq!(stopper("w", 0, 69, 70), Some(Stopper::Operator));
-        assert_eq!(stopper("w", 0, 30, 70), None);
+    fn only_its_stop_signal_in_its_last_run_makes_an_exit_a_stop_by_hand() {
+        assert_eq!(stopper("w", 0, signalled(2, "09:09")), Some(Stopper::Operator));
+        assert_eq!(stopper("w", 0, signalled(2, "08:30")), None);
+        assert_eq!(stopper("w", 137, signalled(9, "09:09")), None);
     }
 
     #[test]
     fn without_events_the_exit_code_decides() {
-        assert_eq!(stopper("w", 0, 0, 0), Some(Stopper::Operator));
-        assert_eq!(stopper("w", 1, 0, 0), None);
+        assert_eq!(stopper("w", 0, Trace::default()), Some(Stopper::Operator));
+        assert_eq!(stopper("w", 1, Trace::default()), None);
     }
 
     #[test]
     fn our_mark_counts_only_for_the_run_that_it_was_made_for() {
-        assert_eq!(stopper(&names::marked("w", STARTED), 0, 69, 70), Some(Stopper::Us));
-        assert_eq!(stopper(&names::marked("w", "earlier"), 0, 69, 70), Some(Stopper::Operator));
+        let marked = |run| stopper(&names::marked("w", run), 0, signalled(2, "09:09"));
+        assert_eq!(marked(STARTED), Some(Stopper::Us));
+        assert_eq!(marked("earlier"), Some(Stopper::Operator));
     }
 }
