@@ -30,6 +30,8 @@ services:
       queuepace.sla: p95 < 5s
       queuepace.min: "0"
       queuepace.max: "20"
+    # Time to finish a message when Compose itself stops a worker, as in a redeploy.
+    stop_grace_period: 5m
     environment:
       AMQP_URL: *broker
       QUEUE: orders

@@ -25,8 +25,8 @@ fn assert_explained(rig: &Rig, pools: &str, prepare: impl Fn(&mut Command), word
 
     let queuepace = rig.start(command("run"));
     queuepace.until("it warns", |pool| count(&pool.warnings.join("\n")) == 1);
-    eventually("it is logged", || count(&queuepace.log()) > 0);
-    throughout(secs(8), "it is logged once", || count(&queuepace.log()) == 1);
+    let logged = || queuepace.log().lines().filter(|l| l.contains("WARN") && explains(l)).count();
+    throughout(secs(8), "it is logged once", || logged() == 1);
     assert!(queuepace.get("/api/v1/pools").is_some(), "it gave up");
 }
 

@@ -27,6 +27,22 @@ fn workers_outlive_a_stop_or_a_kill_and_are_adopted_at_the_next_start() {
 }
 
 #[test]
+fn a_job_that_began_just_before_a_restart_keeps_its_worker() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let mut before = rig.run(&queue, "--sla 20m --min 1");
+    before.until("a worker runs", |pool| pool.workers.running == 1 && pool.in_flight.is_some());
+    eventually("it consumes", || queue.consumers() == 1);
+    before.stop("TERM");
+
+    // For some seconds the broker's APIs go on saying that nothing is unacknowledged.
+    queue.send(1, secs(600));
+    let _queuepace = rig.run(&queue, "--sla 20m --min 0");
+
+    throughout(secs(15), "the worker is not stopped", || queue.consumers() == 1);
+}
+
+#[test]
 fn status_shows_the_pool_as_a_table_and_as_json() {
     let rig = Rig::new();
     let queue = rig.queue("orders");

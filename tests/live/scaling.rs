@@ -65,7 +65,8 @@ fn idle_workers_go_and_the_one_in_a_long_job_is_left_alone() {
     let queue = rig.queue("orders");
     let mut before = rig.run(&queue, "--sla 10m --min 3");
     eventually("three workers consume", || queue.consumers() == 3);
-    queue.send(1, secs(120));
+    queue.send(1, secs(140));
+    std::thread::sleep(secs(20));
     before.stop("TERM");
 
     let _queuepace = rig.run(&queue, "--sla 10m --min 0");
