@@ -17,6 +17,8 @@ pub(super) fn client() -> Result<Client> {
     let client = Client::builder().timeout(Duration::from_secs(5));
     // The login must go nowhere but to the address that it was meant for.
     let client = client.redirect(reqwest::redirect::Policy::none());
+    // RabbitMQ closes a connection after 5 idle seconds, and a request sent just then would fail.
+    let client = client.pool_idle_timeout(Duration::from_secs(2));
     Ok(client.connect_timeout(Duration::from_secs(2)).build()?)
 }
 

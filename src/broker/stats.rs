@@ -72,16 +72,29 @@ impl<T> Answer<T> {
 #[derive(Clone, Default)]
 pub(super) struct Latest {
     management: Option<Arc<Answer<Queue>>>,
+    /// The management API's last answer that was no failure.
+    last_good: Option<Arc<Answer<Queue>>>,
     prometheus: Option<Arc<Answer<Stats>>>,
 }
 
 impl Latest {
+    fn describe(&mut self, answer: Option<Arc<Answer<Queue>>>) {
+        let good = answer.clone().filter(|answer| answer.queues.is_ok());
+        self.last_good = good.or(self.last_good.take());
+        self.management = answer;
+    }
+
+    /// How a queue was declared stays true while the API is away, unlike its statistics.
+    fn declared(&self, queue: &str) -> Option<&Queue> {
+        self.last_good.as_ref()?.queues.as_ref().ok()?.get(queue)
+    }
+
     pub fn asked_about(&self, queues: &Queues) -> bool {
         self.management.as_ref().is_some_and(|answer| answer.about == *queues)
     }
 
     pub fn is_stream(&self, queue: &str) -> bool {
-        self.described(queue).is_some_and(Queue::is_stream)
+        self.declared(queue).is_some_and(Queue::is_stream)
     }
 
     fn described(&self, queue: &str) -> Option<&Queue> {
@@ -93,14 +106,16 @@ impl Latest {
     }
 
     pub fn stats(&self, queue: &str) -> Option<Stats> {
-        match (self.scraped(queue), self.described(queue).map(Queue::stats)) {
-            (Some(live), Some(late)) => Some(Stats {
+        let stats = match (self.scraped(queue), self.described(queue).map(Queue::stats)) {
+            (Some(live), Some(late)) => Stats {
                 counters: live.counters.or(late.counters),
                 unacked: live.unacked.or(late.unacked),
                 ..late
-            }),
-            (live, late) => live.or(late),
-        }
+            },
+            (live, late) => live.or(late)?,
+        };
+        let auto_delete = self.declared(queue).is_some_and(|queue| queue.stats().auto_delete);
+        Some(Stats { auto_delete, ..stats })
     }
 
     /// Why neither API answers, if neither does.
@@ -131,9 +146,10 @@ impl Sources {
             (scraped.as_ref().err(), "has live counters, where the management API's are 5 s late"),
         ];
         let notes = gains.map(|(error, gain)| Some(format!("{}. It {gain}", error?)));
-        let management = Answer::new(queues.clone(), described, SLOW_POLL);
         let prometheus = Answer::new(queues.clone(), scraped, SLOW_POLL);
-        (Latest { management, prometheus }, notes.into_iter().flatten().collect())
+        let mut latest = Latest { prometheus, ..Latest::default() };
+        latest.describe(Answer::new(queues.clone(), described, SLOW_POLL));
+        (latest, notes.into_iter().flatten().collect())
     }
 
     pub async fn follow(&self, queues: watch::Receiver<Queues>, latest: watch::Sender<Latest>) {
@@ -143,7 +159,7 @@ impl Sources {
                 |name: &String| latest.borrow().scraped(name).is_some_and(|s| s.counters.is_some());
             let needed = answer.is_ok() && !names.iter().all(is_live);
             let next = if needed { MANAGEMENT_POLL } else { SLOW_POLL };
-            latest.send_modify(|latest| latest.management = Answer::new(names, answer, next));
+            latest.send_modify(|latest| latest.describe(Answer::new(names, answer, next)));
             next
         });
         let prometheus = every(queues, |names| async {
@@ -167,5 +183,26 @@ async fn every<F: Future<Output = Duration>>(
         if let Ok(Err(_closed)) = timeout(ask(names).await, queues.changed()).await {
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn how_a_queue_was_declared_outlasts_a_failed_request_and_its_statistics_do_not() {
+        let described = r#"{"orders": {"name": "orders", "type": "stream", "auto_delete": true,
+                                       "messages_unacknowledged": 3}}"#;
+        let answer = |queues| Answer::new(Queues::new(), queues, SLOW_POLL);
+        let scraped = HashMap::from([("orders".into(), Stats::default())]);
+        let prometheus = Answer::new(Queues::new(), Ok(scraped), SLOW_POLL);
+        let mut latest = Latest { prometheus, ..Latest::default() };
+
+        latest.describe(answer(Ok(serde_json::from_str(described).unwrap())));
+        latest.describe(answer(Err(anyhow::anyhow!("timed out"))));
+
+        assert!(latest.is_stream("orders"));
+        assert_eq!(latest.stats("orders"), Some(Stats { auto_delete: true, ..Stats::default() }));
     }
 }
