@@ -111,8 +111,7 @@ impl Pool {
             count: decision.desired,
             max: decision.max,
             working: metrics.map_or(fleet.running, |metrics| metrics.working),
-            idle: metrics
-                .is_some_and(|metrics| metrics.in_flight.is_some() && metrics.backlog() == 0),
+            idle: metrics.is_some_and(|metrics| metrics.is_idle()),
             blind: metrics.is_none(),
         });
         let (from, to) =

@@ -33,6 +33,7 @@ pub struct Meter {
     completions: Rate,
     metrics: Metrics,
     last_read: Option<Time>,
+    watched_since: Time,
     /// When a message was last seen.
     last_busy: Time,
     /// When a message was last finished, or none was in a worker.
@@ -47,7 +48,7 @@ impl Meter {
         if self.last_read.replace(time).is_none_or(|last| time - last > LONGEST_GAP) {
             self.ledger = Ledger::default();
             self.flow.resume(time, reading.ready);
-            (self.last_busy, self.last_progress) = (time, time);
+            (self.watched_since, self.last_busy, self.last_progress) = (time, time, time);
         }
         let progress = self.ledger.read(time, reading.stats);
         self.crew.read(time, fleet, reading.consumers, progress.finished > 0.0);
@@ -86,6 +87,8 @@ impl Meter {
         metrics.oldest_age =
             (!self.flow.line().undated()).then(|| longest_wait.max(time - self.last_progress));
         metrics.quiet_for = time - self.last_busy;
+        metrics.watched_for = time - self.watched_since;
+        metrics.unacked_withheld = reading.stats.is_some() && in_flight.is_none();
         metrics.arrival_rate = self.arrivals.per_second().filter(|_| counted);
         metrics.completion_rate = self.completions.per_second().filter(|_| counted);
         metrics.service = self.learner.service();
@@ -136,6 +139,10 @@ impl Meter {
     }
 
     pub fn warning(&self) -> Option<Warning> {
-        self.set_aside.map(|claimed_age| Warning::TimestampSetAside { claimed_age })
+        // A new queue has no statistics for its first seconds.
+        let withheld = self.metrics.unacked_withheld && self.metrics.is_settled();
+        let set_aside =
+            self.set_aside.map(|claimed_age| Warning::TimestampSetAside { claimed_age });
+        set_aside.or(withheld.then_some(Warning::UnackedWithheld))
     }
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Seconds, Service, Startup};
+use super::{STATS_INTERVAL, Seconds, Service, Startup};
 
 /// What is known of a pool after a reading. Workers are counted in capacity units.
 #[derive(Clone, Debug, Default)]
@@ -14,6 +14,10 @@ pub struct Metrics {
     pub oldest_age: Option<Seconds>,
     /// How long no message has been seen, ready or in a worker.
     pub quiet_for: Seconds,
+    /// How long readings have come without a gap.
+    pub watched_for: Seconds,
+    /// An API answers, but leaves out the unacked count.
+    pub unacked_withheld: bool,
     /// Messages a second.
     pub arrival_rate: Option<f64>,
     pub completion_rate: Option<f64>,
@@ -41,6 +45,16 @@ impl Metrics {
     /// Ready and unacked, as far as they can be seen.
     pub fn backlog(&self) -> u64 {
         self.ready + self.in_flight.unwrap_or(0.0).round() as u64
+    }
+
+    /// Whether the statistics have had time to show all that the workers hold.
+    pub fn is_settled(&self) -> bool {
+        self.watched_for >= 2.0 * STATS_INTERVAL
+    }
+
+    /// Whether the queue and its workers are known to hold no message.
+    pub fn is_idle(&self) -> bool {
+        self.is_settled() && self.in_flight.is_some() && self.backlog() == 0
     }
 
     /// All that serve the queue, ours or not.

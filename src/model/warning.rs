@@ -14,6 +14,7 @@ pub enum Warning {
         claimed_age: Seconds,
     },
     CoarseEstimate,
+    UnackedWithheld,
     /// A service's labels are wrong; the text has the cause and the remedy.
     Labels(String),
     ServiceOverSla {
@@ -47,6 +48,10 @@ impl fmt::Display for Warning {
                  check the publisher's clock",
                 Span(claimed_age.abs()),
                 if *claimed_age < 0.0 { "future" } else { "past" },
+            ),
+            Self::UnackedWithheld => f.write_str(
+                "the broker's API leaves out the queue's unacked count, so busy workers cannot be \
+                 told from idle ones: enable its metrics collector or the rabbitmq_prometheus plugin",
             ),
             Self::CoarseEstimate => f.write_str(
                 "an SLA under a second is finer than the estimate of critical time can see: \

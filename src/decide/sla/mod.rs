@@ -16,6 +16,8 @@ use reserve::Reserve;
 
 /// On depth alone, workers begin to go when nothing has waited for this long.
 const QUIET_TIME: Seconds = 60.0;
+/// The same where an API leaves out the unacked count, which is more likely a passing fault.
+const WITHHELD_TIME: Seconds = 1800.0;
 /// A pool that has seen no message for this long gives up its spare workers.
 const IDLE_TIME: Seconds = 60.0;
 
@@ -115,16 +117,17 @@ impl Controller {
         }
         let Some(busy) = metrics.busy else {
             // Workers may be busy unseen, so they go a few at a time until something waits.
-            let due = quiet_for >= QUIET_TIME && now - self.last_release >= QUIET_TIME / 12.0;
+            let drain_after = if metrics.unacked_withheld { WITHHELD_TIME } else { QUIET_TIME };
+            let due = quiet_for >= drain_after && now - self.last_release >= QUIET_TIME / 12.0;
             if !due && current > 0 {
-                return (current, SlaReason::Quiet { drain_after: QUIET_TIME });
+                return (current, SlaReason::Quiet { drain_after });
             }
             self.last_release = now;
             return (current * 2 / 3, SlaReason::Idle { quiet_for });
         };
         let ours = (busy - metrics.others).ceil().max(0.0) as u32;
         let needed = ours.max(u32::from(backlog > 0)).min(current);
-        if backlog > 0 && metrics.service.is_none() {
+        if current > 0 && (!metrics.is_settled() || backlog > 0 && metrics.service.is_none()) {
             return (current, SlaReason::Measuring);
         }
         let spare = if quiet_for < IDLE_TIME { self.churn.keep().min(current) } else { 0 };
