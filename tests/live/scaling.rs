@@ -59,8 +59,34 @@ fn a_backlog_that_no_one_could_clear_in_time_starts_no_more_than_max() {
     throughout(secs(15), "three containers", || Container::all(&[&ours]).len() == 3);
 }
 
+/// Of the pool's workers, only the one in the queue's last job stays, and it gets no signal.
+#[track_caller]
+fn assert_only_the_busy_worker_stays(rig: &Rig, queue: &Queue) {
+    let finished = queue.records().len();
+    let [last] = wait_for("one worker is left", || {
+        assert_eq!(queue.records().len(), finished, "idle workers stayed until the job was over");
+        rig.workers().try_into().ok()
+    });
+    assert!(!Container::logs(&last).contains("stopping"), "the busy worker got the signal");
+    assert!(last.0.starts_with(&queue.all_done_once()[finished].host));
+}
+
 #[test]
 fn idle_workers_go_and_the_one_in_a_long_job_is_left_alone() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let _queuepace = rig.run(&queue, "--sla 5s --max 3");
+    queue.send(30, secs(1));
+    queue.all_done_once();
+    assert_eq!(rig.workers().len(), 3);
+
+    queue.send(1, secs(120));
+
+    assert_only_the_busy_worker_stays(&rig, &queue);
+}
+
+#[test]
+fn idle_workers_go_even_if_no_job_has_been_seen_to_finish() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
     let mut before = rig.run(&queue, "--sla 10m --min 3");
@@ -70,11 +96,8 @@ fn idle_workers_go_and_the_one_in_a_long_job_is_left_alone() {
     before.stop("TERM");
 
     let _queuepace = rig.run(&queue, "--sla 10m --min 0");
-    let [last] = wait_for("one worker is left", || rig.workers().try_into().ok());
 
-    assert!(queue.records().is_empty(), "the idle workers stayed until the job was over");
-    assert!(!Container::logs(&last).contains("stopping"), "the busy worker got the signal");
-    assert!(last.0.starts_with(&queue.all_done_once()[0].host));
+    assert_only_the_busy_worker_stays(&rig, &queue);
 }
 
 #[test]
