@@ -14,4 +14,5 @@ pub mod decide;
 pub mod measure;
 pub mod model;
 pub mod report;
+pub mod sources;
 pub mod workers;

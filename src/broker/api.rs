@@ -13,7 +13,7 @@ use reqwest::{Client, StatusCode};
 
 use crate::config::Endpoint;
 
-pub(super) fn client() -> Result<Client> {
+pub(crate) fn client() -> Result<Client> {
     let client = Client::builder().timeout(Duration::from_secs(5));
     // The login must go nowhere but to the address that it was meant for.
     let client = client.redirect(reqwest::redirect::Policy::none());

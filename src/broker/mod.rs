@@ -21,6 +21,7 @@ use tokio::{
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
 
+pub(crate) use api::client;
 pub use management::Management;
 
 use crate::{

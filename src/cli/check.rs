@@ -1,12 +1,15 @@
 use anyhow::{Result, bail};
+use chrono::Utc;
 use serde::Serialize;
 
 use super::{output::Output, project};
 use crate::{
     broker::{Broker, Queues},
-    config::{Flags, Invalid, Pool, Settings},
+    config::{Custom, Customs, Flags, Invalid, Origin, Pool, Settings},
     daemon::with_labelled,
-    model::Count,
+    decide::advice,
+    model::{Amount, Count},
+    sources::Prometheus,
     workers::Docker,
 };
 
@@ -34,7 +37,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut pools = settings.pools.clone();
     if !args.offline {
         let project = project::name(&settings).await?;
-        if let Err(error) = findings.engine(&project, &mut pools).await {
+        if let Err(error) = findings.engine(&project, &settings, &mut pools).await {
             if error.is::<Invalid>() {
                 return Err(error);
             }
@@ -43,7 +46,11 @@ pub async fn run(args: Args) -> Result<()> {
         if let Err(error) = findings.broker(&settings, &pools).await {
             findings.errors.push(format!("{error:#}"));
         }
+        if let Err(error) = findings.queries(&pools).await {
+            findings.errors.push(format!("{error:#}"));
+        }
     }
+    findings.policies(&pools, settings.max_workers);
     findings
         .passed
         .insert(0, format!("the settings describe {}", Count(pools.len() as u32, "pool")));
@@ -56,9 +63,14 @@ pub async fn run(args: Args) -> Result<()> {
 
 impl Findings {
     /// Also adds the pools that labels describe.
-    async fn engine(&mut self, project: &str, pools: &mut Vec<Pool>) -> Result<()> {
+    async fn engine(
+        &mut self,
+        project: &str,
+        settings: &Settings,
+        pools: &mut Vec<Pool>,
+    ) -> Result<()> {
         let docker = Docker::connect().await?;
-        let found = with_labelled(&docker, project, pools).await?;
+        let found = with_labelled(&docker, project, settings).await?;
         if !found.problems.is_empty() {
             bail!(Invalid(found.problems.join("\nerror: ")));
         }
@@ -77,7 +89,8 @@ impl Findings {
     }
 
     async fn broker(&mut self, settings: &Settings, pools: &[Pool]) -> Result<()> {
-        let queues: Queues = pools.iter().flat_map(|pool| pool.queues.clone()).collect();
+        let own = pools.iter().flat_map(|pool| pool.queues.clone());
+        let queues: Queues = own.chain(pools.iter().flat_map(Pool::watched_queues)).collect();
         let (round, notes) = Broker::new(&settings.broker)?.inspect(&queues).await?;
         self.passed.push(format!("the broker at {} accepts the login", settings.broker.amqp));
         self.warnings.extend(notes);
@@ -92,6 +105,36 @@ impl Findings {
             }
         }
         Ok(())
+    }
+
+    /// A query may rightly have no value just now, so that is no error.
+    async fn queries(&mut self, pools: &[Pool]) -> Result<()> {
+        let customs: Customs = pools.iter().flat_map(|pool| pool.customs.clone()).collect();
+        for (name, Custom { origin, unit }) in customs {
+            let Origin::Prometheus(query) = origin else { continue };
+            match Prometheus::new()?.ask(&query).await {
+                Ok(value) => {
+                    self.passed.push(format!("metric `{name}` is {}", Amount(value, unit)))
+                }
+                Err(cause) => self.warnings.push(format!("metric `{name}`: {cause}")),
+            }
+        }
+        Ok(())
+    }
+
+    fn policies(&mut self, pools: &[Pool], limit: Option<u32>) {
+        for pool in pools {
+            let advice = advice(&pool.policy, Utc::now()).into_iter();
+            self.warnings.extend(advice.map(|text| format!("pool `{}`: {text}", pool.name)));
+        }
+        let highest = |pool: &Pool| pool.policy.profiles().map(|profile| profile.min).max();
+        let least: u32 = pools.iter().filter_map(highest).sum();
+        if let Some(limit) = limit.filter(|limit| *limit < least) {
+            self.warnings.push(format!(
+                "the pools' highest minimums add up to {least}, and are kept even above \
+                 limits.max_workers ({limit}): raise it if they can fall together"
+            ));
+        }
     }
 
     /// Errors are left to the exit.

@@ -28,7 +28,7 @@ pub async fn run(mut args: Args) -> Result<()> {
         );
     }
     let docker = Docker::connect().await?;
-    let pools = with_labelled(&docker, &project, &settings.pools).await?.pools;
+    let pools = with_labelled(&docker, &project, &settings).await?.pools;
     eprintln!("draining project `{project}`: each worker first finishes what it holds");
     let drained = docker.down(&project, &pools).await?;
     let text = |_: &_| format!("drained {}", Count(drained, "worker"));

@@ -6,7 +6,9 @@ mod down;
 mod output;
 mod project;
 mod run;
+mod schema;
 mod status;
+mod what_if;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,10 @@ enum Command {
     Status(status::Args),
     /// Drain the workers that queuepace started, and leave each service at the count it had
     Down(down::Args),
+    /// Show the count that a pool's policy gives for supposed values; needs no broker
+    WhatIf(what_if::Args),
+    /// Print the JSON Schema of the settings file, for editors
+    Schema(schema::Args),
 }
 
 /// Exits with 0 when done, 1 on a failure, and 2 on wrong usage or settings.
@@ -45,5 +51,7 @@ async fn execute(command: Command) -> Result<()> {
         Command::Check(args) => check::run(args).await,
         Command::Status(args) => status::run(args).await,
         Command::Down(args) => down::run(args).await,
+        Command::WhatIf(args) => what_if::run(args),
+        Command::Schema(args) => schema::run(args),
     }
 }

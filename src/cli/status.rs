@@ -22,7 +22,7 @@ pub async fn run(args: Args) -> Result<()> {
 }
 
 fn text(status: &Status) -> String {
-    let header = ["POOL", "WORKERS", "BACKLOG", "IN/S", "OUT/S", "CRITICAL TIME", "SLA"];
+    let header = ["POOL", "WORKERS", "BACKLOG", "IN/S", "OUT/S", "CRITICAL TIME", "SLA", "PROFILE"];
     let mut lines = vec![table(header, status.pools.iter().map(row)), String::new()];
     for PoolStatus { name, reasons, warnings, .. } in &status.pools {
         lines.extend(reasons.iter().map(|reason| format!("{name}: {reason}")));
@@ -33,7 +33,7 @@ fn text(status: &Status) -> String {
     lines.join("\n")
 }
 
-fn row(pool: &PoolStatus) -> [String; 7] {
+fn row(pool: &PoolStatus) -> [String; 8] {
     let mut workers = format!("{}/{}", cell(pool.workers.running), cell(pool.desired));
     if let Some(draining @ 1..) = pool.workers.draining {
         workers += &format!(" +{draining} draining");
@@ -49,5 +49,6 @@ fn row(pool: &PoolStatus) -> [String; 7] {
         cell(pool.completion_rate.map(Rounded)),
         cell(critical_time),
         cell(pool.sla.as_ref()),
+        pool.profile.clone(),
     ]
 }

@@ -89,10 +89,14 @@ pub struct PoolFlags {
 impl Flags {
     /// The checked settings of the file, if there is one, with the flags on top.
     pub fn load(&self) -> Result<Settings, Invalid> {
+        self.load_with(self.file()?.as_ref(), |name| std::env::var(name).ok())
+    }
+
+    pub(super) fn file(&self) -> Result<Option<File>, Invalid> {
         let usual = Path::new(USUAL_FILE);
         let use_usual = self.pool.table()?.is_empty() && usual.exists();
         let path = self.config.as_deref().or(use_usual.then_some(usual));
-        self.load_with(path.map(File::read).transpose()?.as_ref(), |name| std::env::var(name).ok())
+        path.map(File::read).transpose()
     }
 
     pub(super) fn load_with(

@@ -1,17 +1,25 @@
 //! A pool from the labels of a Compose service.
 
-use std::{collections::HashMap, path::Path};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+};
+
+use serde::Deserialize;
 
 use super::{
     File, Invalid, Pool,
+    custom::{self, CustomKeys, Customs, Names},
     pool::PoolKeys,
     problem::{self, Problem},
 };
 
-/// The pool that a service's labels describe, if they describe one.
+/// The pool that a service's labels describe, if they describe one. Its rules may use the
+/// file's `customs`, and define more.
 pub fn pool_from_labels(
     service: &str,
     labels: &HashMap<String, String>,
+    customs: &Customs,
 ) -> Option<Result<Pool, Invalid>> {
     let keys: toml::Table = (labels.iter())
         .filter_map(|(label, value)| Some((label.strip_prefix("queuepace.")?, value)))
@@ -23,16 +31,16 @@ pub fn pool_from_labels(
         })
         .collect();
     let named = |Invalid(problem)| Invalid(format!("service `{service}`, {problem}"));
-    (!keys.is_empty()).then(|| pool(service, keys).map_err(named))
+    (!keys.is_empty()).then(|| pool(service, keys, customs).map_err(named))
 }
 
-fn pool(service: &str, mut keys: toml::Table) -> Result<Pool, Invalid> {
+fn pool(service: &str, mut keys: toml::Table, customs: &Customs) -> Result<Pool, Invalid> {
     let text = keys.remove("rules").and_then(|rules| Some(rules.as_str()?.to_owned()));
     let rules = File::new(Path::new("label queuepace.rules"), text.unwrap_or_default());
     let mut table = rules.table()?;
     table.extend(keys.clone());
     table.insert("compose".into(), toml::toml! { service = service }.into());
-    let pool = problem::read::<PoolKeys>(table).and_then(|pool| pool.check(service, Path::new("")));
+    let pool = check(service, table, customs);
     pool.map_err(|problem: Problem| match problem.path.first() {
         None => Invalid(format!("labels: {}", problem.message)),
         Some(key) if keys.contains_key(key) => {
@@ -40,4 +48,17 @@ fn pool(service: &str, mut keys: toml::Table) -> Result<Pool, Invalid> {
         }
         Some(_) => rules.explain(&problem),
     })
+}
+
+fn check(service: &str, mut table: toml::Table, customs: &Customs) -> Result<Pool, Problem> {
+    #[derive(Deserialize)]
+    struct Own {
+        #[serde(default)]
+        metrics: BTreeMap<String, CustomKeys>,
+    }
+    let own: Own = problem::read(table.remove_entry("metrics").into_iter().collect())?;
+    let mut customs = customs.clone();
+    customs.extend(custom::check(own.metrics)?);
+    let names = Names { customs: &customs, pools: None };
+    problem::read::<PoolKeys>(table)?.check(service, Path::new(""), names)
 }

@@ -4,12 +4,18 @@
 //! there is one path: the table is read into the `*Keys` types, and those are checked.
 
 mod broker;
+mod custom;
 mod file;
 mod flags;
 mod http;
 mod labels;
+mod offline;
+mod policy;
 mod pool;
 mod problem;
+mod rules;
+mod schedule;
+mod steps;
 mod values;
 mod workers;
 
@@ -19,16 +25,21 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use broker::{Amqp, Broker, Endpoint, Login};
+pub use custom::{Custom, Customs, Names, Origin, Query};
 pub use file::File;
 pub use flags::Flags;
 pub use http::Http;
 pub use labels::pool_from_labels;
-pub use pool::{Policy, Pool};
+pub use policy::{Agreement, Policy, Profile};
+pub use pool::Pool;
 pub use problem::Invalid;
+pub use rules::{Rule, Signal, Steps, Track};
+pub use schedule::{Date, Recurrence, Schedule, moment};
 pub use values::Secret;
 pub use workers::{Container, Size, Target};
 
 use problem::{Problem, Within};
+use values::Text;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
@@ -39,6 +50,9 @@ pub struct Settings {
     pub broker: Broker,
     pub http: Http,
     pub pools: Vec<Pool>,
+    /// The most workers of all pools together.
+    pub max_workers: Option<u32>,
+    pub customs: Customs,
 }
 
 /// The settings file.
@@ -53,16 +67,40 @@ struct SettingsKeys {
     http: Http,
     #[serde(default)]
     pools: BTreeMap<String, pool::PoolKeys>,
+    #[serde(default)]
+    limits: LimitKeys,
+    #[serde(default)]
+    metrics: BTreeMap<String, custom::CustomKeys>,
+}
+
+/// What all pools share.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct LimitKeys {
+    /// The most workers of all pools together, draining ones included.
+    max_workers: Option<Text<u32>>,
+}
+
+/// The JSON Schema of the settings file.
+pub fn schema() -> schemars::Schema {
+    // Editors know this draft best.
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    let mut schema = generator.into_root_schema_for::<SettingsKeys>();
+    schema.insert("title".into(), "queuepace.toml".into());
+    schema
 }
 
 impl Settings {
     /// Relative paths in `table` start from `folder`.
     fn from_table(table: toml::Table, folder: &Path) -> Result<Self, Problem> {
         let keys: SettingsKeys = problem::read(table)?;
+        let customs = custom::check(keys.metrics)?;
+        let known = Vec::from_iter(keys.pools.keys().cloned());
+        let names = Names { customs: &customs, pools: Some(&known) };
         let pools = keys
             .pools
             .into_iter()
-            .map(|(name, pool)| pool.check(&name, folder).within(&name).within("pools"));
+            .map(|(name, pool)| pool.check(&name, folder, names).within(&name).within("pools"));
         if keys.project.as_ref().is_some_and(|name| name.trim().is_empty()) {
             return Err(Problem::at("project", "the name is empty: give one or leave the key out"));
         }
@@ -72,11 +110,21 @@ impl Settings {
             pools: pools.collect::<Result<_, _>>()?,
             broker: keys.broker.check().within("broker")?,
             http: keys.http,
+            max_workers: keys.limits.max_workers.map(|limit| limit.0),
+            customs,
         };
         for (index, pool) in settings.pools.iter().enumerate() {
             if let Some(clash) = settings.pools[..index].iter().find_map(|p| pool.clash_with(p)) {
                 return Err(Problem::at(&pool.name, clash)).within("pools");
             }
+        }
+        let least: u64 = settings.pools.iter().map(|pool| u64::from(pool.policy.usual.min)).sum();
+        if let Some(limit) = settings.max_workers.filter(|limit| u64::from(*limit) < least) {
+            let remedy = format!(
+                "{limit} is below the pools' minimums, which add up to {least}: \
+                 raise it or lower them"
+            );
+            return Err(Problem::at("max_workers", remedy)).within("limits");
         }
         Ok(settings)
     }

@@ -5,36 +5,31 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
+    custom::{Customs, Names},
+    policy::{Agreement, Headroom, Policy, ProfileKeys, Terms},
     problem::{Problem, Within},
+    rules::{StepsKeys, TrackKeys},
     values::{Strings, Text},
     workers::{ComposeKeys, DockerKeys, Target},
 };
-use crate::model::Sla;
+use crate::model::{Metric, Sla};
 
 /// The longest name that AMQP can carry, in bytes.
-const LONGEST_QUEUE_NAME: usize = 255;
-const MOST_WORKERS: u32 = 100_000;
+pub(super) const LONGEST_QUEUE_NAME: usize = 255;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub name: String,
     pub queues: Vec<String>,
     pub policy: Policy,
+    /// The custom metrics that its rules use.
+    pub customs: Customs,
+    /// Under a shared limit, the higher is served first.
+    pub priority: i32,
     pub target: Target,
     pub drain_timeout: Duration,
     pub start_timeout: Duration,
     pub cost_per_hour: Option<f64>,
-}
-
-/// What decides a pool's count.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Policy {
-    pub sla: Option<Sla>,
-    /// The share of the SLA's limit that is kept in hand, from 0 up to 0.9.
-    pub headroom: f64,
-    pub min: u32,
-    pub max: u32,
-    pub default: u32,
 }
 
 /// The competing workers of one queue, or of several.
@@ -44,7 +39,7 @@ pub(super) struct PoolKeys {
     /// The queue, or a list of them. Default: the pool's name.
     queue: Option<Strings>,
     /// Such as "p95 < 5s": 95% of messages are finished within 5 s of being sent.
-    sla: Option<Text<Sla>>,
+    sla: Option<Text<Option<Sla>>>,
     /// Such as "30%": aims this far under the SLA's limit, and pays for it. Default: 0%.
     headroom: Option<Text<Headroom>>,
     /// Default: 0 for an image, 1 for a service.
@@ -59,22 +54,25 @@ pub(super) struct PoolKeys {
     start_timeout: Option<Text<Duration>>,
     /// The price of one worker for an hour, for reports.
     cost_per_hour: Option<Text<f64>>,
+    /// Under limits.max_workers, a pool with a higher number is served first. Default: 0.
+    priority: Option<Text<i32>>,
+    /// Rules take a worker for warming until it has been at work this long. Default: 10s.
+    warmup: Option<Text<Duration>>,
+    /// Whether "all" rules that can scale in must ask for it, or "any" one. Default: all.
+    scale_in_when: Option<Text<Agreement>>,
+    #[serde(default)]
+    track: Vec<TrackKeys>,
+    #[serde(default)]
+    step: Vec<StepsKeys>,
+    /// The first that matches is in force.
+    #[serde(default)]
+    profile: Vec<ProfileKeys>,
     docker: Option<DockerKeys>,
     compose: Option<ComposeKeys>,
 }
 
-struct Headroom(f64);
-
-impl super::values::Parse for Headroom {
-    fn parse(text: &str) -> Result<Self, String> {
-        let percent = text.trim().strip_suffix('%').and_then(|number| f64::parse(number).ok());
-        (percent.filter(|percent| *percent <= 90.0).map(|percent| Self(percent / 100.0)))
-            .ok_or_else(|| format!("`{text}` is not a share from \"0%\" to \"90%\""))
-    }
-}
-
 impl PoolKeys {
-    pub fn check(self, name: &str, folder: &Path) -> Result<Pool, Problem> {
+    pub fn check(self, name: &str, folder: &Path, names: Names) -> Result<Pool, Problem> {
         let target = match (self.docker, self.compose) {
             (Some(docker), None) => Target::Image(docker.check(folder).within("docker")?),
             (None, Some(compose)) => Target::Compose { service: compose.service },
@@ -92,17 +90,16 @@ impl PoolKeys {
                 format!("name at least one queue, in 1 to {LONGEST_QUEUE_NAME} bytes each");
             return Err(Problem::at("queue", remedy));
         }
-        let max = self.max.map_or(10, |max| max.0);
-        let usual_min = if matches!(target, Target::Image(_)) { 0 } else { max.min(1) };
-        let min = self.min.map_or(usual_min, |min| min.0);
-        let policy = Policy {
-            sla: self.sla.map(|sla| sla.0),
-            headroom: self.headroom.map_or(0.0, |Text(share)| share.0),
-            min,
-            max,
-            default: self.default.map_or(min, |count| count.0),
+        let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
+        let terms = Terms { sla, headroom, min, max, default, scale_in_when, track, step };
+        let usual_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
+        let warmup = self.warmup.map(|warmup| warmup.0);
+        let policy = Policy::check(terms, self.profile, warmup, usual_min, names)?;
+        let used = |name: &str| {
+            policy.metrics().any(|metric| matches!(metric, Metric::Custom(it, _) if **it == *name))
         };
-        policy.check()?;
+        let mut customs = names.customs.clone();
+        customs.retain(|name, _| used(name));
         let timeout = |given: Option<Text<Duration>>, minutes| {
             given.map_or(Duration::from_mins(minutes), |timeout| timeout.0)
         };
@@ -110,6 +107,8 @@ impl PoolKeys {
             name: name.into(),
             queues: queues.into_iter().unique().collect(),
             policy,
+            customs,
+            priority: self.priority.map_or(0, |priority| priority.0),
             target,
             drain_timeout: timeout(self.drain_timeout, 30),
             start_timeout: timeout(self.start_timeout, 2),
@@ -118,28 +117,15 @@ impl PoolKeys {
     }
 }
 
-impl Policy {
-    fn check(&self) -> Result<(), Problem> {
-        let max = self.max;
-        if max > MOST_WORKERS {
-            return Err(Problem::at("max", format!("{max} is too many: at most {MOST_WORKERS}")));
-        }
-        for (key, count) in [("min", self.min), ("default", self.default)] {
-            if count > max {
-                let remedy = format!("{key} ({count}) is above max ({max}): lower it or raise max");
-                return Err(Problem::at(key, remedy));
-            }
-        }
-        if self.sla.is_none() {
-            return Err(Problem::new(
-                "the pool has no policy: give it an sla, such as \"p95 < 5s\"",
-            ));
-        }
-        Ok(())
-    }
-}
-
 impl Pool {
+    /// The queues that its rules name.
+    pub fn watched_queues(&self) -> impl Iterator<Item = String> {
+        self.policy.metrics().filter_map(|metric| match metric {
+            Metric::Queue(queue, _) => Some(queue.to_string()),
+            _ => None,
+        })
+    }
+
     /// Why this pool cannot run beside `other`, if so.
     pub fn clash_with(&self, other: &Pool) -> Option<String> {
         match &self.target {
@@ -150,7 +136,13 @@ impl Pool {
                 "pool `{}` scales the service `{service}` already: give one pool all its queues",
                 other.name
             )),
-            _ => None,
+            _ => {
+                let differs = |(name, custom): &(&String, _)| {
+                    other.customs.get(*name).is_some_and(|theirs| theirs != *custom)
+                };
+                let (name, _) = self.customs.iter().find(differs)?;
+                Some(format!("pool `{}` has another metric named `{name}`: rename one", other.name))
+            }
         }
     }
 }

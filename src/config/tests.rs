@@ -22,7 +22,7 @@ pub(super) fn from_file(text: &str) -> Result<Settings, Invalid> {
 
 fn from_labels(labels: &[(&str, &str)]) -> Option<Result<Pool, Invalid>> {
     let labels: HashMap<_, _> = labels.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-    pool_from_labels("orders", &labels)
+    pool_from_labels("orders", &labels, &Customs::new())
 }
 
 const HEAD: &str = "[broker]\nurl = 'amqp://app:${PASSWORD}@mq'\n[pools.orders]\n";
@@ -43,7 +43,7 @@ fn flags_a_file_and_labels_give_the_same_pool() {
         ("queuepace.pool", "orders"),
     ]);
     let pool = labels.unwrap().unwrap();
-    assert_eq!((pool.policy.min, pool.policy.max), (1, 20));
+    assert_eq!((pool.policy.usual.min, pool.policy.usual.max), (1, 20));
     assert_eq!(flags.unwrap().pools, std::slice::from_ref(&pool));
     assert_eq!(file.unwrap().pools, [pool]);
     assert!(from_labels(&[("queuepace.project", "shop"), ("other", "x")]).is_none());

@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, fmt, str::FromStr, time::Duration};
 
+use itertools::Itertools;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::model::parse_duration;
+use crate::model::{Sla, parse_duration};
 
 /// A value that is parsed from its text. Labels and `${NAME}` make strings of everything, so `20`
 /// and `"20"` read alike.
@@ -79,10 +80,49 @@ impl Parse for Duration {
     }
 }
 
-impl Parse for crate::model::Sla {
+impl Parse for Option<Sla> {
     fn parse(text: &str) -> Result<Self, String> {
-        text.parse()
+        (!text.trim().eq_ignore_ascii_case("off")).then(|| text.parse()).transpose()
     }
+}
+
+impl Parse for i32 {
+    fn parse(text: &str) -> Result<Self, String> {
+        parse_as(text, "a whole number")
+    }
+}
+
+/// For a value whose meaning depends on another key.
+impl Parse for String {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(text.into())
+    }
+}
+
+/// Whole seconds, from one second to a month.
+#[derive(Clone, Copy)]
+pub(super) struct Period(Duration);
+
+impl Period {
+    pub fn or(given: Option<Text<Self>>, seconds: u64) -> Duration {
+        given.map_or(Duration::from_secs(seconds), |Text(period)| period.0)
+    }
+}
+
+impl Parse for Period {
+    fn parse(text: &str) -> Result<Self, String> {
+        let time = parse_duration(text)?;
+        let fits = time.subsec_nanos() == 0 && (1..=31 * 86_400).contains(&time.as_secs());
+        (fits.then_some(Self(time)))
+            .ok_or_else(|| format!("`{text}` does not fit here: use whole seconds, from 1s to 31d"))
+    }
+}
+
+/// The value that a word stands for.
+pub(super) fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
+    let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
+    let known = || words.iter().map(|(word, _)| word).join(", ");
+    found.map(|(_, value)| *value).ok_or_else(|| format!("`{text}` is not one of {}", known()))
 }
 
 /// One string, or a list of them.

@@ -7,7 +7,7 @@ use tokio::{sync::mpsc, time::sleep};
 
 use super::Shared;
 use crate::{
-    config::{Pool, Target, pool_from_labels},
+    config::{Pool, Settings, Target, pool_from_labels},
     workers::Docker,
 };
 
@@ -20,15 +20,16 @@ pub struct Found {
     pub problems: Vec<String>,
 }
 
-/// The given pools, and those of the other services' labels.
-pub async fn with_labelled(docker: &Docker, project: &str, given: &[Pool]) -> Result<Found> {
+/// The pools of the settings, and those of the other services' labels.
+pub async fn with_labelled(docker: &Docker, project: &str, settings: &Settings) -> Result<Found> {
+    let given = &settings.pools;
     let mut found = Found { pools: given.to_vec(), problems: Vec::new() };
     for (service, labels) in docker.labelled(project).await? {
         let target = Target::Compose { service: service.clone() };
         if given.iter().any(|pool| pool.target == target) {
             continue;
         }
-        match pool_from_labels(&service, &labels) {
+        match pool_from_labels(&service, &labels, &settings.customs) {
             Some(Ok(pool)) => match found.pools.iter().find_map(|other| pool.clash_with(other)) {
                 Some(clash) => found.problems.push(format!("service `{service}`: {clash}")),
                 None => found.pools.push(pool),
@@ -47,8 +48,8 @@ pub async fn with_labelled(docker: &Docker, project: &str, given: &[Pool]) -> Re
 }
 
 /// Sends the pools whenever they change. While the engine cannot be asked they stay as they are.
-pub(super) async fn follow(shared: Arc<Shared>, given: Vec<Pool>, changes: mpsc::Sender<Found>) {
-    let mut known = Found { pools: given.clone(), problems: Vec::new() };
+pub(super) async fn follow(shared: Arc<Shared>, given: Settings, changes: mpsc::Sender<Found>) {
+    let mut known = Found { pools: given.pools.clone(), problems: Vec::new() };
     loop {
         let found = async { with_labelled(shared.docker().await?, &shared.project, &given).await };
         let found = found.await.unwrap_or_else(|error| {

@@ -6,6 +6,7 @@
 mod discover;
 mod keeper;
 mod notices;
+mod outside;
 mod pool;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -20,12 +21,14 @@ use tokio::{
 use crate::{
     broker::{Broker, Management, Queues, Round},
     config::{self, Settings},
+    decide::share,
     model::{Now, Time, Warning},
     report::{Request, Status},
     workers::Docker,
 };
 pub use discover::{Found, with_labelled};
 use notices::Notices;
+use outside::Outside;
 use pool::Pool;
 
 /// A broker that has sent no round for this long is taken for lost.
@@ -49,6 +52,8 @@ struct Daemon {
     shared: Arc<Shared>,
     started: Instant,
     pools: BTreeMap<String, Pool>,
+    outside: Outside,
+    max_workers: Option<u32>,
     queues: watch::Sender<Queues>,
     /// Warnings that belong to no pool.
     notices: Notices,
@@ -71,6 +76,8 @@ pub async fn run(
         shared: shared.clone(),
         started: Instant::now(),
         pools: BTreeMap::new(),
+        outside: Outside::new(shared.clone())?,
+        max_workers: settings.max_workers,
         queues: watch::Sender::default(),
         notices: Notices::default(),
         outage: None,
@@ -80,7 +87,7 @@ pub async fn run(
     let (send_round, mut rounds) = mpsc::channel(1);
     tokio::spawn(broker.poll(daemon.queues.subscribe(), send_round));
     let (send_found, mut found) = mpsc::channel(1);
-    tokio::spawn(discover::follow(shared, settings.pools, send_found));
+    tokio::spawn(discover::follow(shared, settings, send_found));
 
     let mut due = Instant::now() + SILENCE;
     loop {
@@ -119,7 +126,9 @@ impl Daemon {
         for name in before.keys() {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
-        let queues: Queues = self.pools.values().flat_map(|p| p.settings.queues.clone()).collect();
+        self.outside.configure(&self.pools);
+        let own = self.pools.values().flat_map(|pool| &pool.settings.queues);
+        let queues: Queues = own.chain(self.outside.queues()).cloned().collect();
         if *self.queues.borrow() != queues {
             self.queues.send_replace(queues);
         }
@@ -141,7 +150,23 @@ impl Daemon {
 
     fn step(&mut self, round: Option<&Round>) {
         let now = self.now();
-        self.pools.values_mut().for_each(|pool| pool.step(now, round));
+        // All are measured first, as a rule may look at another pool.
+        self.pools.values_mut().for_each(|pool| pool.measure(now, round));
+        self.outside.measure(now, round);
+        let mut plans = Vec::from_iter(self.pools.values().map(|pool| {
+            let (samples, warnings) = self.outside.read(&pool.settings, &self.pools);
+            (pool.propose(now, &samples), warnings)
+        }));
+        if let Some(limit) = self.max_workers {
+            let pools = self.pools.values().zip(&mut plans);
+            let claims = pools.filter_map(|(pool, (wish, _))| Some(pool.claim(wish.as_mut()?)));
+            let mut claims = Vec::from_iter(claims);
+            let undecided = self.pools.values().filter(|pool| !pool.is_ready());
+            share(limit, undecided.map(Pool::may_hold).sum(), &mut claims);
+        }
+        for (pool, (decision, warnings)) in self.pools.values_mut().zip(plans) {
+            pool.act(now, decision, warnings);
+        }
         let depth_alone = round.and_then(|round| round.depth_alone.clone());
         let warnings = (self.outage.clone().map(Warning::Broker).into_iter())
             .chain(depth_alone.map(Warning::DepthAlone))
@@ -152,6 +177,7 @@ impl Daemon {
     fn answer(&mut self, request: Request) {
         match request {
             Request::Status(reply) => drop(reply.send(self.status())),
+            Request::Push(push, reply) => drop(reply.send(self.outside.feeds.push(push))),
         }
     }
 

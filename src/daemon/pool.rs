@@ -1,16 +1,23 @@
 //! One pool in the running daemon: a round of readings goes in, an order and a status come out.
 
-use std::sync::Arc;
+use std::{cell::RefCell, sync::Arc};
 
 use itertools::Itertools;
 
-use super::{Shared, keeper::Keeper, notices::Notices};
+use super::{
+    Shared,
+    keeper::{Keeper, Sight},
+    notices::Notices,
+};
 use crate::{
     broker::{QueueFault, Round},
     config,
-    decide::{Decider, Situation},
+    decide::{Claim, Decider, Situation},
     measure::Meter,
-    model::{Decision, Fleet, Metrics, Now, Order, Reading, Source, Warning, WorkerWarning},
+    model::{
+        Decision, Fleet, Metric, Metrics, Now, Order, Reading, Sample, Source, Warning,
+        WorkerWarning,
+    },
     report::PoolStatus,
 };
 
@@ -20,9 +27,13 @@ pub(super) struct Pool {
     meter: Meter,
     /// Whether the meter's last reading is of the last round.
     fresh: bool,
-    decider: Decider,
-    /// Both are `None` until the engine has listed the workers.
-    fleet: Option<Fleet>,
+    awaited: bool,
+    /// What kept any of its queues from being read in the last round.
+    faults: Vec<QueueFault>,
+    sight: Sight,
+    /// In a cell, as it works while the metrics of all pools are on loan to it.
+    decider: RefCell<Decider>,
+    /// `None` until the engine has listed the workers.
     decision: Option<Decision>,
     notices: Notices,
 }
@@ -31,11 +42,13 @@ impl Pool {
     pub fn new(settings: config::Pool, shared: &Arc<Shared>) -> Self {
         Self {
             keeper: Keeper::spawn(settings.clone(), shared.clone()),
+            decider: Decider::new(settings.policy.clone()).into(),
             settings,
             meter: Meter::default(),
             fresh: false,
-            decider: Decider::default(),
-            fleet: None,
+            awaited: true,
+            faults: Vec::new(),
+            sight: Sight::default(),
             decision: None,
             notices: Notices::default(),
         }
@@ -43,47 +56,30 @@ impl Pool {
 
     /// The pool under new settings, with all that it has learned.
     pub fn with(mut self, settings: config::Pool, shared: &Arc<Shared>) -> Self {
+        self.decider.get_mut().revise(settings.policy.clone());
         self.settings.policy = settings.policy.clone();
+        self.settings.customs = settings.customs.clone();
+        self.settings.priority = settings.priority;
         if self.settings != settings {
             self.keeper = Keeper::spawn(settings.clone(), shared.clone());
         }
         Self { settings, ..self }
     }
 
-    pub fn step(&mut self, now: Now, round: Option<&Round>) {
+    pub fn measure(&mut self, now: Now, round: Option<&Round>) {
         let sight = self.keeper.sight();
-        if let Some(listing) = &sight.listing
-            && self.fleet.replace(listing.fleet()).is_none()
-        {
+        if sight.listing.is_some() && self.sight.listing.is_none() {
             // Until now our own workers passed for other people's consumers.
             self.meter = Meter::default();
         }
-        let faults = self.measure(now, round);
-        if let Some((listing, fleet)) = sight.listing.as_ref().zip(self.fleet) {
-            let queue_missing = faults.iter().any(|f| matches!(f, QueueFault::Missing { .. }));
-            // Before the broker's first word about the queues, they are not yet known to be unread.
-            let awaited = !self.fresh && faults.is_empty() && round.is_some();
-            if !awaited {
-                self.decide(now, fleet, listing.stopped, queue_missing);
-            }
-        }
-
-        let policy = &self.settings.policy;
-        let coarse = policy.sla.is_some_and(|sla| sla.limit() < 1.0)
-            && self.meter.source() == Source::Estimate;
-        let of_workers = (sight.listing.into_iter().flat_map(|listing| listing.warnings))
-            .chain(sight.problem.map(WorkerWarning::Engine));
-        let warnings = (faults.iter().map(|fault| Warning::Broker(fault.to_string())))
-            .chain(of_workers.map(Warning::Workers))
-            .chain(self.meter.warning())
-            .chain(coarse.then_some(Warning::CoarseEstimate))
-            .chain(self.metrics().and_then(|metrics| Decider::warning(policy, metrics)));
-        let warnings = warnings.collect();
-        self.notices.update(Some(&self.settings.name), warnings);
+        self.sight = sight;
+        self.faults = self.read(now, round).into_iter().cloned().collect();
+        // Before the broker's first word about the queues, they are not yet known to be unread.
+        self.awaited = !self.fresh && self.faults.is_empty() && round.is_some();
     }
 
     /// Feeds the meter, and returns what kept any queue from being read.
-    fn measure<'a>(&mut self, now: Now, round: Option<&'a Round>) -> Vec<&'a QueueFault> {
+    fn read<'a>(&mut self, now: Now, round: Option<&'a Round>) -> Vec<&'a QueueFault> {
         self.fresh = false;
         let Some(round) = round else { return Vec::new() };
         let queues = &self.settings.queues;
@@ -97,16 +93,70 @@ impl Pool {
         if let Some(reading) = readings.into_iter().copied().reduce(Reading::plus).filter(|_| whole)
         {
             let reports = queues.iter().filter_map(|q| round.reports.get(q)).flatten().copied();
-            self.meter.read(now, &reading, self.fleet.unwrap_or_default(), &reports.collect_vec());
+            self.meter.read(
+                now,
+                &reading,
+                self.fleet().unwrap_or_default(),
+                &reports.collect_vec(),
+            );
             self.fresh = true;
         }
         faults
     }
 
-    fn decide(&mut self, now: Now, fleet: Fleet, stopped: bool, queue_missing: bool) {
-        let metrics = self.fresh.then(|| self.meter.metrics());
-        let situation = Situation { now, fleet, metrics, stopped, queue_missing };
-        let decision = self.decider.decide(&self.settings.policy, situation);
+    /// Whether enough is known for a decision.
+    pub fn is_ready(&self) -> bool {
+        self.sight.listing.is_some() && !self.awaited
+    }
+
+    pub fn propose(&self, now: Now, outside: &[(Metric, Sample)]) -> Option<Decision> {
+        let listing = self.sight.listing.as_ref().filter(|_| self.is_ready())?;
+        Some(self.decider.borrow_mut().propose(Situation {
+            outside,
+            stopped: listing.stopped,
+            queue_missing: self.faults.iter().any(|f| matches!(f, QueueFault::Missing { .. })),
+            ..Situation::new(now, listing.fleet(), self.metrics())
+        }))
+    }
+
+    pub fn claim<'a>(&self, decision: &'a mut Decision) -> Claim<'a> {
+        Claim {
+            priority: self.settings.priority,
+            decision,
+            fleet: self.fleet().unwrap_or_default(),
+            ordered: self.decision.as_ref().map_or(0, |last| last.desired),
+            blind: !self.fresh,
+        }
+    }
+
+    /// The most of a shared limit that its workers may be taking up.
+    pub fn may_hold(&self) -> u32 {
+        self.fleet().map_or(self.settings.policy.usual.max, |fleet| fleet.size() + fleet.draining)
+    }
+
+    /// `of_metrics` says why those that its rules need are missing.
+    pub fn act(&mut self, now: Now, decision: Option<Decision>, of_metrics: Vec<Warning>) {
+        if let Some((decision, fleet)) = decision.zip(self.fleet()) {
+            self.decider.get_mut().commit(now.time, decision.desired);
+            self.order(decision, fleet);
+        }
+        let sla = self.decision.as_ref().and_then(|decision| decision.sla);
+        let coarse =
+            sla.is_some_and(|sla| sla.limit() < 1.0) && self.meter.source() == Source::Estimate;
+        let of_workers = (self.sight.listing.iter().flat_map(|listing| listing.warnings.clone()))
+            .chain(self.sight.problem.clone().map(WorkerWarning::Engine));
+        let warnings = (self.faults.iter().map(|fault| Warning::Broker(fault.to_string())))
+            .chain(of_workers.map(Warning::Workers))
+            .chain(of_metrics)
+            .chain(self.meter.warning())
+            .chain(coarse.then_some(Warning::CoarseEstimate))
+            .chain(self.metrics().and_then(|metrics| Decider::warning(sla, metrics)));
+        let warnings = warnings.collect();
+        self.notices.update(Some(&self.settings.name), warnings);
+    }
+
+    fn order(&mut self, decision: Decision, fleet: Fleet) {
+        let metrics = self.metrics();
         self.keeper.order(Order {
             count: decision.desired,
             max: decision.max,
@@ -120,16 +170,25 @@ impl Pool {
             let reasons = decision.reasons.iter().join("; ");
             tracing::info!(pool = self.settings.name, from, to, "{reasons}");
         }
+        let before =
+            self.decision.as_ref().map_or(&self.settings.policy.usual.name, |d| &d.profile);
+        if *before != decision.profile {
+            tracing::info!(pool = self.settings.name, profile = &*decision.profile, "now in force");
+        }
         self.decision = Some(decision);
     }
 
-    fn metrics(&self) -> Option<&Metrics> {
+    fn fleet(&self) -> Option<Fleet> {
+        self.sight.listing.as_ref().map(|listing| listing.fleet())
+    }
+
+    pub fn metrics(&self) -> Option<&Metrics> {
         self.fresh.then(|| self.meter.metrics())
     }
 
     pub fn status<'a>(&'a self, shared_warnings: impl Iterator<Item = &'a Warning>) -> PoolStatus {
         let meter = self.fresh.then_some(&self.meter);
         let warnings = shared_warnings.chain(self.notices.all());
-        PoolStatus::new(&self.settings, meter, self.fleet, self.decision.as_ref(), warnings)
+        PoolStatus::new(&self.settings, meter, self.fleet(), self.decision.as_ref(), warnings)
     }
 }

@@ -1,13 +1,17 @@
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use super::{Count, Rounded, Seconds, Span};
+use super::{Count, Rounded, RuleReason, Seconds, Sla, Span};
 
 /// How many workers a pool should have, in capacity units, and why.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decision {
     pub desired: u32,
-    /// The maximum in force.
+    /// What the pool keeps even under a shared limit.
+    pub min: u32,
+    /// The maximum in force, as are the profile and the SLA.
     pub max: u32,
+    pub profile: Arc<str>,
+    pub sla: Option<Sla>,
     pub reasons: Vec<Reason>,
 }
 
@@ -21,6 +25,36 @@ pub struct Proposal {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
     Sla(SlaReason),
+    Rule(RuleReason),
+    LastWorker,
+    /// A profile with this minimum is about to begin.
+    Coming {
+        profile: Arc<str>,
+        min: u32,
+    },
+    Shared {
+        limit: u32,
+        wanted: u32,
+    },
+    /// The pool's share of the limit is still taken by workers that are on their way out.
+    AwaitsRoom {
+        limit: u32,
+        due: u32,
+    },
+    /// This and the next three are what an SLA says of values that are only supposed.
+    ToClear {
+        waiting: f64,
+        each: Seconds,
+        workers: u32,
+        limit: Seconds,
+    },
+    ToKeepUp {
+        rate: f64,
+        each: Seconds,
+        workers: u32,
+    },
+    NoWork,
+    SlaUnknown,
     Min(u32),
     Max {
         max: u32,
@@ -56,6 +90,38 @@ impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self::Sla(reason) => reason.fmt(f),
+            Self::Rule(ref reason) => reason.fmt(f),
+            Self::LastWorker => write!(f, "the last worker stays while there is any load"),
+            Self::Coming { ref profile, min } => {
+                write!(f, "profile `{profile}` is about to begin, with a minimum of {min}")
+            }
+            Self::Shared { limit, wanted } => {
+                write!(f, "{wanted} wanted, but all pools share a limit of {limit}")
+            }
+            Self::AwaitsRoom { limit, due } => {
+                write!(f, "{due} once draining workers have left room under the limit of {limit}")
+            }
+            Self::ToClear { waiting, each, workers, limit } => write!(
+                f,
+                "a backlog of {} at {} each: {} to finish it within {}",
+                Rounded(waiting),
+                Span(each),
+                Count(workers, "worker"),
+                Span(limit),
+            ),
+            Self::ToKeepUp { rate, each, workers } => write!(
+                f,
+                "{} messages a second at {} each: {} to keep up, before any reserve for bursts",
+                Rounded(rate),
+                Span(each),
+                Count(workers, "worker"),
+            ),
+            Self::NoWork => write!(f, "there is no message"),
+            Self::SlaUnknown => write!(
+                f,
+                "the SLA has no data, so nothing is stopped: set service_time, \
+                 and backlog or arrival_rate"
+            ),
             Self::Min(min) => write!(f, "the minimum is {min}"),
             Self::Max { max, wanted } => write!(f, "{wanted} wanted, but the maximum is {max}"),
             Self::NoReadings => write!(f, "no fresh readings, so nothing is stopped"),

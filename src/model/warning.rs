@@ -14,6 +14,8 @@ pub enum Warning {
         claimed_age: Seconds,
     },
     CoarseEstimate,
+    /// A metric that a rule needs is missing; the text has its name, the cause and the remedy.
+    Metric(String),
     UnackedWithheld,
     /// A service's labels are wrong; the text has the cause and the remedy.
     Labels(String),
@@ -28,7 +30,7 @@ impl Warning {
     /// Whether both tell of the same trouble, though their measurements may differ.
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
-            Self::Broker(_) | Self::Labels(_) | Self::Workers(_) => self == other,
+            Self::Broker(_) | Self::Labels(_) | Self::Metric(_) | Self::Workers(_) => self == other,
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
         }
     }
@@ -37,7 +39,7 @@ impl Warning {
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Broker(problem) | Self::Labels(problem) => f.write_str(problem),
+            Self::Broker(problem) | Self::Labels(problem) | Self::Metric(problem) => f.write_str(problem),
             Self::DepthAlone(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"

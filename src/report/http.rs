@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{self, State},
+    extract::{self, Path, State},
     http::StatusCode,
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
-    routing::get,
+    routing::{get, put},
 };
 use tokio::{
     net::TcpListener,
@@ -16,12 +16,14 @@ use tokio::{
 };
 
 use super::{Access, Request, Status};
+use crate::sources::{Push, Refusal};
 
 type Daemon = mpsc::Sender<Request>;
 
 pub async fn serve(listener: TcpListener, access: Access, daemon: Daemon) -> std::io::Result<()> {
     let routes = Router::new()
         .route("/api/v1/pools", get(pools))
+        .route("/api/v1/metrics/{name}", put(push).post(push))
         .layer(from_fn_with_state(Arc::new(access), guard))
         .route("/healthz", get(health))
         .with_state(daemon);
@@ -52,6 +54,23 @@ async fn ask<T>(
 
 async fn pools(State(daemon): State<Daemon>) -> Result<Json<Status>, StatusCode> {
     ask(&daemon, Request::Status).await.map(Json)
+}
+
+async fn push(
+    State(daemon): State<Daemon>,
+    Path(name): Path<String>,
+    body: String,
+) -> Result<Response, StatusCode> {
+    let outcome = match Push::parse(name, &body) {
+        Ok(push) => ask(&daemon, |reply| Request::Push(push, reply)).await?,
+        Err(refusal) => Err(refusal),
+    };
+    let Err(refusal) = outcome else { return Ok(StatusCode::NO_CONTENT.into_response()) };
+    let status = match refusal {
+        Refusal::Unknown(_) => StatusCode::NOT_FOUND,
+        Refusal::Malformed(_) => StatusCode::BAD_REQUEST,
+    };
+    Ok((status, format!("{refusal}\n")).into_response())
 }
 
 /// Whether the loop answers. A lost broker is no reason to restart queuepace.

@@ -10,7 +10,10 @@ pub use status::{PoolStatus, Status};
 
 use tokio::sync::oneshot;
 
+use crate::sources::{Push, Refusal};
+
 /// What the HTTP API asks of the daemon's loop.
 pub enum Request {
     Status(oneshot::Sender<Status>),
+    Push(Push, oneshot::Sender<Result<(), Refusal>>),
 }

@@ -20,7 +20,10 @@ pub struct Status {
 pub struct PoolStatus {
     pub name: String,
     pub queues: Vec<String>,
+    /// The one in force, as are `min`, `max` and `profile`.
     pub sla: Option<String>,
+    pub min: u32,
+    pub max: u32,
     pub desired: Option<u32>,
     pub workers: Workers,
     pub backlog: Option<u64>,
@@ -66,7 +69,8 @@ impl PoolStatus {
         decision: Option<&Decision>,
         warnings: impl Iterator<Item = &'a Warning>,
     ) -> Self {
-        let sla = pool.policy.sla;
+        let usual = &pool.policy.usual;
+        let sla = decision.map_or(usual.sla, |decision| decision.sla);
         let percentiles = [50.0, 95.0, 99.0, sla.map_or(95.0, |sla| sla.percentile())];
         let [p50, p95, p99, at_sla] = meter.map_or([None; 4], |m| m.critical_time(percentiles));
         let source = meter.map_or(Source::Estimate, Meter::source);
@@ -76,6 +80,8 @@ impl PoolStatus {
             name: pool.name.clone(),
             queues: pool.queues.clone(),
             sla: sla.map(|sla| sla.to_string()),
+            min: decision.map_or(usual.min, |decision| decision.min),
+            max: decision.map_or(usual.max, |decision| decision.max),
             desired: decision.map(|decision| decision.desired),
             workers: Workers {
                 running: fleet.map(|fleet| fleet.running),
@@ -92,7 +98,7 @@ impl PoolStatus {
             arrival_rate: metrics.and_then(|metrics| metrics.arrival_rate),
             completion_rate: metrics.and_then(|metrics| metrics.completion_rate),
             throughput_per_worker: service.map(|service| service.throughput()),
-            profile: "default".into(),
+            profile: decision.map_or(&usual.name, |decision| &decision.profile).to_string(),
             reasons: decision.iter().flat_map(|d| &d.reasons).map(ToString::to_string).collect(),
             warnings: warnings.map(ToString::to_string).collect(),
         }

@@ -1,0 +1,181 @@
+//! Metrics that the user defines, and the names by which rules find any metric.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use itertools::Itertools;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    Endpoint,
+    problem::{Problem, Within, nearest},
+    values::{Parse, Period, Secret, Text, one_of},
+};
+use crate::model::{Builtin, Metric, Unit};
+
+pub type Customs = BTreeMap<String, Custom>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Custom {
+    pub unit: Unit,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    Prometheus(Query),
+    Push { expires: Duration },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Query {
+    pub server: Endpoint,
+    pub token: Option<Secret>,
+    pub text: String,
+    pub interval: Duration,
+}
+
+/// A metric from elsewhere, for any rule to use by its name.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct CustomKeys {
+    prometheus: Option<QueryKeys>,
+    push: Option<PushKeys>,
+    /// What its values are in: number, seconds, percent, per_second or bytes_per_second.
+    /// Default: number.
+    unit: Option<Text<Unit>>,
+}
+
+/// Values come from a PromQL query.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct QueryKeys {
+    /// The server, such as http://prometheus:9090. It may hold USER:PASSWORD@.
+    url: Text<Endpoint>,
+    /// It must give one series, or a scalar.
+    query: String,
+    /// A bearer token for the server.
+    token: Option<Secret>,
+    /// How often to ask. Default: 5s.
+    interval: Option<Text<Period>>,
+}
+
+/// Values are sent with PUT /api/v1/metrics/NAME.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct PushKeys {
+    /// How long a value counts, unless it says so itself. Default: 1m.
+    expires: Option<Text<Period>>,
+}
+
+impl Parse for Unit {
+    fn parse(text: &str) -> Result<Self, String> {
+        let units = [
+            ("number", Self::Number),
+            ("seconds", Self::Seconds),
+            ("percent", Self::Percent),
+            ("per_second", Self::PerSecond),
+            ("bytes_per_second", Self::BytesPerSecond),
+        ];
+        one_of(text, &units)
+    }
+}
+
+pub(super) fn check(keys: BTreeMap<String, CustomKeys>) -> Result<Customs, Problem> {
+    let each = |(name, keys): (String, CustomKeys)| {
+        let custom = keys.check(&name).within(&name).within("metrics")?;
+        Ok((name, custom))
+    };
+    keys.into_iter().map(each).collect()
+}
+
+impl CustomKeys {
+    fn check(self, name: &str) -> Result<Custom, Problem> {
+        if Builtin::named(name).is_some() {
+            return Err(Problem::new(format!("`{name}` is a built-in metric: use another name")));
+        }
+        if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+            return Err(Problem::new("write a metric's name with letters, digits, `_` and `-`"));
+        }
+        let origin = match (self.prometheus, self.push) {
+            (Some(keys), None) if keys.query.trim().is_empty() => {
+                return Err(Problem::at("query", "write a PromQL query")).within("prometheus");
+            }
+            (Some(keys), None) => Origin::Prometheus(Query {
+                server: keys.url.0,
+                token: keys.token,
+                text: keys.query,
+                interval: Period::or(keys.interval, 5),
+            }),
+            (None, Some(keys)) => Origin::Push { expires: Period::or(keys.expires, 60) },
+            _ => {
+                return Err(Problem::new(
+                    "a metric needs one source: either prometheus = { url = \"URL\", \
+                     query = \"QUERY\" } or push = { expires = \"1m\" }",
+                ));
+            }
+        };
+        Ok(Custom { unit: self.unit.map_or(Unit::Number, |unit| unit.0), origin })
+    }
+}
+
+/// What the rules of a pool may refer to.
+#[derive(Clone, Copy)]
+pub struct Names<'a> {
+    pub customs: &'a Customs,
+    /// `None` where pools come and go, as those of labels do.
+    pub pools: Option<&'a [String]>,
+}
+
+impl Names<'_> {
+    pub fn metric(&self, name: &str) -> Result<Metric, String> {
+        let name = name.trim();
+        if let Some(custom) = self.customs.get(name) {
+            return Ok(Metric::Custom(name.into(), custom.unit));
+        }
+        if let Some(rest) = name.strip_prefix("pools.") {
+            let (pool, builtin) = placed(rest)?;
+            return match self.pools.filter(|pools| !pools.iter().any(|known| known == pool)) {
+                None => Ok(Metric::Pool(pool.into(), builtin)),
+                Some(pools) => Err(format!(
+                    "the file has no pool `{pool}`: use one of {}, or write queues.QUEUE.{builtin}",
+                    pools.join(", ")
+                )),
+            };
+        }
+        if let Some(rest) = name.strip_prefix("queues.") {
+            return match placed(rest)? {
+                (_, usage @ Builtin::Usage(_)) => {
+                    Err(format!("a queue has no {usage}: write pools.POOL.{usage}"))
+                }
+                (queue, _) if queue.len() > super::pool::LONGEST_QUEUE_NAME => {
+                    Err("no queue can have so long a name: check it".into())
+                }
+                (queue, builtin) => Ok(Metric::Queue(queue.into(), builtin)),
+            };
+        }
+        Builtin::named(name).map(Metric::Own).ok_or_else(|| unknown(name, self.customs))
+    }
+}
+
+/// Splits `PLACE.METRIC`, where either part may have dots of its own.
+fn placed(text: &str) -> Result<(&str, Builtin), String> {
+    let mut splits = text.rmatch_indices('.').map(|(at, _)| (&text[..at], &text[at + 1..]));
+    let found = splits.find_map(|(place, name)| Some((place, Builtin::named(name)?)));
+    found.filter(|(place, _)| !place.is_empty()).ok_or_else(|| match text.rsplit_once('.') {
+        Some((place, name)) if !place.is_empty() => unknown(name, &Customs::new()),
+        _ => "name the place and the metric, as in pools.orders.backlog".into(),
+    })
+}
+
+fn unknown(name: &str, customs: &Customs) -> String {
+    let builtins = Builtin::NAMED.iter().map(|(name, _)| *name);
+    let mut known = builtins.chain(customs.keys().map(String::as_str));
+    match nearest(name, known.clone()) {
+        Some(near) => format!("unknown metric `{name}`: did you mean `{near}`?"),
+        None => format!(
+            "unknown metric `{name}`: use one of {}, or define it under [metrics]",
+            known.join(", ")
+        ),
+    }
+}

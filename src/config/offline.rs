@@ -1,0 +1,56 @@
+//! Settings for commands that only calculate.
+
+use std::path::Path;
+
+use toml::{Table, Value};
+
+use super::{Flags, Invalid, Pool, Settings, file::substitute, problem::nearest};
+
+impl Flags {
+    /// The policies of the settings file. Addresses and workers are stand-ins, so no secret, env
+    /// file or broker has to be at hand.
+    pub fn load_offline(&self) -> Result<Settings, Invalid> {
+        let file = self.file()?.ok_or_else(|| {
+            Invalid("there is no settings file: write queuepace.toml, or pass --config".into())
+        })?;
+        let mut table = file.table()?;
+        stand_in(&mut table);
+        substitute(&mut table, &|name| std::env::var(name).ok())
+            .and_then(|()| Settings::from_table(table, Path::new("")))
+            .map_err(|problem| file.explain(&problem))
+    }
+}
+
+impl Settings {
+    pub fn pool(&self, name: &str) -> Result<&Pool, Invalid> {
+        self.pools.iter().find(|pool| pool.name == name).ok_or_else(|| {
+            let names = Vec::from_iter(self.pools.iter().map(|pool| pool.name.as_str()));
+            Invalid(match nearest(name, names.iter().copied()) {
+                Some(near) => format!("the file has no pool `{name}`: did you mean `{near}`?"),
+                None if names.is_empty() => format!("the file has no pool: add [pools.{name}]"),
+                None => format!("the file has no pool `{name}`: use one of {}", names.join(", ")),
+            })
+        })
+    }
+}
+
+fn stand_in(table: &mut Table) {
+    table.retain(|key, _| !matches!(key, "project" | "http"));
+    table.insert("broker".into(), toml::toml! { url = "amqp://offline" }.into());
+    for docker in inner(table, "pools", "docker") {
+        let mut sizes = docker.remove("sizes").unwrap_or(Value::Array(Vec::new()));
+        let each = sizes.as_array_mut().into_iter().flatten().filter_map(Value::as_table_mut);
+        each.for_each(|size| size.retain(|key, _| key == "weight"));
+        *docker = toml::toml! { image = "offline" };
+        docker.insert("sizes".into(), sizes);
+    }
+    for prometheus in inner(table, "metrics", "prometheus") {
+        *prometheus = toml::toml! { url = "http://offline" query = "offline" };
+    }
+}
+
+/// The tables `SECTION.*.KEY`.
+fn inner<'a>(table: &'a mut Table, section: &str, key: &str) -> Vec<&'a mut Table> {
+    let named = table.get_mut(section).and_then(Value::as_table_mut).into_iter().flatten();
+    named.filter_map(|(_, value)| value.get_mut(key)?.as_table_mut()).collect()
+}

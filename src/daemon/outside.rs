@@ -1,0 +1,129 @@
+//! What rules look at besides their own pool's queues. Only what some rule uses is collected.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::{Shared, pool::Pool};
+use crate::{
+    broker::Round,
+    config,
+    measure::Meter,
+    model::{Builtin, Fleet, Metric, Now, Sample, Usage, Warning},
+    sources::{Feed, Feeds, Latest},
+};
+
+const USAGE_INTERVAL: Duration = Duration::from_secs(2);
+
+pub(super) struct Outside {
+    shared: Arc<Shared>,
+    pub feeds: Feeds,
+    /// By pool.
+    usage: BTreeMap<String, Feed<Vec<Usage>>>,
+    /// Each with whether its last reading is of the last round.
+    queues: BTreeMap<String, (Meter, Latest<()>)>,
+}
+
+impl Outside {
+    pub fn new(shared: Arc<Shared>) -> Result<Self> {
+        Ok(Self { shared, feeds: Feeds::new()?, usage: BTreeMap::new(), queues: BTreeMap::new() })
+    }
+
+    pub fn configure(&mut self, pools: &BTreeMap<String, Pool>) {
+        let pools = || pools.values().map(|pool| &pool.settings);
+        self.feeds.configure(pools().flat_map(|pool| pool.customs.clone()).collect());
+
+        let mut known = std::mem::take(&mut self.queues);
+        for queue in pools().flat_map(config::Pool::watched_queues).unique() {
+            let entry = known.remove(&queue).unwrap_or((Meter::default(), Ok(None)));
+            self.queues.insert(queue, entry);
+        }
+
+        let used = pools().flat_map(|pool| pool.policy.metrics().filter_map(|m| user(pool, m)));
+        let mut known = std::mem::take(&mut self.usage);
+        for pool in used.unique() {
+            let feed = known.remove(pool).unwrap_or_else(|| self.follow_usage(pool));
+            self.usage.insert(pool.into(), feed);
+        }
+    }
+
+    fn follow_usage(&self, pool: &str) -> Feed<Vec<Usage>> {
+        let (shared, pool) = (self.shared.clone(), pool.to_owned());
+        Feed::polled(USAGE_INTERVAL, move || {
+            let (shared, pool) = (shared.clone(), pool.clone());
+            async move {
+                let usage = async { shared.docker().await?.usage(&shared.project, &pool).await };
+                usage.await.map_err(|error| format!("{error:#}"))
+            }
+        })
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &String> {
+        self.queues.keys()
+    }
+
+    pub fn measure(&mut self, now: Now, round: Option<&Round>) {
+        for (queue, (meter, state)) in &mut self.queues {
+            *state = match round.and_then(|round| Some((round, round.queues.get(queue)?))) {
+                Some((round, Ok(reading))) => {
+                    let reports = round.reports.get(queue).map_or(&[][..], Vec::as_slice);
+                    meter.read(now, reading, Fleet::default(), reports);
+                    Ok(Some(()))
+                }
+                Some((_, Err(fault))) => Err(fault.to_string()),
+                // A lost broker has a warning of its own.
+                None => Ok(None),
+            };
+        }
+    }
+
+    /// The samples for a pool's rules, and why any is missing.
+    pub fn read<'a>(
+        &'a self,
+        pool: &config::Pool,
+        pools: &'a BTreeMap<String, Pool>,
+    ) -> (Vec<(Metric, Sample<'a>)>, Vec<Warning>) {
+        let (mut samples, mut warnings) = (Vec::new(), Vec::new());
+        for metric in pool.policy.metrics() {
+            if samples.iter().any(|(known, _)| known == metric) {
+                continue;
+            }
+            let sample = self.sample(pool, metric, pools).unwrap_or_else(|cause| {
+                warnings.push(Warning::Metric(format!("metric `{metric}` is missing: {cause}")));
+                Sample::Missing
+            });
+            samples.push((metric.clone(), sample));
+        }
+        (samples, warnings)
+    }
+
+    fn sample<'a>(
+        &'a self,
+        pool: &config::Pool,
+        metric: &Metric,
+        pools: &'a BTreeMap<String, Pool>,
+    ) -> Result<Sample<'a>, String> {
+        let (name, builtin) = match metric {
+            Metric::Custom(name, _) => return Ok(Sample::of(self.feeds.latest(name)?)),
+            Metric::Queue(queue, builtin) => {
+                let (meter, state) = &self.queues[&**queue];
+                return Ok(builtin.sample(state.clone()?.map(|()| meter.metrics()), &[]));
+            }
+            Metric::Own(builtin) => (pool.name.as_str(), builtin),
+            Metric::Pool(name, builtin) => (&**name, builtin),
+        };
+        let measured = pools.get(name).ok_or("there is no such pool: check the name")?;
+        let usage = user(pool, metric).map_or(Ok(None), |pool| self.usage[pool].latest())?;
+        Ok(builtin.sample(measured.metrics(), &usage.unwrap_or_default()))
+    }
+}
+
+/// The pool whose use of its host a metric is about, if it is about that.
+fn user<'a>(own: &'a config::Pool, metric: &'a Metric) -> Option<&'a str> {
+    match metric {
+        Metric::Own(Builtin::Usage(_)) => Some(&own.name),
+        Metric::Pool(pool, Builtin::Usage(_)) => Some(pool),
+        _ => None,
+    }
+}

@@ -1,0 +1,102 @@
+//! Aggregation in two stages: samples become grains, and the grains of a window one number.
+
+use super::{
+    times::Times,
+    window::{Window, join},
+};
+use crate::{
+    config::Signal,
+    model::{Builtin, Metric, Sample, Seconds, Summary, Time},
+};
+
+/// A metric that has been away for less than this is late, and not yet missing.
+const GRACE: Seconds = 10.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Level {
+    /// The aggregate of the window, before any division by workers.
+    Known(f64),
+    Measuring,
+    Missing,
+}
+
+#[derive(Default)]
+pub(super) struct Series {
+    /// Grains are numbered from the start of time. This one is being filled.
+    grain: u64,
+    samples: Option<Summary>,
+    /// One sample a second is taken, so that totals and counts do not depend on who asks how often.
+    sampled_second: Option<u64>,
+    times: Option<Times>,
+    window: Window,
+    /// The first grain since the window was last empty.
+    first: Option<u64>,
+    closed_at: Option<Time>,
+    absent_since: Option<Time>,
+}
+
+impl Series {
+    /// Takes in a sample. The value of each grain is multiplied by `scale`.
+    pub fn read(&mut self, now: Time, signal: &Signal, sample: Sample, scale: f64) -> Level {
+        let second = (now - Time::START) as u64;
+        let grain = second / signal.grain.as_secs();
+        // Critical times that become known now belong to the time that has just passed.
+        if let Sample::Times(metrics) = sample {
+            self.times.get_or_insert_default().add(&metrics.finished);
+        }
+        if grain != self.grain {
+            self.close(now, signal, sample, scale);
+            self.window.forget_before(grain.saturating_sub(grains(signal)));
+            self.first = self.first.filter(|_| self.window.summary().is_some());
+            self.grain = grain;
+        }
+        match sample {
+            Sample::Missing => {
+                let away = now - *self.absent_since.get_or_insert(now);
+                return if away < GRACE { Level::Measuring } else { Level::Missing };
+            }
+            Sample::Values(values) if self.sampled_second.replace(second) != Some(second) => {
+                self.samples = join(self.samples, Some(values));
+            }
+            Sample::Values(_) | Sample::Times(_) => {}
+        }
+        self.absent_since = None;
+        self.window
+            .summary()
+            .map_or(Level::Measuring, |all| Level::Known(all.get(signal.aggregate)))
+    }
+
+    fn close(&mut self, now: Time, signal: &Signal, sample: Sample, scale: f64) {
+        let percentile = match signal.metric {
+            Metric::Own(Builtin::CriticalTime(percentile))
+            | Metric::Pool(_, Builtin::CriticalTime(percentile))
+            | Metric::Queue(_, Builtin::CriticalTime(percentile)) => Some(percentile),
+            _ => None,
+        };
+        let samples = match (self.times.take().zip(percentile), sample) {
+            (Some((times, percentile)), Sample::Times(metrics)) => {
+                times.close(percentile, metrics).map(Summary::of)
+            }
+            _ => self.samples.take(),
+        };
+        if let Some(samples) = samples {
+            self.window.push(self.grain, samples.get(signal.statistic) * scale);
+            self.first.get_or_insert(self.grain);
+            self.closed_at = Some(now);
+        }
+    }
+
+    /// Whether the metric has been watched for a whole window.
+    pub fn is_whole(&self, signal: &Signal) -> bool {
+        self.first.is_some_and(|first| self.grain - first >= grains(signal))
+    }
+
+    /// When the latest grain ended.
+    pub fn closed_at(&self) -> Option<Time> {
+        self.closed_at
+    }
+}
+
+fn grains(signal: &Signal) -> u64 {
+    signal.window.as_secs() / signal.grain.as_secs()
+}

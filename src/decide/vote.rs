@@ -1,0 +1,148 @@
+//! What each policy says, given the value that it sees. Nothing here remembers anything.
+
+use crate::{
+    config::{Signal, Steps, Track},
+    model::{Change, Delay, Finding, Proposal, Reason, RuleReason, Step, TOLERANCE},
+};
+
+/// The pool as its rules see it.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    /// The count so far, with the workers that are only ordered.
+    pub current: u32,
+    /// Those past their warm-up.
+    pub warm: u32,
+    /// The queue may hold a message.
+    pub occupied: bool,
+    /// The queue is known to be empty, and a message would bring a worker back.
+    pub dispensable: bool,
+}
+
+pub(super) struct Vote<'a> {
+    pub say: Say,
+    pub reason: Reason,
+    pub guard: Guard<'a>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Say {
+    /// Below the current count, this is an agreement to scale in.
+    Count(u32),
+    Abstain,
+    /// Nothing may be stopped.
+    Veto,
+    /// The same for want of data, which also calls for the default count.
+    Missing,
+}
+
+/// The counts at which a policy would ask for more workers again.
+#[derive(Clone, Copy)]
+pub(super) enum Guard<'a> {
+    Below(u32),
+    Steps(&'a Steps, f64),
+}
+
+impl<'a> Vote<'a> {
+    pub fn without_count(say: Say, reason: Reason) -> Self {
+        Self { say, reason, guard: Guard::Below(0) }
+    }
+
+    pub fn without_value(signal: &Signal, finding: Finding) -> Self {
+        let say = match finding {
+            Finding::NoWorker => Say::Abstain,
+            Finding::Measuring => Say::Veto,
+            _ => Say::Missing,
+        };
+        Self::without_count(say, reason(signal, None, finding))
+    }
+
+    pub fn of_sla(Proposal { count, reason }: Proposal, scale_in: bool, current: u32) -> Self {
+        let say = if scale_in || count > current { Say::Count(count) } else { Say::Abstain };
+        Self { say, reason, guard: Guard::Below(count) }
+    }
+
+    /// `load` is what one worker alone would show.
+    pub fn of_track(rule: &Track, load: f64, standing: Standing) -> Self {
+        let Track { ref signal, target, scale_in, .. } = *rule;
+        let workers = (load / target * (1.0 - TOLERANCE)).ceil() as u32;
+        let value = load / f64::from(standing.warm.max(1));
+        let reason = reason(signal, Some(value), Finding::Target { target, workers });
+        let least = workers.max(standing.occupied.into());
+        let mut vote =
+            Self::of_sla(Proposal { count: workers, reason }, scale_in, standing.current);
+        vote.guard = Guard::Below(least);
+        if !scale_in && workers < standing.current {
+            vote.hold(Say::Abstain, Delay::NeverIn);
+        }
+        vote
+    }
+
+    /// `level` is the aggregate, before any division by workers.
+    pub fn of_steps(rule: &'a Steps, level: f64, standing: Standing) -> Self {
+        let Standing { current, warm, .. } = standing;
+        let value = if rule.signal.per_worker { level / f64::from(warm.max(1)) } else { level };
+        let idle = resting(rule, current);
+        let (say, finding) = match matching(rule, value) {
+            None => (idle, Finding::NoStep),
+            // Workers that are warming count towards a step, so that it is not taken twice.
+            Some(step) if step.change.direction().is_gt() => {
+                let workers = step.change.applied_to(warm, rule.min_change);
+                (Say::Count(workers.max(current)), Finding::Step { step, workers })
+            }
+            Some(step) => {
+                let workers = step.change.applied_to(current, rule.min_change);
+                let acts = step.change.direction().is_lt() || matches!(step.change, Change::To(_));
+                (if acts { Say::Count(workers) } else { idle }, Finding::Step { step, workers })
+            }
+        };
+        let reason = reason(&rule.signal, Some(value), finding);
+        Self { say, reason, guard: Guard::Steps(rule, value) }
+    }
+
+    /// Takes back what a rule said, for now.
+    pub fn hold(&mut self, say: Say, delay: Delay) {
+        self.say = say;
+        if let Reason::Rule(reason) = &mut self.reason {
+            reason.delay = Some(delay);
+        }
+    }
+
+    /// Why the pool should not shrink to `workers`, if so.
+    pub fn objection(&self, workers: u32, standing: Standing) -> Option<Reason> {
+        let (rule, value) = match self.guard {
+            Guard::Below(least) if workers >= least => return None,
+            Guard::Below(_) if workers == 0 && standing.occupied => {
+                return Some(Reason::LastWorker);
+            }
+            Guard::Below(_) => return Some(self.reason.clone()),
+            Guard::Steps(rule, value) => (rule, value),
+        };
+        let signal = &rule.signal;
+        // An idle worker still uses some CPU and memory, which is no load.
+        let unloaded = standing.dispensable && signal.metric.is_own_usage();
+        if workers == 0 && (standing.occupied || signal.is_shared() && value > 0.0 && !unloaded) {
+            return Some(Reason::LastWorker);
+        }
+        if workers == 0 && unloaded {
+            return None;
+        }
+        let share = f64::from(standing.warm.max(1)) / f64::from(workers.max(1));
+        let value = if signal.is_shared() { value * share } else { value };
+        let again = matching(rule, value)?.change.applied_to(workers, rule.min_change);
+        (again > workers).then(|| reason(signal, Some(value), Finding::WouldFlap { workers }))
+    }
+}
+
+/// What a step rule says while it does not act: only one that can scale in must agree to that.
+pub(super) fn resting(rule: &Steps, current: u32) -> Say {
+    if rule.steps.iter().any(Step::removes) { Say::Count(current) } else { Say::Abstain }
+}
+
+fn matching(rule: &Steps, value: f64) -> Option<Step> {
+    rule.steps.iter().copied().find(|step| step.when.holds(value))
+}
+
+fn reason(signal: &Signal, value: Option<f64>, finding: Finding) -> Reason {
+    let (metric, per_worker) = (signal.metric.clone(), signal.per_worker);
+    Reason::Rule(RuleReason { metric, per_worker, value, finding, delay: None })
+}
