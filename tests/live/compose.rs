@@ -163,14 +163,18 @@ fn a_service_s_only_container_is_made_again_after_rm_but_not_after_down(version:
     let rig = Rig::new();
     let queue = rig.queue("orders");
     let compose = up(&rig, version, &queue, json!({ "container_name": rig.project }));
-    let queuepace = scale(&rig, 0, 1);
-    queue.send(1, secs(5));
-    queuepace.until("a worker is wanted", |pool| pool.desired == Some(1));
+    let first = scale(&rig, 1, 1);
+    first.until("it is scaled", |pool| pool.desired == Some(1));
+    let original = containers(&rig);
 
     docker(&["rm", "--force", &rig.project]);
 
+    queue.send(1, ms(10));
     queue.all_done();
-    assert_eq!(compose.run("ps -a -q worker").lines().count(), 1);
+    let again = Container(compose.run("ps -q worker"));
+    assert!(!original.contains(&again) && containers(&rig) == [again]);
+    drop(first);
+    let queuepace = scale(&rig, 0, 1);
     eventually("it is at zero", || compose.running("worker").is_empty());
     compose.run("down");
     queue.send(1, ms(10));

@@ -155,6 +155,9 @@ impl Planner {
     /// Clears away the containers that have ended, but for the last that failed and those that
     /// `grow` has just revived.
     pub fn tidy(&self, starts: &[Action]) -> Vec<Action> {
+        if self.operator.is_busy(self.now) {
+            return Vec::new();
+        }
         let wait = if self.rules.service { LEFT_TO_COMPOSE } else { Duration::ZERO };
         let ended = (self.members.iter())
             .filter(|member| !member.is_up() && member.age(self.now) >= wait)

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::member::{Member, Phase, Stopper};
 
-/// Compose stops a service's containers within this time of each other. A copy that is younger
-/// may have been started too late for Compose to see.
+/// Compose stops or starts a service's containers within this time of each other. A copy that is
+/// younger may have been started too late for Compose to see.
 const SWEEP: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
@@ -18,13 +18,14 @@ impl Operator {
     pub fn observe(&mut self, now: Instant, members: &[Member]) {
         let any = |test: &dyn Fn(&Member) -> bool| members.iter().any(test);
         let by_hand = |member: &Member| member.stopper == Some(Stopper::Operator);
-        if any(&|member| by_hand(member) && member.age(now).is_zero()) {
-            self.busy_until = Some(now + SWEEP);
-        }
+
         let started = any(&|member| match member.phase {
             Phase::Created => member.is_original(),
             _ => member.is_active() && (member.is_original() || member.resumed),
         });
+        if (self.holds && started) || any(&|member| by_hand(member) && member.since == now) {
+            self.busy_until = Some(now + SWEEP);
+        }
         self.holds = if started {
             false
         } else if self.holds {
@@ -40,7 +41,7 @@ impl Operator {
         self.holds
     }
 
-    /// Something was stopped by hand just now, and it is too early to tell whether all will be.
+    /// A container was stopped or started by hand just now, and the others may be about to be.
     pub fn is_busy(&self, now: Instant) -> bool {
         self.busy_until.is_some_and(|until| now < until)
     }

@@ -482,6 +482,7 @@ fn a_stopped_service_stays_so_and_a_copy_that_slipped_through_is_drained() {
     assert!(world.planner.listing().stopped);
 
     world.apply(&Action::Revive("1".into()));
+    assert_eq!(world.run(3, 3), [], "Compose may be starting the others");
     world.run(3, 10);
     assert_eq!((world.at_work(), world.planner.listing().stopped), (3, false));
 }
