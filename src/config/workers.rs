@@ -208,3 +208,17 @@ pub(super) fn variable(text: &str) -> Result<(String, String), &'static str> {
             .map_err(|_| "expected KEY=VALUE, or the name of a variable that is set"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_weight_of_zero_or_one_that_is_taken_is_refused_at_its_place() {
+        for weight in [0, 4, 1001] {
+            let text = format!("image = 'w'\nsizes = [{{ weight = 4 }}, {{ weight = {weight} }}]");
+            let keys: DockerKeys = toml::from_str(&text).unwrap();
+            assert_eq!(keys.check(Path::new("")).unwrap_err().path, ["sizes", "1", "weight"]);
+        }
+    }
+}

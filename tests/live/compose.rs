@@ -70,6 +70,7 @@ fn copies_work_with_ps_logs_up_and_down_despite_a_name_a_port_and_a_restart_poli
     let queuepace = rig.start(rig.command("run"));
     eventually("three work", || queue.consumers() == 3);
 
+    assert!(rig.workers().iter().all(|copy| docker(&["port", &copy.0]).is_empty()));
     assert_eq!(compose.run("ps -q worker").lines().count(), 3);
     assert_eq!(compose.run("logs --no-color").matches("working on orders").count(), 3);
     compose.run("up -d");

@@ -125,10 +125,20 @@ fn a_worker_that_never_gets_to_work_is_replaced_and_kept_for_its_logs() {
 
 #[test]
 fn a_worker_behind_a_shell_loses_no_message_counts_on_and_is_named() {
+    behind_a_shell("");
+}
+
+#[test]
+fn a_worker_behind_a_shell_is_found_out_without_an_address_of_its_own_too() {
+    behind_a_shell("network = 'host'");
+}
+
+fn behind_a_shell(network: &str) {
     let rig = Rig::new();
     let queue = rig.queue("orders");
     let keys = "sla = '60s'\nmax = 2\ndrain_timeout = '30s'";
-    let queuepace = rig.run_file(&rig.pool(&queue, keys, "command = ['sh', '-c', 'worker; exit']"));
+    let docker_keys = format!("command = ['sh', '-c', 'worker; exit']\n{network}");
+    let queuepace = rig.run_file(&rig.pool(&queue, keys, &docker_keys));
     queue.send(1, ms(10));
     queue.all_done();
     queuepace.until("it warns", |pool| pool.warns("exec") && pool.workers.draining == 0);
@@ -137,8 +147,8 @@ fn a_worker_behind_a_shell_loses_no_message_counts_on_and_is_named() {
     // The job is in hand when the drain timeout passes.
     queue.send(1, secs(25));
 
-    let records = queue.all_done_once();
-    assert!(deaf.iter().any(|worker| worker.0.starts_with(&records[1].host)));
+    throughout(secs(20), "it does the job, and no other is started", || rig.workers() == deaf);
+    queue.all_done_once();
     eventually("it is removed between jobs", || containers(&rig).is_empty());
 }
 

@@ -84,9 +84,12 @@ pub fn copy(template: ContainerInspectResponse) -> Result<Recipe> {
     let name = names::unmarked(name.trim_start_matches('/'));
     let Recipe { mut body, mut networks } = replica(template)?;
     let host = body.host_config.get_or_insert_default();
-    for bindings in host.port_bindings.iter_mut().flat_map(HashMap::values_mut).flatten() {
+    host.port_bindings.get_or_insert_default().retain(|_, bindings| {
+        let bindings = bindings.get_or_insert_default();
         bindings.retain(|binding| matches!(binding.host_port.as_deref(), None | Some("" | "0")));
-    }
+        // The engine would publish a port with an empty list on every interface.
+        !bindings.is_empty()
+    });
     unshare_anonymous_volumes(host, body.volumes.get_or_insert_default());
     let service = body.labels.as_ref().and_then(|labels| labels.get(COMPOSE_SERVICE));
     for (_, endpoint) in &mut networks {

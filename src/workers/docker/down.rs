@@ -47,7 +47,7 @@ impl Docker {
             info!("waiting for {} to finish", names::unmarked(&copy.name));
         }
         let signal = async {
-            if !running || copy.stopper.is_some() {
+            if !running || copy.stopper == Some(Stopper::Us) {
                 return Ok(());
             }
             self.mark(copy).await?;

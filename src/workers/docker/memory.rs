@@ -35,7 +35,7 @@ impl Gauge {
         docker: &Docker,
         wake: &Arc<Notify>,
         containers: &[Container],
-        every: Duration,
+        at_rest: bool,
     ) {
         self.each = Job::reap(&mut self.job).flatten().or(self.each);
         let running = containers.iter().filter(|container| container.phase == Phase::Running);
@@ -48,6 +48,8 @@ impl Gauge {
                     }
                 })
                 .collect();
+        // New workers grow fast, and more may be asked for at any moment.
+        let every = Duration::from_millis(if at_rest { 15_000 } else { 500 });
         let due = self.job.is_none() && self.sampled_at.is_none_or(|at| at.elapsed() >= every);
         if due && !samples.is_empty() {
             self.sampled_at = Some(Instant::now());

@@ -119,7 +119,7 @@ impl Workers for DockerPool {
         consumers: impl Future<Output = Option<Vec<Consumer>>> + Send,
     ) -> Result<()> {
         self.fetch_image(order);
-        self.gauge.sample(&self.docker, &self.wake, &self.containers, self.tick() * 2);
+        self.gauge.sample(&self.docker, &self.wake, &self.containers, self.planner.at_rest());
         // Starts come first, so that they never wait for the broker.
         let starts = self.planner.grow(order, self.gauge.room(&self.docker, &self.containers));
         let started = self.carry_out(&starts).await;

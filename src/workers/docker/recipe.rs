@@ -20,7 +20,7 @@ use crate::config::{Container, Pool};
 #[derive(Clone)]
 pub struct Recipe {
     pub body: ContainerCreateBody,
-    /// The first is the one that the container is created with.
+    /// The first is the one that the body's network mode names.
     pub networks: Vec<(String, EndpointSettings)>,
 }
 
@@ -77,7 +77,8 @@ impl Recipe {
     pub async fn create(mut self, api: &Api, name: &str) -> Result<String> {
         // Engines before API 1.44 take only one network at creation.
         let mut networks = self.networks.into_iter();
-        let endpoints_config = networks.next().map(|first| HashMap::from([first]));
+        let first = networks.next().filter(|(_, endpoint)| *endpoint != Default::default());
+        let endpoints_config = first.map(|first| HashMap::from([first]));
         self.body.networking_config = Some(NetworkingConfig { endpoints_config });
         let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
         let id = call(api.client.create_container(Some(options), self.body)).await?.id;

@@ -23,6 +23,10 @@ pub struct Room {
 impl Planner {
     pub fn grow(&mut self, order: Order, room: Option<Room>) -> Vec<Action> {
         self.note_who_works(order);
+        // Workers that crash without their broker should not keep the queue waiting once it is back.
+        if std::mem::replace(&mut self.was_blind, order.blind) && !order.blind {
+            self.setbacks.end_pause(self.now);
+        }
         self.hindrance = None;
         if self.pausing() || self.operator.holds() || self.operator.is_busy(self.now) {
             let queued = self.members.iter().filter(|member| member.phase == Phase::Queued);

@@ -67,6 +67,7 @@ pub struct Planner {
     /// Since when fewer workers take messages than are running.
     short_since: Option<Instant>,
     consumers_each: Option<f64>,
+    was_blind: bool,
     /// Why the last `grow` started fewer workers than it should.
     hindrance: Option<WorkerWarning>,
 }
@@ -82,6 +83,7 @@ impl Planner {
             operator: Operator::default(),
             short_since: None,
             consumers_each: None,
+            was_blind: false,
             hindrance: None,
         }
     }

@@ -106,6 +106,12 @@ impl Setbacks {
         self.failure = Some(Failure { warning, kept, pause, retry_at: now + pause });
     }
 
+    pub fn end_pause(&mut self, now: Instant) {
+        if let Some(failure) = &mut self.failure {
+            (failure.pause, failure.retry_at) = (FIRST_PAUSE, now);
+        }
+    }
+
     pub fn failing(&self) -> bool {
         self.failure.is_some()
     }

@@ -343,6 +343,15 @@ fn crashes_at_the_start_are_retried_singly_with_a_growing_pause_and_the_last_is_
 }
 
 #[test]
+fn the_pause_ends_when_the_broker_is_back() {
+    let mut world = World::new(Habit::Crashes(1));
+    world.blind = true;
+    world.run(1, 100);
+    (world.blind, world.habit) = (false, Habit::Good);
+    assert_eq!(world.step(1), [Action::Create(1)]);
+}
+
+#[test]
 fn a_command_that_only_exits_0_is_slowed_down_too() {
     let mut world = World::new(Habit::Crashes(0));
     world.run(1, 120);
