@@ -99,7 +99,8 @@ impl Flags {
         path.map(File::read).transpose()
     }
 
-    pub(super) fn load_with(
+    /// The same for a given file, whose `${NAME}`s are looked up in `variables`.
+    pub fn load_with(
         &self,
         file: Option<&File>,
         variables: impl Fn(&str) -> Option<String>,

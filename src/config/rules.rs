@@ -89,8 +89,12 @@ impl Signal {
     }
 
     /// Whether the number is one of samples or grains, and so has no unit.
-    pub fn counts(&self) -> bool {
+    fn counts(&self) -> bool {
         [self.statistic, self.aggregate].contains(&Statistic::Count)
+    }
+
+    pub fn unit(&self) -> Unit {
+        if self.counts() { Unit::Number } else { self.metric.unit() }
     }
 
     /// An average of one-second grains, as tracking uses it.
@@ -123,9 +127,8 @@ impl Signal {
 
     /// Reads a target or a threshold.
     pub(super) fn value(&self, text: &str) -> Result<f64, String> {
-        let unit = if self.counts() { Unit::Number } else { self.metric.unit() };
         let misfit = |form| format!("`{}` does not fit {}: write {form}", text.trim(), self.metric);
-        unit.parse(text).map_err(misfit)
+        self.unit().parse(text).map_err(misfit)
     }
 }
 

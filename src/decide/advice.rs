@@ -110,7 +110,7 @@ fn flapping(
         (to < from && adding.when.holds(value * share)).then_some((from, to))
     })?;
     let [low, high] = [removing, adding].map(|Step { when, .. }| {
-        format!("{} {}", when.operator.sign(), Amount(when.threshold, signal.metric.unit()))
+        format!("{} {}", when.operator.sign(), Amount(when.threshold, signal.unit()))
     });
     Some(format!(
         "the thresholds {low} and {high} of {} are close enough to flap: going from {from} to \

@@ -9,13 +9,15 @@ use super::{
     window::Window,
 };
 use crate::{
-    config::{Policy, Profile, Rule, Signal, Steps, Track},
-    model::{Delay, Finding, Metric, Sample, Statistic, Time},
+    config::{Agreement, Policy, Profile, Rule, Signal, Steps, Track},
+    model::{Delay, Finding, Metric, Metrics, Reason, Sample, Seconds, Statistic, Time},
 };
 
 /// On depth alone, work in progress cannot be seen: the last worker stays until nothing has waited
 /// for this long.
-const QUIET_TIME: f64 = 60.0;
+const QUIET_TIME: Seconds = 60.0;
+/// Where an API leaves out the unacked count, which is more likely a passing fault, all stay.
+const WITHHELD_TIME: Seconds = 1800.0;
 
 #[derive(Default)]
 pub(super) struct Rulebook {
@@ -55,6 +57,10 @@ impl Rulebook {
         votes: &mut Vec<Vote<'a>>,
     ) -> Standing {
         let (now, metrics) = (situation.now.time, situation.metrics);
+        // An SLA that must agree looks after this itself.
+        if profile.sla.is_none() || profile.scale_in_when == Agreement::Any {
+            votes.extend(metrics.filter(|_| current > profile.min).and_then(caution));
+        }
         if policy.rules.is_empty() {
             return Standing { current, warm: current, occupied: false, dispensable: false };
         }
@@ -105,6 +111,12 @@ impl Rulebook {
         }
         standing
     }
+}
+
+/// Holds the pool while the broker may be hiding work in progress.
+fn caution<'a>(metrics: &Metrics) -> Option<Vote<'a>> {
+    let withheld = metrics.unacked_withheld && metrics.quiet_for < WITHHELD_TIME;
+    (withheld || !metrics.is_settled()).then(|| Vote::without_count(Say::Veto, Reason::Unseen))
 }
 
 /// What turns a tracked value into the load of the whole pool.

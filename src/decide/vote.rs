@@ -144,5 +144,12 @@ fn matching(rule: &Steps, value: f64) -> Option<Step> {
 
 fn reason(signal: &Signal, value: Option<f64>, finding: Finding) -> Reason {
     let (metric, per_worker) = (signal.metric.clone(), signal.per_worker);
-    Reason::Rule(RuleReason { metric, per_worker, value, finding, delay: None })
+    Reason::Rule(RuleReason {
+        metric,
+        per_worker,
+        unit: signal.unit(),
+        value,
+        finding,
+        delay: None,
+    })
 }

@@ -27,6 +27,7 @@ pub enum Reason {
     Sla(SlaReason),
     Rule(RuleReason),
     LastWorker,
+    Unseen,
     /// A profile with this minimum is about to begin.
     Coming {
         profile: Arc<str>,
@@ -91,6 +92,9 @@ impl fmt::Display for Reason {
         match *self {
             Self::Sla(reason) => reason.fmt(f),
             Self::Rule(ref reason) => reason.fmt(f),
+            Self::Unseen => {
+                write!(f, "nothing is stopped until the broker shows what workers hold")
+            }
             Self::LastWorker => write!(f, "the last worker stays while there is any load"),
             Self::Coming { ref profile, min } => {
                 write!(f, "profile `{profile}` is about to begin, with a minimum of {min}")

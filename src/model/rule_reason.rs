@@ -1,12 +1,13 @@
 use std::fmt;
 
-use super::{Amount, Count, Metric, Seconds, Span, Step};
+use super::{Amount, Count, Metric, Seconds, Span, Step, Unit};
 
 /// Why a `track` or `step` rule proposes what it does.
 #[derive(Clone, Debug, PartialEq)]
 pub struct RuleReason {
     pub metric: Metric,
     pub per_worker: bool,
+    pub unit: Unit,
     /// As the rule compares it.
     pub value: Option<f64>,
     pub finding: Finding,
@@ -46,7 +47,7 @@ pub enum Delay {
 
 impl fmt::Display for RuleReason {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let amount = |value| Amount(value, self.metric.unit());
+        let amount = |value| Amount(value, self.unit);
         let workers = |count| Count(count, "worker");
         write!(f, "{}{}", self.metric, if self.per_worker { " per worker" } else { "" })?;
         if let Some(value) = self.value {

@@ -11,4 +11,5 @@ mod examples;
 mod measuring;
 mod operating;
 mod quick_start;
+mod rules;
 mod scaling;

@@ -49,6 +49,8 @@ pub struct Pool {
     pub arrival_rate: Option<f64>,
     pub completion_rate: Option<f64>,
     pub critical_time: Option<CriticalTime>,
+    pub profile: String,
+    pub sla: Option<String>,
     pub reasons: Vec<String>,
     pub warnings: Vec<String>,
 }
