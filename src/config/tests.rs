@@ -128,3 +128,88 @@ fn a_container_is_read_whole_and_its_environment_stays_secret() {
     assert_eq!(settings.broker.amqp.login.password.expose(), "s\"3cret");
     assert!(!format!("{settings:?}").contains("3cret"));
 }
+
+#[test]
+fn a_mistake_in_a_rule_or_profile_has_its_line_and_remedy() {
+    let track = |keys| format!("[[pools.orders.track]]\n{keys}");
+    let step = |keys| format!("[[pools.orders.step]]\nmetric = 'cpu'\n{keys}");
+    let steps =
+        |second| step(format!("steps = [\n{{ when = '> 50', change = '+1' }},\n{{ {second} }}]"));
+    let profile = |keys| format!("[[pools.orders.profile]]\nname = 'a'\n{keys}");
+    for (lines, line, remedy) in [
+        (track("metric = 'backlog_per_wrker'\ntarget = 1"), 6, "mean `backlog_per_worker`?"),
+        (track("metric = 'critical_time'\ntarget = '1s'"), 6, "mean `critical_time_p95`?"),
+        (track("metric = 'zzz'\ntarget = 1"), 6, "or define it under [metrics]"),
+        (
+            track("metric = 'pools.mail.backlog'\ntarget = 1"),
+            6,
+            "no pool `mail`: use one of orders",
+        ),
+        (track("metric = 'queues.a.b.cpu'\ntarget = 1"), 6, "a queue has no cpu"),
+        (track("metric = 'backlog'\ntarget = '5s'"), 7, "`5s` does not fit backlog: write a plain"),
+        (track("metric = 'oldest_age'\ntarget = 5"), 7, "write a length of time"),
+        (track("metric = 'utilization'\ntarget = 0.7"), 7, "such as 70%"),
+        (track("metric = 'cpu'\ntarget = 0"), 7, "above zero"),
+        (track("metric = 'cpu'\ntarget = 5\nper_worker = true"), 8, "leave this out"),
+        (track("metric = 'cpu'\ntarget = 5\nwindow = '0s'"), 8, "whole seconds"),
+        (steps("when = '< 60', change = '-1'"), 9, "`> 50` and `< 60` contradict each other"),
+        (steps("when = '60', change = '+2'"), 9, "begin it with >"),
+        (steps("when = '> 2s', change = '+2'"), 9, "write a percentage"),
+        (steps("when = '> 60', change = 2"), 9, "with its sign and in quotes"),
+        (step("steps = []".into()), 7, "add a step"),
+        (step("steps = []\ngrain = '7s'\nwindow = '1m'".into()), 9, "whole grains of 7s"),
+        (step("steps = []\naggregate = 'median'".into()), 8, "average, min, max, total"),
+        (profile("days = 'mon'\ntimezone = 'Europe/Prag'"), 8, "mean `Europe/Prague`?"),
+        (profile("days = 'mon'\ntimezone = 'new york'"), 8, "mean `America/New_York`?"),
+        (profile("days = 'mon'\ntimezone = 'Pacific Standard Time'"), 8, "use an IANA name"),
+        (profile("start = '2027-11-29'\nend = '2027-11-26'"), 8, "not after the start"),
+        (profile("start = '11/26/2027'\nend = '2027-11-29'"), 7, "like 2027-11-26 08:00"),
+        (profile("start = '2027-11-26'"), 5, "both `start` and `end`"),
+        (profile("days = 'mon-fry'"), 7, "like mon-fri"),
+        (profile("from = '8am'"), 7, "like 08:00"),
+        (profile("cron = '0 8 * * ? *'"), 7, "minute, hour, day, month and weekday"),
+        (profile("cron = '0 8 30 2 *'"), 7, "never comes"),
+        (profile("days = 'mon'\nmin = 11"), 8, "min (11) is above max (10)"),
+        ("sla = '5s'\nmin = 3\n[limits]\nmax_workers = 2".into(), 8, "add up to 3"),
+        ("sla = '5s'\n[metrics.cpu]\npush = {}".into(), 6, "is a built-in metric"),
+        ("sla = '5s'\n[metrics.jobs]".into(), 6, "needs one source"),
+    ] {
+        let error = from_file(&format!("{HEAD}docker.image = 'w'\n{lines}")).unwrap_err().0;
+        assert!(
+            error.starts_with(&format!("q.toml:{line}: ")) && error.contains(remedy),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_label_holds_the_same_rules_as_a_file() {
+    let rules = "track = [{ metric = 'jobs', target = 5 }]\n\
+                 step = [{ metric = 'cpu', steps = [{ when = '> 70%', change = '+1' }] }]\n\
+                 profile = [{ name = 'night', from = '22:00', to = '06:00', max = 2 }]\n\
+                 [metrics.jobs]\npush = { expires = '5m' }";
+    let file = from_file(&format!("{HEAD}compose.service = 'orders'\npriority = 2\n{rules}"));
+    let label = from_labels(&[("queuepace.rules", rules), ("queuepace.priority", "2")]);
+    assert_eq!(file.unwrap().pools, [label.unwrap().unwrap()]);
+
+    let wrong = from_labels(&[("queuepace.rules", &rules.replace("'cpu'", "'cpus'"))]);
+    let error = wrong.unwrap().unwrap_err().0;
+    assert!(error.contains("label queuepace.rules:2: step.0.metric: unknown metric"), "{error}");
+}
+
+#[test]
+fn a_profile_inherits_what_it_does_not_set_and_rules_only_as_a_whole() {
+    let settings = from_file(&format!(
+        "{HEAD}docker.image = 'w'\nsla = '5s'\nmin = 2\ndefault = 3\n\
+         track = [{{ metric = 'cpu', target = 50 }}]\nprofile = [\
+         {{ name = 'off', days = 'sun', max = 0, sla = 'off' }},\
+         {{ name = 'own', days = 'sat', step = [\
+            {{ metric = 'ready', steps = [{{ when = '> 0', change = '+1' }}] }}] }}]"
+    ));
+    let policy = &settings.unwrap().pools[0].policy;
+    let [(_, off), (_, own)] = &policy.scheduled[..] else { panic!("not two profiles") };
+    assert_eq!((off.min, off.max, off.default, off.sla), (0, 0, 0, None));
+    assert_eq!((own.min, own.max, own.default, own.sla), (2, 10, 3, policy.usual.sla));
+    assert!(matches!(policy.rules_of(off), [Rule::Track(_)]));
+    assert!(matches!(policy.rules_of(own), [Rule::Steps(_)]));
+}
