@@ -26,6 +26,11 @@ fn the_estimated_p95_is_within_a_fifth_at_prefetch_50() {
 }
 
 #[test]
+fn the_estimated_p95_is_within_a_fifth_at_prefetch_50_without_the_prometheus_plugin() {
+    assert_p95("classic", "--env PREFETCH=50 --prometheus-url off", "estimate", 0.2);
+}
+
+#[test]
 fn the_reported_p95_is_within_a_hundredth() {
     assert_p95("classic", "--env PREFETCH=50 --env REPORT=1", "reported", 0.01);
 }
