@@ -113,7 +113,7 @@ fn with_amqps_no_default_api_is_plain_text() {
 fn a_container_is_read_whole_and_its_environment_stays_secret() {
     let folder = tempfile::tempdir().unwrap();
     let env = folder.path().join("env");
-    let lines = "\u{feff}A=1\r\n\r\n# note\r\nexport B = \"x # y\" # note\r\nC=s3cret$x # note\r\n";
+    let lines = "\u{feff}A=1\r\n\r\n# note\rexport B = \"x # y\" # note\r\nC=s3cret$x # note\r\n";
     std::fs::write(&env, lines).unwrap();
     let settings = from_file(&format!(
         "\u{feff}{HEAD}sla = '5s'\r\n[pools.orders.docker]\nimage = 'w'\nenv_file = {env:?}\n\

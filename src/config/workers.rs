@@ -177,7 +177,8 @@ fn read_env_file(path: &Path) -> Result<Vec<(String, Secret)>, Problem> {
     let text = fs::read_to_string(path)
         .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))?;
     let mut variables = Vec::new();
-    for (index, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    for (index, line) in lines.enumerate() {
         let line = line.trim();
         if line.is_empty() || line.starts_with('#') {
             continue;

@@ -51,6 +51,13 @@ fn of_profile(policy: &Policy, profile: &Profile) -> Vec<String> {
                 .into(),
         );
     }
+    if profile.min == 0 && !has_sla && strands(rules) {
+        advice.push(
+            "with no worker, a few messages match no step and wait for ever: \
+             set min = 1, or add a step on oldest_age"
+                .into(),
+        );
+    }
     let step_rules = rules.iter().filter_map(|rule| match rule {
         Rule::Steps(rule) => Some(rule),
         _ => None,
@@ -80,6 +87,17 @@ fn of_profile(policy: &Policy, profile: &Profile) -> Vec<String> {
         }
     }
     advice
+}
+
+/// Whether all that scales out is steps on the backlog, which one message does not set off.
+fn strands(rules: &[Rule]) -> bool {
+    let deaf = |rule: &Rule| {
+        let Rule::Steps(Steps { signal, steps, .. }) = rule else { return false };
+        matches!(signal.metric, Metric::Own(Builtin::Backlog | Builtin::Ready))
+            && !steps.iter().any(|step| step.adds() && step.when.holds(1.0))
+    };
+    let mut out = rules.iter().filter(|rule| rule.scales_out());
+    out.clone().next().is_some() && out.all(deaf)
 }
 
 fn is_total(signal: &Signal) -> bool {

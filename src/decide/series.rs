@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     config::Signal,
-    model::{Builtin, Metric, Sample, Seconds, Summary, Time},
+    model::{Builtin, Metric, Sample, Seconds, Statistic, Summary, Time},
 };
 
 /// A metric that has been away for less than this is late, and not yet missing.
@@ -29,8 +29,8 @@ pub(super) struct Series {
     sampled_second: Option<u64>,
     times: Option<Times>,
     window: Window,
-    /// The first grain since the window was last empty.
-    first: Option<u64>,
+    /// The second since which the metric has been watched.
+    since: Option<u64>,
     closed_at: Option<Time>,
     absent_since: Option<Time>,
 }
@@ -47,11 +47,14 @@ impl Series {
         if grain != self.grain {
             self.close(now, signal, sample, scale);
             self.window.forget_before(grain.saturating_sub(grains(signal)));
-            self.first = self.first.filter(|_| self.window.summary().is_some());
+            self.since = self.since.filter(|_| self.window.summary().is_some());
             self.grain = grain;
         }
         match sample {
             Sample::Missing => {
+                // A gap would pass for a low total.
+                let sums = [signal.statistic, signal.aggregate].contains(&Statistic::Total);
+                self.since.take_if(|_| sums);
                 let away = now - *self.absent_since.get_or_insert(now);
                 return if away < GRACE { Level::Measuring } else { Level::Missing };
             }
@@ -61,6 +64,7 @@ impl Series {
             Sample::Values(_) | Sample::Times(_) => {}
         }
         self.absent_since = None;
+        self.since.get_or_insert(second);
         self.window
             .summary()
             .map_or(Level::Measuring, |all| Level::Known(all.get(signal.aggregate)))
@@ -81,14 +85,14 @@ impl Series {
         };
         if let Some(samples) = samples {
             self.window.push(self.grain, samples.get(signal.statistic) * scale);
-            self.first.get_or_insert(self.grain);
             self.closed_at = Some(now);
         }
     }
 
-    /// Whether the metric has been watched for a whole window.
+    /// Whether the metric was watched from the start of the window.
     pub fn is_whole(&self, signal: &Signal) -> bool {
-        self.first.is_some_and(|first| self.grain - first >= grains(signal))
+        let end = self.grain * signal.grain.as_secs();
+        self.since.is_some_and(|since| since + signal.window.as_secs() <= end)
     }
 
     /// When the latest grain ended.

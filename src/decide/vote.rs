@@ -18,6 +18,13 @@ pub(super) struct Standing {
     pub dispensable: bool,
 }
 
+impl Standing {
+    /// An idle worker still uses some CPU and memory, which is no reason to keep it.
+    fn can_do_without(self, signal: &Signal) -> bool {
+        self.dispensable && signal.metric.is_own_usage()
+    }
+}
+
 pub(super) struct Vote<'a> {
     pub say: Say,
     pub reason: Reason,
@@ -64,7 +71,10 @@ impl<'a> Vote<'a> {
     /// `load` is what one worker alone would show.
     pub fn of_track(rule: &Track, load: f64, standing: Standing) -> Self {
         let Track { ref signal, target, scale_in, .. } = *rule;
-        let workers = (load / target * (1.0 - TOLERANCE)).ceil() as u32;
+        let workers = match (load / target * (1.0 - TOLERANCE)).ceil() as u32 {
+            1 if standing.can_do_without(signal) => 0,
+            workers => workers,
+        };
         let value = load / f64::from(standing.warm.max(1));
         let reason = reason(signal, Some(value), Finding::Target { target, workers });
         let least = workers.max(standing.occupied.into());
@@ -118,13 +128,11 @@ impl<'a> Vote<'a> {
             Guard::Steps(rule, value) => (rule, value),
         };
         let signal = &rule.signal;
-        // An idle worker still uses some CPU and memory, which is no load.
-        let unloaded = standing.dispensable && signal.metric.is_own_usage();
-        if workers == 0 && (standing.occupied || signal.is_shared() && value > 0.0 && !unloaded) {
-            return Some(Reason::LastWorker);
-        }
-        if workers == 0 && unloaded {
+        if workers == 0 && standing.can_do_without(signal) {
             return None;
+        }
+        if workers == 0 && (standing.occupied || signal.is_shared() && value > 0.0) {
+            return Some(Reason::LastWorker);
         }
         let share = f64::from(standing.warm.max(1)) / f64::from(workers.max(1));
         let value = if signal.is_shared() { value * share } else { value };

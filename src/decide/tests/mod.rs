@@ -176,6 +176,31 @@ fn no_rule_stops_a_worker_while_the_broker_may_hide_its_work() {
 }
 
 #[test]
+fn a_total_over_a_window_with_a_gap_is_not_taken_for_a_low_one() {
+    let rule = "step = [{ metric = 'arrival_rate', statistic = 'total', grain = '1m', \
+                steps = [{ when = '< 500', change = '-1' }] }]";
+    let mut bench = Bench::new(policy(rule).unwrap(), 5);
+    for (words, seconds) in [("", 45), ("arrival_rate=10", 100), ("", 20), ("arrival_rate=10", 200)]
+    {
+        bench.set(&[words]);
+        assert_eq!(bench.run(seconds).desired, 5);
+    }
+    bench.set(&["arrival_rate=1"]);
+    assert_eq!(bench.run(60).desired, 4);
+}
+
+#[test]
+fn an_idle_worker_s_cpu_keeps_it_only_if_nothing_else_would_bring_it_back() {
+    let cpu = "{ metric = 'cpu', target = 70 }";
+    let backlog = "{ metric = 'backlog_per_worker', target = 10 }";
+    for (rules, kept) in [(cpu.to_owned(), 1), (format!("{cpu}, {backlog}"), 0)] {
+        let mut bench = Bench::new(policy(&format!("track = [{rules}]")).unwrap(), 3);
+        bench.set(&["cpu=0.1%", "backlog=0"]);
+        assert_eq!(bench.run(200).desired, kept, "{rules}");
+    }
+}
+
+#[test]
 fn a_revised_policy_keeps_the_windows_of_its_unchanged_rules() {
     let rule = "{ metric = 'cpu', window = '1h', steps = [{ when = '< 20', change = '-1' }] }";
     let mut bench = Bench::new(policy(&format!("step = [{rule}]")).unwrap(), 5);
@@ -201,6 +226,7 @@ fn check_warns_of_what_is_probably_not_meant() {
         (format!("min = 1\n{}", cpu(out)), "no rule has an opposite that scales in"),
         (format!("min = 1\n{}", cpu(back)), "no rule has an opposite that scales out"),
         (cpu(&both), "with none nothing starts one"),
+        (cpu(&both).replace("cpu", "backlog"), "wait for ever"),
         (format!("min = 1\n{}", cpu(&close)), "flap: going from 3 to 2 workers"),
         (format!("min = 3\n{}", cpu(&close)), ""),
         (format!("track = [{{ metric = 'utilization', target = 50 }}]\n{}", cpu(back)), "mixed"),
