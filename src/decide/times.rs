@@ -1,19 +1,36 @@
-use std::collections::BTreeMap;
+use crate::model::{Cohort, Metrics, Seconds, TOLERANCE};
 
-use crate::model::{Cohort, Metrics, Seconds};
+const SHORTEST: Seconds = 1e-3;
+const LONGEST: Seconds = 1e7;
 
-/// The critical times of one grain, in buckets 1% wide, so that more messages take no more room.
-/// Each bucket has the age of its oldest message.
+/// The critical times of one grain, in buckets under 1% wide, so that more messages take no more
+/// room. Each bucket has the age of its oldest message.
 #[derive(Default)]
-pub(super) struct Times(BTreeMap<i32, Cohort>);
+pub(super) struct Times {
+    buckets: Vec<Cohort>,
+    count: f64,
+}
+
+/// The exponent and the first seven bits of a float rise as its logarithm does, and cost nothing.
+fn bucket(age: Seconds) -> usize {
+    let leading = |age: Seconds| (age.to_bits() >> 45) as usize;
+    leading(age.clamp(SHORTEST, LONGEST)) - leading(SHORTEST)
+}
 
 impl Times {
     pub fn add(&mut self, cohorts: &[Cohort]) {
-        for &Cohort { age, count } in cohorts.iter().filter(|cohort| cohort.count > 0.0) {
-            let key = (age.clamp(1e-3, 1e7).ln() * 100.0).floor() as i32;
-            let bucket = self.0.entry(key).or_insert(Cohort { age, count: 0.0 });
+        let mut added = 0.0;
+        for &Cohort { age, count } in cohorts.iter().filter(|it| it.count > 0.0 && !it.age.is_nan())
+        {
+            let index = bucket(age);
+            if index >= self.buckets.len() {
+                self.buckets.resize(index + 1, Cohort { age: 0.0, count: 0.0 });
+            }
+            let bucket = &mut self.buckets[index];
             *bucket = Cohort { age: bucket.age.max(age), count: bucket.count + count };
+            added += count;
         }
+        self.count += added;
     }
 
     /// Ends the grain. What is unfinished takes at least its age, so it can raise the percentile
@@ -30,10 +47,10 @@ impl Times {
     }
 
     fn percentile(&self, percentile: f64) -> Option<Seconds> {
-        let mut left = self.0.values().map(|bucket| bucket.count).sum::<f64>() * percentile / 100.0;
-        let reached = self.0.values().find(|bucket| {
-            left -= bucket.count;
-            left <= 1e-9
+        let mut slower = self.count * (100.0 - percentile) / 100.0 * (1.0 + TOLERANCE);
+        let reached = self.buckets.iter().rfind(|bucket| {
+            slower -= bucket.count;
+            slower < 0.0
         });
         reached.map(|bucket| bucket.age)
     }
@@ -44,10 +61,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_million_messages_take_a_few_hundred_buckets_and_lose_under_a_percent() {
+    fn a_million_messages_take_few_buckets_and_lose_under_a_percent() {
         let mut times = Times::default();
         (1..=1_000_000).for_each(|n| times.add(&[Cohort { age: n as f64 / 1e5, count: 1.0 }]));
-        assert!(times.0.len() < 1000);
+        assert!(times.buckets.len() < 2000);
         let p95 = times.close(95.0, &Metrics::default()).unwrap();
         assert!((9.5..9.6).contains(&p95), "{p95}");
     }
