@@ -18,6 +18,7 @@ pub(super) struct Crew {
     pub startup: Option<Startup>,
     coming: VecDeque<Ask>,
     last_arrival: Time,
+    last_read: Time,
     consumers_each: f64,
     other_consumers: f64,
     /// The fleet, and since when it has been so.
@@ -40,6 +41,7 @@ impl Default for Crew {
             startup: None,
             coming: VecDeque::new(),
             last_arrival: Time::START,
+            last_read: Time::START,
             consumers_each: 1.0,
             other_consumers: 0.0,
             fleet: None,
@@ -79,9 +81,10 @@ impl Crew {
         let working = if self.polling { fleet.running } else { shown.max(still) };
 
         let asked = before.map_or(0, |before| fleet.size().saturating_sub(before.size()));
-        self.coming.extend((0..asked).map(|_| Ask { at: now, timed: true }));
+        // They were asked for on the reading before this one.
+        self.coming.extend((0..asked).map(|_| Ask { at: self.last_read, timed: true }));
         (self.working..working).for_each(|_| self.arrive(now));
-        self.working = working;
+        (self.working, self.last_read) = (working, now);
         self.coming
             .resize_with((fleet.size() - working) as usize, || Ask { at: now, timed: false });
     }

@@ -13,6 +13,8 @@ const TIME_UNIT: Seconds = 1e-4;
 const COUNT_UNIT: f64 = 1.0 / 16.0;
 /// The most service times that are drawn for the messages of one cohort.
 const DRAWS: f64 = 8.0;
+/// Steps of this length cover the quantiles more evenly than any other.
+const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
 #[derive(Default)]
 pub(super) struct Critical {
@@ -46,13 +48,12 @@ impl Critical {
         finished.clear();
         if let Some(service) = service {
             for wait in self.waits.drain(..) {
+                let (queued, inside) = split(wait.age, service);
                 let draws = wait.count.ceil().min(DRAWS);
                 finished.extend((0..draws as u32).map(|_| {
-                    self.draw = (self.draw + 0.618_033_988_749_895).fract();
-                    Cohort {
-                        age: wait.age + service.quantile(self.draw),
-                        count: wait.count / draws,
-                    }
+                    self.draw = (self.draw + GOLDEN_RATIO).fract();
+                    let age = queued + inside.quantile(self.draw);
+                    Cohort { age, count: wait.count / draws }
                 }));
             }
         }
@@ -94,6 +95,18 @@ impl Critical {
             values.max().map(|value| value as f64 * TIME_UNIT)
         })
     }
+}
+
+/// A wait as its part in the broker's queue, and the time in the worker that follows. The wait in
+/// a prefetch buffer belongs to the latter, as it varies with the few messages ahead in it.
+fn split(wait: Seconds, service: Service) -> (Seconds, Service) {
+    let buffered = wait.min(service.buffer());
+    if buffered <= 0.0 {
+        return (wait, service);
+    }
+    let messages = 1.0 + buffered * service.throughput();
+    let spread = (service.spread.powi(2).exp_m1() / messages).ln_1p().sqrt();
+    (wait - buffered, Service { mean: service.mean + buffered, spread, ..service })
 }
 
 #[derive(Default)]

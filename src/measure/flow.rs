@@ -37,6 +37,8 @@ struct Tick {
     draining: f64,
     /// The share of the tick in which every worker had all it could take.
     full: f64,
+    /// The workers that were there throughout it.
+    steady_servers: f64,
     /// Ready and buffered, at its end.
     waiting: f64,
     /// How many messages workers began in it.
@@ -59,18 +61,15 @@ impl Tick {
 
     /// Moves `line` through this tick, and returns how many joined it.
     fn apply(&self, line: &mut Line, left: impl FnMut(Cohort)) -> f64 {
-        let middle = self.at + -self.span / 2.0;
-        let arrived = (self.waiting - line.len() + self.started).max(0.0);
-        line.join(middle, arrived);
-        line.shorten(middle, self.waiting, left);
-        arrived
+        line.pass((self.span, self.at), self.started, self.waiting, left)
     }
 
     /// What the workers get through in the part of the tick in which they are all busy.
     fn expected(&self, learner: &Learner) -> f64 {
         let share = if self.waiting > self.ready { 1.0 } else { self.full };
         let pace = learner.service().map_or(0.0, |service| service.throughput());
-        share * self.servers * self.span * pace
+        // A new worker begins a message at once.
+        share * (self.steady_servers * self.span * pace + self.servers - self.steady_servers)
     }
 }
 
@@ -93,6 +92,7 @@ impl Flow {
         let last = self.last.unwrap_or_default();
         let (ready, draining) = (ready as f64, f64::from(draining));
         let mut tick = Tick { at, span: at - last.at, ready, servers, draining, ..Tick::default() };
+        tick.steady_servers = if tick.span > 0.0 { servers.min(last.servers) } else { servers };
         tick.full = f64::from(u8::from(last.is_full()) + u8::from(tick.is_full())) / 2.0;
         self.guess(tick, learner);
     }
@@ -132,7 +132,7 @@ impl Flow {
         learner.observe(&Work {
             span: ticks.iter().map(|tick| tick.span).sum(),
             full_span: ticks.iter().map(|tick| tick.span * tick.full).sum(),
-            full_work: ticks.iter().map(|tick| tick.span * tick.full * tick.servers).sum(),
+            full_work: ticks.iter().map(|tick| tick.span * tick.full * tick.steady_servers).sum(),
             draining_work: ticks.iter().map(|tick| tick.span * tick.full * tick.draining).sum(),
             finished: if progress.lag.is_some() { progress.finished } else { fall },
             counted: progress.lag.is_some(),

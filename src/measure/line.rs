@@ -2,31 +2,39 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Cohort, Time};
+use crate::model::{Cohort, Seconds, Time};
 
 /// Less than this is rounding error, not a message.
 const DUST: f64 = 1e-6;
 /// Arrivals this close, as a share of the longest wait, are kept as one. That bounds the memory.
 const RESOLUTION: f64 = 1.0 / 32.0;
 
+/// Messages that arrived evenly over a stretch of time.
+#[derive(Clone, Copy)]
+struct Batch {
+    from: Time,
+    span: Seconds,
+    count: f64,
+}
+
 #[derive(Default)]
 pub(super) struct Line {
-    cohorts: VecDeque<(Time, f64)>,
+    batches: VecDeque<Batch>,
     len: f64,
-    /// The first cohort was there before us, so its time is only when we first saw it.
+    /// The first batch was there before us, so its time is only when we first saw it.
     undated: bool,
 }
 
 impl Line {
     pub fn found(now: Time, count: f64) -> Self {
         let mut line = Self::default();
-        line.join(now, count);
+        line.join(Batch { from: now, span: 0.0, count });
         line.undated = count > 0.0;
         line
     }
 
     pub fn copy_from(&mut self, other: &Self) {
-        self.cohorts.clone_from(&other.cohorts);
+        self.batches.clone_from(&other.batches);
         (self.len, self.undated) = (other.len, other.undated);
     }
 
@@ -41,46 +49,70 @@ impl Line {
     /// Spreads the undated messages evenly from when the oldest was sent to when we saw them.
     pub fn date(&mut self, oldest: Time) {
         const PARTS: u8 = 16;
-        let Some((seen, count)) = self.cohorts.pop_front_if(|_| self.undated) else { return };
-        let step = (seen - oldest).max(0.0) / f64::from(PARTS);
+        let Some(found) = self.batches.pop_front_if(|_| self.undated) else { return };
+        let span = (found.from - oldest).max(0.0) / f64::from(PARTS);
         for part in 1..=PARTS {
-            self.cohorts.push_front((seen + -step * f64::from(part), count / f64::from(PARTS)));
+            let from = found.from + -span * f64::from(part);
+            self.batches.push_front(Batch { from, span, count: found.count / f64::from(PARTS) });
         }
         self.undated = false;
     }
 
-    pub fn join(&mut self, at: Time, count: f64) {
-        if count < DUST {
+    fn join(&mut self, batch: Batch) {
+        if batch.count < DUST {
             return;
         }
-        self.len += count;
-        let longest = self.cohorts.front().map_or(0.0, |(oldest, _)| at - *oldest);
-        match self.cohorts.back_mut() {
-            Some((last, held)) if at - *last < longest * RESOLUTION => *held += count,
-            _ => self.cohorts.push_back((at, count)),
+        self.len += batch.count;
+        let (end, longest) = (batch.from + batch.span, self.longest_wait(batch.from));
+        match self.batches.back_mut() {
+            Some(last) if end - last.from < longest * RESOLUTION => {
+                (last.span, last.count) = (end - last.from, last.count + batch.count);
+            }
+            _ => self.batches.push_back(batch),
         }
     }
 
-    /// Lets the oldest go until `len` are left, and tells how long each had waited.
-    pub fn shorten(&mut self, at: Time, len: f64, mut left: impl FnMut(Cohort)) {
-        while self.len - len > DUST
-            && let Some((since, held)) = self.cohorts.front_mut()
+    /// Plays the `span` before `end`, in which `started` messages left and the line came to `len`.
+    /// Tells how long those had waited, and returns how many arrived.
+    pub fn pass(
+        &mut self,
+        (span, end): (Seconds, Time),
+        started: f64,
+        len: f64,
+        mut waited: impl FnMut(Cohort),
+    ) -> f64 {
+        let (from, arrived) = (end + -span, (len - self.len + started).max(0.0));
+        self.join(Batch { from, span, count: arrived });
+        let (leaving, mut left) = (self.len - len, 0.0);
+        while leaving - left > DUST
+            && let Some(first) = self.batches.front_mut()
         {
-            let count = held.min(self.len - len);
-            left(Cohort { age: (at - *since).max(0.0), count });
-            *held -= count;
-            self.len -= count;
-            if *held < DUST {
-                self.cohorts.pop_front();
+            let count = first.count.min(leaving - left);
+            let part = first.span * count / first.count;
+            let left_at = from + span * (left + count / 2.0) / leaving;
+            waited(Cohort { age: (left_at - first.from - part / 2.0).max(0.0), count });
+            *first = Batch {
+                from: first.from + part,
+                span: first.span - part,
+                count: first.count - count,
+            };
+            left += count;
+            if first.count < DUST {
+                self.batches.pop_front();
                 self.undated = false;
             }
         }
-        if self.cohorts.is_empty() {
-            self.len = 0.0;
-        }
+        self.len = if self.batches.is_empty() { 0.0 } else { self.len - left };
+        arrived
+    }
+
+    pub fn longest_wait(&self, now: Time) -> Seconds {
+        self.batches.front().map_or(0.0, |oldest| now - oldest.from)
     }
 
     pub fn cohorts(&self, now: Time) -> impl Iterator<Item = Cohort> {
-        self.cohorts.iter().map(move |&(since, count)| Cohort { age: now - since, count })
+        self.batches
+            .iter()
+            .map(move |b| Cohort { age: now - b.from - b.span / 2.0, count: b.count })
     }
 }

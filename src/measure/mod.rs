@@ -36,7 +36,7 @@ pub struct Meter {
     watched_since: Time,
     /// When a message was last seen.
     last_busy: Time,
-    /// When a message was last finished, or none was in a worker.
+    /// From when on it is sure that the messages in workers have not been finished.
     last_progress: Time,
     set_aside: Option<Seconds>,
 }
@@ -71,7 +71,7 @@ impl Meter {
             self.last_busy = time;
         }
         if progress.finished > 0.0 || progress.lag.is_none() || in_flight <= Some(0.0) {
-            self.last_progress = time;
+            self.last_progress = time + progress.lag.unwrap_or(0.0);
         }
         self.critical.read(time, self.learner.service(), reports, &mut self.metrics.finished);
         self.describe(time, reading, in_flight, progress.lag.is_some());
@@ -83,7 +83,7 @@ impl Meter {
         metrics.in_flight = in_flight;
         metrics.waiting.clear();
         metrics.waiting.extend(self.flow.line().cohorts(time));
-        let longest_wait = metrics.waiting.first().map_or(0.0, |oldest| oldest.age);
+        let longest_wait = self.flow.line().longest_wait(time);
         metrics.oldest_age =
             (!self.flow.line().undated()).then(|| longest_wait.max(time - self.last_progress));
         metrics.quiet_for = time - self.last_busy;
@@ -128,7 +128,7 @@ impl Meter {
 
     /// Percentiles of critical time over the last five minutes, counting what is unfinished too.
     pub fn critical_time<const N: usize>(&self, percentiles: [f64; N]) -> [Option<Seconds>; N] {
-        let age = self.last_read.map_or(0.0, |time| time - self.last_progress);
+        let age = self.last_read.map_or(0.0, |time| (time - self.last_progress).max(0.0));
         let held = Cohort { age, count: self.metrics.in_flight.unwrap_or(0.0) };
         let unfinished = self.metrics.waiting.iter().copied().chain([held]);
         self.critical.percentiles(percentiles, unfinished)

@@ -9,8 +9,11 @@ use crate::model::{STATS_INTERVAL, Seconds, Service};
 const CONCURRENCIES: [f64; 14] = [1., 2., 3., 4., 6., 8., 12., 16., 24., 32., 48., 64., 128., 256.];
 /// The mean rests on this many messages or this many seconds, whichever is more.
 const MEMORY: (f64, Seconds) = (300.0, 30.0);
-/// An output this many standard deviations from the prediction means that the work has changed.
-const SURPRISE: f64 = 3.5;
+/// When the output of this many messages is this many standard deviations from the prediction,
+/// the work has changed, and the past then weighs only as much as this many.
+const RECENT: f64 = 100.0;
+const SURPRISE: f64 = 2.5;
+const FRESH_START: f64 = 15.0;
 /// The variance of service time over its mean squared, until measured, and that guess's weight.
 const USUAL_VARIANCE: (f64, f64) = (0.6, 10.0);
 
@@ -65,6 +68,36 @@ struct Tally {
     done: f64,
 }
 
+impl Tally {
+    /// How many are finished in this much busy time.
+    fn predict(&self, busy: Seconds) -> f64 {
+        busy * self.done / self.busy.max(1e-9)
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Output {
+    predicted: f64,
+    done: f64,
+}
+
+impl Output {
+    /// The variance of service time that the miss suggests, beyond what is `explained`. The
+    /// prediction is itself only as sure as the `past` that it rests on.
+    fn variance(&self, past: Tally, explained: f64) -> f64 {
+        let scale = self.predicted * (1.0 + self.predicted / past.done) + 1.0;
+        ((self.done - self.predicted).powi(2) - explained) / scale
+    }
+}
+
+/// The stretch of time that is judged next.
+#[derive(Default)]
+struct Window {
+    span: Seconds,
+    /// How much of it some worker was not known to be busy.
+    slack: Seconds,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Fit {
     past: Tally,
@@ -94,11 +127,15 @@ impl Average {
 pub(super) struct Learner {
     fits: [Fit; CONCURRENCIES.len()],
     best: usize,
-    /// The window that is being filled: its length, and how much of it was not fully busy.
-    window: (Seconds, Seconds),
+    window: Window,
+    recent: Output,
     finished_any: bool,
     /// How many messages a worker holds when it has all it can take.
     prefetch: Average,
+    /// The most that one has been seen to hold, for while they have never been full.
+    most_held: f64,
+    /// The workers in the last window, if all were busy throughout it.
+    last_crew: Option<f64>,
     variance: Average,
     /// Reported service times, and their squares.
     reports: [Average; 2],
@@ -143,7 +180,9 @@ impl Learner {
         // A message in progress has had busy time too. If all take as long, it is half done; if
         // their times vary as widely as their mean, having begun says nothing of the end.
         let progress = ((1.0 - self.variance()) / 2.0).max(0.0);
-        let most = self.prefetch().unwrap_or((after.held / after.servers.max(1.0)).max(1.0));
+        self.most_held =
+            self.most_held.max((after.held / (after.servers + after.draining).max(1.0)).round());
+        let most = self.prefetch().unwrap_or(self.most_held.max(1.0));
         for (fit, concurrency) in self.fits.iter_mut().zip(CONCURRENCIES) {
             let concurrency =
                 if work.full_span > 0.0 { concurrency.min(most) } else { concurrency };
@@ -152,38 +191,43 @@ impl Learner {
             fit.window.done += work.finished + progress * begun;
         }
         self.finished_any |= work.finished > 0.0;
-        self.window.0 += work.span;
-        self.window.1 += work.span - work.full_span + if work.counted { 0.0 } else { work.span };
+        self.window.span += work.span;
+        self.window.slack +=
+            work.span - work.full_span + if work.counted { 0.0 } else { work.span };
         let mean = self.service.map_or(f64::INFINITY, |service| service.mean);
-        if self.window.0 >= STATS_INTERVAL.max(mean) {
+        if self.window.span >= STATS_INTERVAL.max(mean) {
             self.close_window(mean);
         }
         self.service = self.conclude(work.counted);
     }
 
     fn close_window(&mut self, mean: Seconds) {
-        let (span, slack) = std::mem::take(&mut self.window);
-        let expected = |fit: &Fit| fit.window.busy * fit.past.done / fit.past.busy.max(1e-9);
-        let best = self.fits[self.best];
-        let (predicted, done) = (expected(&best), best.window.done.max(0.0));
-        let mut keep = (-(done / MEMORY.0).min(span / MEMORY.1)).exp();
-        if slack == 0.0 && best.past.done > 10.0 {
-            // The prediction is itself only as sure as the messages that it rests on.
-            let scale = predicted * (1.0 + predicted / best.past.done) + 1.0;
-            let deviation = (done - predicted).powi(2) / scale;
-            let limit = SURPRISE.powi(2) * self.variance().max(0.3);
-            if deviation > limit {
-                keep = keep.min(done.max(5.0) / best.past.done);
+        let Window { span, slack } = std::mem::take(&mut self.window);
+        let Fit { past, window, .. } = self.fits[self.best];
+        let output = Output { predicted: past.predict(window.busy), done: window.done.max(0.0) };
+        let mut keep = (-(output.done / MEMORY.0).min(span / MEMORY.1)).exp();
+        let crew = window.busy / span;
+        let last_crew = std::mem::replace(&mut self.last_crew, (slack == 0.0).then_some(crew));
+        // Busy time is only sampled while workers are idle, which would pass for variance.
+        if past.done > 10.0 && slack < span / 4.0 {
+            let variance = self.variance().max(0.3);
+            let fade = (-output.predicted / RECENT).exp();
+            self.recent.predicted = self.recent.predicted * fade + output.predicted;
+            self.recent.done = self.recent.done * fade + output.done;
+            if self.recent.variance(past, 0.0) > SURPRISE.powi(2) * variance {
+                keep = keep.min(FRESH_START / past.done);
+                self.recent = Output::default();
             }
-            // Each worker's unfinished message adds a variance of about a sixth.
-            let edges = best.window.busy / span / 6.0 / scale;
-            if span >= mean {
-                self.variance.add(deviation.min(limit) - edges, 200.0);
+            let same_crew = last_crew.is_some_and(|last| (crew / last - 1.0).abs() < 0.25);
+            if slack == 0.0 && span >= mean && same_crew {
+                // Each worker's unfinished message adds a variance of about a sixth.
+                self.variance.add(output.variance(past, crew / 6.0).min(12.0 * variance), 200.0);
             }
         }
         for fit in &mut self.fits {
-            let miss = (expected(fit) - fit.window.done).powi(2) / (done + 1.0);
-            fit.error = 0.99 * fit.error + if best.past.done > 0.0 { miss.min(100.0) } else { 0.0 };
+            let miss = (fit.past.predict(fit.window.busy) - fit.window.done).powi(2);
+            let error = if past.done > 0.0 { miss / (output.done + 1.0) } else { 0.0 };
+            fit.error = 0.99 * fit.error + error.min(100.0);
             fit.past.busy = keep * fit.past.busy + fit.window.busy;
             fit.past.done = (keep * fit.past.done + fit.window.done).max(0.0);
             fit.window = Tally::default();
@@ -193,8 +237,11 @@ impl Learner {
         self.best = self.fits.iter().position(|fit| fit.error <= 1.2 * least + 2.0).unwrap_or(0);
     }
 
+    /// The variance of service time over its mean squared.
     fn variance(&self) -> f64 {
         let (usual, weight) = USUAL_VARIANCE;
+        // With prefetch, a message can also be stuck behind a slow one.
+        let usual = if self.most_held > 1.5 * self.concurrency() { 2.0 * usual } else { usual };
         let [times, squares] = self.reports;
         let variance = match times.mean().zip(squares.mean()) {
             Some((mean, square)) if mean > 0.0 && times.weight > weight => {
@@ -215,6 +262,7 @@ impl Learner {
             mean: reported.or(measured)?.max(1e-5),
             spread: self.variance().ln_1p().sqrt(),
             concurrency: self.concurrency(),
+            prefetch: self.prefetch().unwrap_or(self.most_held).max(self.concurrency()),
         })
     }
 }

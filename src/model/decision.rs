@@ -83,6 +83,7 @@ pub enum SlaReason {
     Spare { workers: u32 },
     Surplus { busy: f64, workers: u32 },
     Idle { quiet_for: Seconds },
+    Probe { backlog: u64, workers: u32 },
     Measuring,
     Quiet { drain_after: Seconds },
 }
@@ -175,6 +176,9 @@ impl fmt::Display for SlaReason {
                 write!(f, "nothing waits and {} are busy: {} will do", Rounded(busy), workers(n))
             }
             Self::Idle { quiet_for } => write!(f, "no message for {}", Span(quiet_for)),
+            Self::Probe { backlog, workers: n } => {
+                write!(f, "workers hold all {backlog} with time to spare: trying {}", workers(n))
+            }
             Self::Measuring => write!(f, "the load has not been measured yet"),
             Self::Quiet { drain_after } => write!(
                 f,

@@ -57,6 +57,11 @@ impl Metrics {
         self.is_settled() && self.in_flight.is_some() && self.backlog() == 0
     }
 
+    /// How many messages no worker has begun.
+    pub fn line(&self) -> f64 {
+        self.waiting.iter().map(|cohort| cohort.count).sum()
+    }
+
     /// All that serve the queue, ours or not.
     pub fn servers(&self) -> f64 {
         f64::from(self.working) + self.others

@@ -8,12 +8,19 @@ pub struct Service {
     pub spread: f64,
     /// How many messages one worker handles at once.
     pub concurrency: f64,
+    /// How many it has been seen to hold, begun or not. At least `concurrency`.
+    pub prefetch: f64,
 }
 
 impl Service {
     /// Messages a second from one busy worker.
     pub fn throughput(&self) -> f64 {
         self.concurrency / self.mean
+    }
+
+    /// How long a message waits at the back of a full prefetch buffer.
+    pub fn buffer(&self) -> Seconds {
+        (self.prefetch - self.concurrency) / self.throughput()
     }
 
     /// The time that this share of messages stays under.
@@ -48,7 +55,7 @@ mod tests {
 
     #[test]
     fn quantiles_and_tails_match_the_lognormal_distribution() {
-        let service = Service { mean: 2.0, spread: 0.5, concurrency: 1.0 };
+        let service = Service { mean: 2.0, spread: 0.5, concurrency: 1.0, prefetch: 1.0 };
         for (share, exact) in [(0.5, 1.765), (0.95, 4.017), (0.99, 5.648)] {
             assert!((service.quantile(share) / exact - 1.0).abs() < 0.01);
             assert!((service.share_over(exact) / (1.0 - share) - 1.0).abs() < 0.02);

@@ -1,17 +1,24 @@
 //! The SLA controller: the fewest workers that keep the promise.
 //!
 //! Three questions are asked in turn. Do the messages that wait need more workers to meet their
-//! deadlines? Is a reserve needed, because a start takes longer than a message can wait? And if
-//! workers are idle, has the pool paid off its starts, so that they may go?
+//! `deadline`s? Is a `reserve` needed, because a start takes longer than a message can wait? And
+//! if workers are idle, has the pool worked off its starts (`churn`), so that they may go?
+//! docs/how-it-decides.md tells the same for users.
 
 mod budget;
 mod churn;
 mod deadline;
+mod load;
+mod plan;
 mod reserve;
 
-use crate::model::{Metrics, Proposal, Reason, Seconds, Service, Sla, SlaReason, Startup, Time};
+use crate::model::{
+    Metrics, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, SlaReason, Startup, Time,
+};
 use budget::Budget;
 use churn::Churn;
+use load::Load;
+use plan::Plan;
 use reserve::Reserve;
 
 /// On depth alone, workers begin to go when nothing has waited for this long.
@@ -20,28 +27,24 @@ const QUIET_TIME: Seconds = 60.0;
 const WITHHELD_TIME: Seconds = 1800.0;
 /// A pool that has seen no message for this long gives up its spare workers.
 const IDLE_TIME: Seconds = 60.0;
+/// Where only trying shows whether fewer workers will do, this long passes between two tries.
+const PROBE_TIME: Seconds = 10.0;
+/// Until the first start has been timed.
+const USUAL_STARTUP: Startup = Startup { first: 1.0, each_more: 0.0 };
+
+type Choice = (u32, SlaReason);
 
 #[derive(Default)]
 pub(super) struct Controller {
     budget: Budget,
+    load: Load,
     churn: Churn,
     reserve: Reserve,
     last: Option<Time>,
-    /// When the first worker got to work without any service time being known.
+    /// Since when workers have been at a backlog without any service time being known.
     guessing_since: Option<Time>,
-    last_release: Time,
-}
-
-/// What the parts of the controller plan with.
-#[derive(Clone, Copy)]
-struct Plan {
-    limit: Seconds,
-    /// The share of messages that may be late from here on.
-    allowance: f64,
-    service: Service,
-    startup: Startup,
-    /// How long a message may wait for a worker.
-    slack: Seconds,
+    /// When fewer workers were last tried, or there was no cause to.
+    last_probe: Time,
 }
 
 impl Controller {
@@ -55,83 +58,111 @@ impl Controller {
     ) -> Proposal {
         let span = self.last.replace(now).map_or(0.0, |last| now - last);
         let limit = sla.limit() * (1.0 - headroom);
+        let startup = metrics.startup.unwrap_or(USUAL_STARTUP);
         self.budget.record(span, &metrics.finished, limit);
-        let startup = metrics.startup.unwrap_or(Startup { first: 1.0, each_more: 0.0 });
-        self.churn.record(span, metrics, current, startup);
+        self.load.record(&metrics.arrivals);
+        let load = metrics.service.map_or(0.0, |service| self.load.rate() / service.throughput());
+        self.churn.price((load - metrics.others).max(0.0), self.load.unevenness(), startup);
+        self.churn.record(span, current);
+
         let (count, reason) = match metrics.service {
             None => self.guess(now, limit, metrics, current),
             Some(service) => {
-                let allowance = self.budget.allowance(sla.budget());
-                let tail = service.quantile(1.0 - allowance);
-                let slack = (limit - tail).max((limit - service.mean) / 4.0).max(0.0);
-                let plan = Plan { limit, allowance, service, startup, slack };
-                self.plan(now, &plan, metrics, current)
+                let plan = Plan::new(limit, self.budget.margin(sla.budget()), service, startup);
+                self.follow(now, &plan, load, metrics, current)
             }
         };
         Proposal { count, reason: Reason::Sla(reason) }
     }
 
-    /// Until a message has been finished, each takes at least as long as the workers have been
-    /// at it. The pool may double as that time grows.
+    /// Until a message has been finished, each takes at least as long as the workers have been at
+    /// it. The pool grows with that time, a few workers at first in case the guess is far off.
     fn guess(&mut self, now: Time, limit: Seconds, metrics: &Metrics, current: u32) -> Choice {
         let waiting = metrics.ready;
         if waiting == 0 {
             self.guessing_since = None;
-            return self.release(now, metrics, current, 0);
+            return self.release(now, metrics, current);
         }
-        let working = metrics.servers() > 0.0;
-        let spent = if working { now - *self.guessing_since.get_or_insert(now) } else { 0.0 };
-        let needed = waiting as f64 * spent.max(limit / 20.0) / (limit * 0.75);
-        let trusted = 4.0 * (1.0 + spent * 20.0 / limit);
-        let wanted = needed.min(trusted).min(waiting as f64) - metrics.others;
+        // The counters that would end the guessing can take this long, whatever the limit.
+        let limit = limit.max(STATS_INTERVAL);
+        let since = (metrics.servers() > 0.0).then(|| *self.guessing_since.get_or_insert(now));
+        let spent = since.map_or(0.0, |since| now - since) / limit;
+        let needed = waiting as f64 * (spent.max(0.05) / 0.75).min(1.0);
+        let wanted = needed.min(4.0 + 120.0 * spent) - metrics.others;
         let workers = current.max(wanted.ceil() as u32);
         (workers, SlaReason::FirstBurst { waiting, workers })
     }
 
-    fn plan(&mut self, now: Time, plan: &Plan, metrics: &Metrics, current: u32) -> Choice {
-        let waiting = metrics.ready;
-        let reserve = self.reserve.size(plan, metrics);
-        let workers = current + deadline::shortfall(plan, metrics, current, self.churn.life());
-        if workers > current.max(reserve) {
-            let each = 1.0 / plan.service.throughput();
-            let waiting = metrics.waiting.iter().map(|cohort| cohort.count).sum::<f64>() as u64;
-            return (workers, SlaReason::Deadline { waiting, each, workers, limit: plan.limit });
+    /// `load` is the number of workers that the usual arrivals keep busy.
+    fn follow(
+        &mut self,
+        now: Time,
+        plan: &Plan,
+        load: f64,
+        metrics: &Metrics,
+        current: u32,
+    ) -> Choice {
+        let reserve = self.reserve.size(plan, load, &metrics.arrivals);
+        let idle = metrics.quiet_for >= IDLE_TIME && plan.start_fits();
+        let reserve = if idle { 0 } else { reserve.saturating_sub(metrics.others as u32) };
+        let rate = self.load.forecast(metrics.arrival_rate.unwrap_or(0.0));
+        let more = deadline::shortfall(plan, metrics, current, rate, self.churn.life_of_next());
+
+        let (count, reason) = if more > 0 {
+            let (waiting, each) = (metrics.line().ceil() as u64, 1.0 / plan.service.throughput());
+            let workers = current + more;
+            (workers, SlaReason::Deadline { waiting, each, workers, limit: plan.limit })
+        } else if current == 0 && metrics.ready > 0 && metrics.others == 0.0 {
+            (1, SlaReason::Wake { waiting: metrics.ready })
+        } else if metrics.ready == 0 && metrics.line() > metrics.servers() / 4.0 {
+            self.probe(now, plan, metrics, current)
+        } else {
+            self.release(now, metrics, current)
+        };
+        if reserve < count.max(1) {
+            return (count, reason);
         }
-        if reserve == 0 && current == 0 && waiting > 0 && metrics.others == 0.0 {
-            return (1, SlaReason::Wake { waiting });
+        let (rate, startup) = (self.load.rate(), plan.startup.first);
+        (reserve, SlaReason::Reserve { workers: reserve, rate, startup })
+    }
+
+    /// Workers that hold several messages each may be working on them all, or have a line in their
+    /// prefetch buffers. Only taking some away tells which.
+    fn probe(&mut self, now: Time, plan: &Plan, metrics: &Metrics, current: u32) -> Choice {
+        let fewer = (current * 9 / 10).max(self.churn.keep()).max(1);
+        let wait = metrics.line() / (metrics.servers() * plan.service.throughput());
+        if wait >= plan.slack || fewer >= current || !metrics.is_settled() {
+            self.last_probe = now;
+        } else if now - self.last_probe >= PROBE_TIME {
+            self.last_probe = now;
+            return (fewer, SlaReason::Probe { backlog: metrics.backlog(), workers: fewer });
         }
-        match self.release(now, metrics, current, reserve) {
-            (count, _) if count <= reserve && reserve > 0 => {
-                let (rate, startup) = (self.reserve.rate(), plan.startup.first);
-                (reserve, SlaReason::Reserve { workers: reserve, rate, startup })
-            }
-            choice => choice,
-        }
+        (current, SlaReason::Busy { backlog: metrics.backlog(), workers: current })
     }
 
     /// The count when no more workers are needed.
-    fn release(&mut self, now: Time, metrics: &Metrics, current: u32, reserve: u32) -> Choice {
+    fn release(&mut self, now: Time, metrics: &Metrics, current: u32) -> Choice {
         let (backlog, quiet_for) = (metrics.backlog(), metrics.quiet_for);
         if metrics.ready > 0 {
+            self.last_probe = now;
             return (current, SlaReason::Busy { backlog, workers: current });
         }
+        if current > 0 && !metrics.is_settled() {
+            return (current, SlaReason::Measuring);
+        }
         let Some(busy) = metrics.busy else {
-            // Workers may be busy unseen, so they go a few at a time until something waits.
+            // Workers may be busy unseen, so they go by halves until something waits.
             let drain_after = if metrics.unacked_withheld { WITHHELD_TIME } else { QUIET_TIME };
-            let due = quiet_for >= drain_after && now - self.last_release >= QUIET_TIME / 12.0;
-            if !due && current > 0 {
+            if current > 0 && (quiet_for < drain_after || now - self.last_probe < PROBE_TIME) {
                 return (current, SlaReason::Quiet { drain_after });
             }
-            self.last_release = now;
-            return (current * 2 / 3, SlaReason::Idle { quiet_for });
+            self.last_probe = now;
+            return (current / 2, SlaReason::Idle { quiet_for });
         };
         let ours = (busy - metrics.others).ceil().max(0.0) as u32;
         let needed = ours.max(u32::from(backlog > 0)).min(current);
-        if current > 0 && (!metrics.is_settled() || backlog > 0 && metrics.service.is_none()) {
-            return (current, SlaReason::Measuring);
-        }
         let spare = if quiet_for < IDLE_TIME { self.churn.keep().min(current) } else { 0 };
-        match needed.max(spare).max(reserve.min(current)) {
+        match needed.max(spare) {
             count if count > needed => (count, SlaReason::Spare { workers: count }),
             count if backlog == 0 => (count, SlaReason::Idle { quiet_for }),
             count if count < current => (count, SlaReason::Surplus { busy, workers: count }),
@@ -139,5 +170,3 @@ impl Controller {
         }
     }
 }
-
-type Choice = (u32, SlaReason);

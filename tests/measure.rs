@@ -1,0 +1,216 @@
+//! The meter, on readings that are written out by hand.
+
+use chrono::{DateTime, TimeDelta};
+use proptest::prelude::*;
+use queuepace::{
+    config::Policy,
+    decide::{Decider, Situation},
+    measure::Meter,
+    model::{Counters, Fleet, Now, Reading, Report, Source, Stats, Time, Warning},
+};
+
+const START: i64 = 1_799_055_015;
+
+/// A queue with two workers of ours, read twice a second.
+struct Bench {
+    meter: Meter,
+    seconds: f64,
+    fleet: Fleet,
+    reading: Reading,
+    stats: Stats,
+    counters: Counters,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self {
+            meter: Meter::default(),
+            seconds: 0.0,
+            fleet: Fleet { running: 2, containers: 2, ..Fleet::default() },
+            reading: Reading { consumers: 2, ..Reading::default() },
+            stats: Stats { unacked: Some(0), ..Stats::default() },
+            counters: Counters { delivered: 1000, finished: 1000, live: true },
+        }
+    }
+
+    fn now(&self) -> Now {
+        let since_start = TimeDelta::milliseconds((self.seconds * 1000.0) as i64);
+        let wall = DateTime::from_timestamp(START, 0).unwrap() + since_start;
+        Now { time: Time::START + self.seconds, wall }
+    }
+
+    fn read(&mut self, reports: &[Report]) {
+        let stats = Some(Stats { counters: Some(self.counters), ..self.stats });
+        self.meter.read(self.now(), &Reading { stats, ..self.reading }, self.fleet, reports);
+        self.seconds += 0.5;
+    }
+
+    /// `rate` messages a second are delivered, and `acked` of them a second are acked.
+    fn flow(&mut self, seconds: u32, rate: u64, acked: u64) {
+        for _ in 0..seconds * 2 {
+            self.counters.delivered += rate / 2;
+            self.counters.finished += acked / 2;
+            self.read(&[]);
+        }
+    }
+}
+
+#[test]
+fn one_message_every_twenty_seconds_is_a_steady_rate() {
+    let mut bench = Bench::new();
+    bench.counters.live = false;
+    for tick in 0..1200 {
+        bench.counters.delivered += u64::from(tick % 40 == 39);
+        bench.counters.finished = bench.counters.delivered;
+        bench.read(&[]);
+        let rate = bench.meter.metrics().arrival_rate;
+        assert!(tick < 300 || (0.04..0.06).contains(&rate.unwrap()), "{tick}: {rate:?}");
+    }
+}
+
+#[test]
+fn a_rate_ends_when_its_traffic_does() {
+    let mut bench = Bench::new();
+    bench.flow(30, 100, 100);
+    assert!((bench.meter.metrics().completion_rate.unwrap() - 100.0).abs() < 1.0);
+    bench.flow(15, 0, 0);
+    assert_eq!(bench.meter.metrics().completion_rate, Some(0.0));
+}
+
+#[test]
+fn counters_that_reset_make_no_traffic() {
+    let mut bench = Bench::new();
+    bench.flow(20, 10, 10);
+    bench.counters = Counters { live: true, ..Counters::default() };
+    bench.flow(20, 10, 10);
+    assert!((bench.meter.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
+    assert_eq!(bench.meter.metrics().backlog(), 0);
+}
+
+#[test]
+fn rejected_messages_do_not_stay_in_the_backlog() {
+    let mut bench = Bench::new();
+    bench.flow(20, 10, 8);
+    bench.flow(30, 0, 0);
+    assert!(bench.meter.metrics().is_idle(), "{:?}", bench.meter.metrics());
+}
+
+#[test]
+fn a_purge_swallows_no_later_traffic() {
+    let mut bench = Bench::new();
+    bench.reading.ready = 100_000;
+    bench.flow(5, 0, 0);
+    bench.reading.ready = 0;
+    bench.flow(30, 10, 10);
+    assert!((bench.meter.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
+}
+
+#[test]
+fn messages_age_while_nothing_is_finished() {
+    let mut bench = Bench::new();
+    bench.flow(10, 4, 4);
+    (bench.reading.ready, bench.stats.unacked) = (50, Some(2));
+    bench.counters.delivered += 2;
+    bench.flow(60, 0, 0);
+    assert!((57.0..61.0).contains(&bench.meter.metrics().oldest_age.unwrap()));
+    assert!(bench.meter.critical_time([95.0])[0].unwrap() > 55.0);
+}
+
+#[test]
+fn a_timestamp_dates_an_old_backlog_in_any_unit_unless_it_cannot_be_right() {
+    let sent = START as u64 - 600;
+    for (stamp, age) in [
+        (Some(sent), Some(600.0)),
+        (Some(sent * 1000), Some(600.0)),
+        (Some(sent * 1_000_000), Some(600.0)),
+        (Some(sent + 1200), None),
+        (Some(0), None),
+        (None, None),
+    ] {
+        let mut bench = Bench::new();
+        (bench.reading.ready, bench.stats.head_timestamp) = (10, stamp);
+        bench.read(&[]);
+        assert_eq!(bench.meter.metrics().oldest_age, age, "{stamp:?}");
+        let set_aside = matches!(bench.meter.warning(), Some(Warning::TimestampSetAside { .. }));
+        assert_eq!(set_aside, stamp.is_some() && age.is_none());
+    }
+}
+
+#[test]
+fn workers_are_told_from_other_consumers_and_their_start_is_timed() {
+    let mut bench = Bench::new();
+    (bench.fleet, bench.reading.consumers) = (Fleet::default(), 3);
+    bench.read(&[]);
+    bench.fleet = Fleet { running: 2, containers: 2, ..Fleet::default() };
+    bench.flow(2, 0, 0);
+    assert_eq!((bench.meter.metrics().working, bench.meter.metrics().coming.len()), (0, 2));
+    // Each worker is three consumers.
+    bench.reading.consumers = 9;
+    bench.flow(10, 0, 0);
+    let metrics = bench.meter.metrics();
+    assert_eq!((metrics.working, metrics.others), (2, 1.0));
+    assert_eq!(metrics.startup.unwrap().first, 2.5);
+}
+
+#[test]
+fn reports_are_exact_and_give_way_to_the_estimate_when_they_stop() {
+    let mut bench = Bench::new();
+    for index in 1..=100 {
+        bench.counters.delivered += 1;
+        bench.counters.finished += 1;
+        bench.read(&[Report { critical_time: f64::from(index) / 10.0, service_time: Some(0.1) }]);
+    }
+    assert_eq!(bench.meter.source(), Source::Reported);
+    assert!((bench.meter.critical_time([95.0])[0].unwrap() / 9.5 - 1.0).abs() < 0.005);
+    bench.flow(30, 10, 10);
+    assert_eq!(bench.meter.source(), Source::Estimate);
+}
+
+fn any_step() -> impl Strategy<Value = (f64, Reading, Fleet)> {
+    let count = || prop_oneof![Just(0), 0..20u64, 0..10_000_000u64];
+    let counters = (count(), count(), any::<bool>())
+        .prop_map(|(delivered, finished, live)| Counters { delivered, finished, live });
+    let stats = (prop::option::of(counters), prop::option::of(count()), any::<Option<u64>>())
+        .prop_map(|(counters, unacked, head_timestamp)| Stats {
+            counters,
+            unacked,
+            head_timestamp,
+            ..Stats::default()
+        });
+    let reading = (count(), 0..40u32, prop::option::of(stats))
+        .prop_map(|(ready, consumers, stats)| Reading { ready, consumers, stats });
+    let fleet = (0..9u32, 0..9u32, 0..3u32).prop_map(|(running, starting, draining)| Fleet {
+        running,
+        starting,
+        draining,
+        containers: running,
+    });
+    (prop_oneof![Just(0.0), Just(0.25), 0.0..12.0], reading, fleet)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: prop::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn nonsense_from_a_broker_gives_finite_metrics_and_a_count_within_bounds(
+        steps in prop::collection::vec(any_step(), 1..60),
+    ) {
+        let mut bench = Bench::new();
+        let mut decider = Decider::new(Policy::of_sla("p99 < 3s".parse().unwrap(), 0.0, 1, 30));
+        for (span, reading, fleet) in steps {
+            bench.seconds += span;
+            bench.meter.read(bench.now(), &reading, fleet, &[]);
+            let metrics = bench.meter.metrics();
+            let [p95] = bench.meter.critical_time([95.0]);
+            let service = metrics.service.map(|service| service.mean);
+            let values = [metrics.in_flight, metrics.oldest_age, metrics.arrival_rate, service, p95];
+            prop_assert!(values.iter().flatten().all(|v| v.is_finite() && *v >= 0.0), "{values:?}");
+            let decision = decider.decide(Situation::new(bench.now(), fleet, Some(metrics)));
+            prop_assert!((1..=30).contains(&decision.desired));
+        }
+    }
+}
