@@ -14,5 +14,6 @@ pub mod decide;
 pub mod measure;
 pub mod model;
 pub mod report;
+pub mod simulate;
 pub mod sources;
 pub mod workers;

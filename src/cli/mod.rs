@@ -7,6 +7,7 @@ mod output;
 mod project;
 mod run;
 mod schema;
+mod simulate;
 mod status;
 mod what_if;
 
@@ -31,6 +32,8 @@ enum Command {
     Down(down::Args),
     /// Show the count that a pool's policy gives for supposed values; needs no broker
     WhatIf(what_if::Args),
+    /// Replay traffic against an SLA or a pool, and see what it would cost; needs no broker
+    Simulate(simulate::Args),
     /// Print the JSON Schema of the settings file, for editors
     Schema(schema::Args),
 }
@@ -52,6 +55,7 @@ async fn execute(command: Command) -> Result<()> {
         Command::Status(args) => status::run(args).await,
         Command::Down(args) => down::run(args).await,
         Command::WhatIf(args) => what_if::run(args),
+        Command::Simulate(args) => simulate::run(args),
         Command::Schema(args) => schema::run(args),
     }
 }

@@ -30,7 +30,7 @@ pub use file::File;
 pub use flags::Flags;
 pub use http::Http;
 pub use labels::pool_from_labels;
-pub use policy::{Agreement, Policy, Profile};
+pub use policy::{Agreement, Headroom, Policy, Profile};
 pub use pool::Pool;
 pub use problem::Invalid;
 pub use rules::{Rule, Signal, Steps, Track};

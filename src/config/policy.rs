@@ -225,7 +225,16 @@ impl ProfileKeys {
     }
 }
 
-pub(super) struct Headroom(f64);
+#[derive(Clone, Copy)]
+pub struct Headroom(pub f64);
+
+impl std::str::FromStr for Headroom {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::parse(text)
+    }
+}
 
 impl Parse for Headroom {
     fn parse(text: &str) -> Result<Self, String> {

@@ -67,7 +67,8 @@ impl Bench {
             match (&metric, values[0]) {
                 (Metric::Own(Builtin::Backlog), ready) => metrics.ready = ready as u64,
                 (Metric::Own(Builtin::ServiceTime), mean) => {
-                    metrics.service = Some(Service { mean, spread: 0.1, concurrency: 1.0 });
+                    metrics.service =
+                        Some(Service { mean, spread: 0.1, concurrency: 1.0, prefetch: 1.0 });
                 }
                 (Metric::Own(Builtin::OldestAge), age) => {
                     metrics.waiting = vec![Cohort { age, count: metrics.ready as f64 }];

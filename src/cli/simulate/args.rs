@@ -1,0 +1,200 @@
+//! What to simulate: the traffic, the workers and the policy.
+
+use std::{fs, path::PathBuf, time::Duration};
+
+use chrono::{DateTime, Utc};
+use chrono_tz::Tz;
+use clap::value_parser;
+
+use crate::{
+    cli::output::Output,
+    config::{Date, Flags, Headroom, Invalid, Policy},
+    model::{Seconds, Sla, parse_duration},
+    simulate::{Counting, Load, Pattern, Replay, Setup, Trace},
+};
+
+const USUAL_SLA: &str = "p95 < 15s";
+const MOST_WORKERS: i64 = 100_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub traffic: Traffic,
+    #[command(flatten)]
+    pub workers: Workers,
+    #[command(flatten)]
+    pub rules: Rules,
+    #[command(flatten)]
+    pub output: Output,
+    /// Draw arrivals, critical time and workers as an SVG
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub plot: Option<PathBuf>,
+    /// Write each step as CSV
+    #[arg(long, value_name = "FILE", help_heading = "Output")]
+    pub series: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Traffic")]
+pub struct Traffic {
+    /// A CSV with `offset_s,work` or `offset_s,count`, or a list of timestamps
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["pattern", "rate"])]
+    trace: Option<PathBuf>,
+    /// Made-up traffic, without a trace
+    #[arg(long, default_value = "bursts")]
+    pattern: Pattern,
+    /// The pattern's messages a second, on average
+    #[arg(long, value_name = "N", default_value = "3", value_parser = amount)]
+    rate: f64,
+    /// How many messages each one in the trace stands for
+    #[arg(long, value_name = "N", default_value = "1", value_parser = amount)]
+    scale: f64,
+    /// Begin this far into the trace
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = parse_duration)]
+    from: Duration,
+    /// How much to play [default: all of a trace, 1h of a pattern, 1d of the daily one]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// The date and time of the start, for schedules [default: the trace's, or now]
+    #[arg(long, value_name = "TIME")]
+    at: Option<Date>,
+    /// How long a message takes, on average
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
+    service_time: Duration,
+    /// How much that varies: the sigma of a lognormal, unless the trace has `work`
+    #[arg(long, value_name = "SIGMA", default_value = "0.5", value_parser = amount)]
+    spread: f64,
+    /// The same seed gives the same run
+    #[arg(long, value_name = "N", default_value = "1")]
+    seed: u64,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Workers")]
+pub struct Workers {
+    /// How long a worker takes to start
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
+    startup: Duration,
+    /// How many the engine starts in a second [default: any number]
+    #[arg(long, value_name = "N", value_parser = amount)]
+    starts_per_second: Option<f64>,
+    /// How many messages a worker handles at once
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..))]
+    concurrency: u16,
+    /// How many messages a worker holds, begun or not [default: its concurrency]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    prefetch: Option<u16>,
+    /// How many are up at the start [default: the minimum]
+    #[arg(long = "workers", value_name = "N", value_parser = value_parser!(u32).range(..=MOST_WORKERS))]
+    pub at_start: Option<u32>,
+    /// Which statistics the broker has
+    #[arg(long, default_value = "management")]
+    stats: Counting,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Policy")]
+pub struct Rules {
+    /// A pool of the settings file, with its rules and schedules; the flags below change it
+    pool: Option<String>,
+    #[arg(long = "pool", value_name = "POOL", conflicts_with = "pool", hide = true)]
+    pool_flag: Option<String>,
+    /// The settings file [default: queuepace.toml]
+    #[arg(long, short, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// [default: p95 < 15s]
+    #[arg(long)]
+    sla: Option<Sla>,
+    /// Aim this far under the SLA's limit, such as 30%
+    #[arg(long, value_name = "PERCENT")]
+    headroom: Option<Headroom>,
+    /// The fewest workers [default: 0]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_WORKERS))]
+    min: Option<u32>,
+    /// The most workers [default: 1000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MOST_WORKERS))]
+    max: Option<u32>,
+    /// The price of one worker for an hour
+    #[arg(long, value_name = "PRICE", value_parser = amount)]
+    cost_per_hour: Option<f64>,
+}
+
+fn amount(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+    number.ok_or("write a number of 0 or more, such as 2 or 0.5")
+}
+
+impl Traffic {
+    /// The messages, and the date and time at which they begin.
+    pub fn load(&self) -> Result<(Load, DateTime<Utc>), Invalid> {
+        let from = self.from.as_secs_f64();
+        let length = self.duration.map(|length| length.as_secs_f64());
+        let trace = match &self.trace {
+            Some(path) => fs::read_to_string(path)
+                .map_err(|error| format!("cannot read it as UTF-8 text: {error}"))
+                .and_then(|text| Trace::parse(&text))
+                .map_err(|cause| Invalid(format!("{}: {cause}", path.display())))?,
+            None => {
+                let usual: Seconds = if self.pattern == Pattern::Daily { 86_400.0 } else { 3600.0 };
+                let end = from + length.unwrap_or(usual);
+                self.pattern.trace(self.rate, end, self.seed).map_err(Invalid)?
+            }
+        };
+        let (scale, spread, seed) = (self.scale, self.spread, self.seed);
+        let service_time = self.service_time.as_secs_f64();
+        let replay = Replay { from, length, scale, service_time, spread, seed };
+        let load = trace.replay(&replay).map_err(Invalid)?;
+        let recorded = trace.start.map(|start| start + self.from);
+        let start = self.at.map(|date| date.moment(Tz::UTC)).or(recorded).unwrap_or_else(Utc::now);
+        Ok((load, start))
+    }
+}
+
+impl Workers {
+    pub fn setup(&self) -> Result<Setup, Invalid> {
+        let (concurrency, prefetch) = (self.concurrency, self.prefetch.unwrap_or(self.concurrency));
+        if prefetch < concurrency {
+            return Err(Invalid(format!(
+                "a worker cannot handle {concurrency} messages at once when it holds {prefetch}: \
+                 raise --prefetch or lower --concurrency"
+            )));
+        }
+        Ok(Setup {
+            startup: self.startup.as_secs_f64(),
+            start_gap: self.starts_per_second.filter(|rate| *rate > 0.0).map_or(0.0, f64::recip),
+            concurrency: concurrency.into(),
+            prefetch: prefetch.into(),
+            counting: self.stats,
+        })
+    }
+}
+
+impl Rules {
+    /// The policy, and the price of a worker-hour.
+    pub fn policy(&self) -> Result<(Policy, Option<f64>), Invalid> {
+        let name = self.pool.as_ref().or(self.pool_flag.as_ref());
+        let (mut policy, price) = if name.is_some() || self.config.is_some() {
+            let settings =
+                Flags { config: self.config.clone(), ..Flags::default() }.load_offline()?;
+            let pool = match (name, &settings.pools[..]) {
+                (Some(name), _) => settings.pool(name)?,
+                (None, [only]) => only,
+                (None, _) => return Err(Invalid("name a pool of the file: simulate POOL".into())),
+            };
+            (pool.policy.clone(), pool.cost_per_hour)
+        } else {
+            (Policy::of_sla(USUAL_SLA.parse().map_err(Invalid)?, 0.0, 0, 1000), None)
+        };
+        let usual = &mut policy.usual;
+        usual.sla = self.sla.or(usual.sla);
+        usual.headroom = self.headroom.map_or(usual.headroom, |share| share.0);
+        (usual.min, usual.max) = (self.min.unwrap_or(usual.min), self.max.unwrap_or(usual.max));
+        if usual.min > usual.max {
+            let (min, max) = (usual.min, usual.max);
+            return Err(Invalid(format!(
+                "min ({min}) is above max ({max}): lower it or raise --max"
+            )));
+        }
+        Ok((policy, self.cost_per_hour.or(price)))
+    }
+}

@@ -1,0 +1,147 @@
+mod args;
+mod summary;
+
+use std::{
+    fs,
+    ops::ControlFlow,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use itertools::Itertools;
+
+pub use args::Args;
+
+use crate::{
+    config::Policy,
+    model::{Builtin, Metric, Rounded, Span},
+    simulate::{self, Load, Outcome, Plot, Queuepace, World},
+};
+use summary::{Run, Summary};
+
+/// A run that ends sooner shows no progress.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+pub fn run(args: Args) -> Result<()> {
+    let (policy, price) = args.rules.policy()?;
+    let setup = args.workers.setup()?;
+    let (load, start) = args.traffic.load()?;
+    let sla = policy.usual.sla;
+    let mut series = args.series.as_deref().map(Series::create).transpose()?;
+    let mut plot = args.plot.as_ref().map(|_| Plot::new(load.length, sla));
+    let (mut progress, mut peak) = (Progress::new(load.length), 0);
+
+    let (outcome, fixed) = thread::scope(|scope| {
+        let fixed = scope.spawn(|| simulate::smallest_fixed(&load, setup, sla?));
+        let workers = args.workers.at_start.unwrap_or(policy.usual.min);
+        let mut scaler = Queuepace::new(policy.clone(), start);
+        let outcome = simulate::run(&load, setup, workers, sla, &mut scaler, |world, scaler, _| {
+            peak = peak.max(world.fleet().size());
+            plot.iter_mut().for_each(|plot| plot.record(world));
+            series.iter_mut().for_each(|series| series.record(world, scaler));
+            progress.show(world);
+            ControlFlow::Continue(())
+        });
+        (outcome, fixed.join().expect("the search does not panic"))
+    });
+    progress.bar.finish_and_clear();
+
+    if let Some((series, path)) = series.zip(args.series) {
+        series.finish().with_context(|| cannot_write(&path))?;
+    }
+    if let Some((plot, path)) = plot.zip(args.plot) {
+        let svg = plot.svg(fixed.as_ref().map(|(workers, _)| *workers))?;
+        fs::write(&path, svg).with_context(|| cannot_write(&path))?;
+    }
+    let summary = Summary {
+        sla: sla.map(|sla| sla.to_string()),
+        seconds: load.length,
+        warnings: warnings(&policy, &load, &outcome, peak),
+        run: Run::new(&outcome, peak, sla, price),
+        fixed: fixed.map(|(workers, outcome)| Run::new(&outcome, workers, sla, price)),
+    };
+    args.output.print(&summary, Summary::text)
+}
+
+fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+fn warnings(policy: &Policy, load: &Load, outcome: &Outcome, peak: u32) -> Vec<String> {
+    let is_outside =
+        |metric: &&Metric| !matches!(metric, Metric::Own(own) if !matches!(own, Builtin::Usage(_)));
+    let outside = policy.metrics().filter(is_outside).map(Metric::to_string).unique();
+    let mut warnings = outside
+        .map(|name| format!("{name} is not simulated, so it is missing, and nothing scales in"))
+        .collect_vec();
+    if let Some(sla) = policy.usual.sla.filter(|_| !outcome.keeps_sla()) {
+        let hopeless = load.hopeless(sla);
+        if hopeless > sla.budget() {
+            warnings.push(format!(
+                "service time alone is over {} for {}% of the messages, so no number of workers \
+                 can keep {sla}: raise the limit or make the work faster",
+                Span(sla.limit()),
+                Rounded(100.0 * hopeless),
+            ));
+        } else if peak >= policy.usual.max {
+            warnings.push(format!("the pool was at its maximum of {peak}: try a higher --max"));
+        } else {
+            warnings.push("bursts outran the starts: try --min or --headroom".into());
+        }
+    }
+    warnings
+}
+
+/// A bar on the terminal, once a run turns out to be long.
+struct Progress {
+    bar: ProgressBar,
+    started: Instant,
+    steps: u64,
+}
+
+impl Progress {
+    fn new(length: f64) -> Self {
+        let style = ProgressStyle::with_template("simulating {wide_bar} {percent}%");
+        let bar = ProgressBar::new(length as u64).with_style(style.expect("a valid template"));
+        Self { bar, started: Instant::now(), steps: 0 }
+    }
+
+    fn show(&mut self, world: &World) {
+        self.steps += 1;
+        if self.steps.is_multiple_of(64) && self.started.elapsed() > PATIENCE {
+            self.bar.set_position(world.now() as u64);
+        }
+    }
+}
+
+/// Each step as a row of CSV. The first failure is kept until the run has ended.
+struct Series(csv::Result<csv::Writer<fs::File>>);
+
+impl Series {
+    fn create(path: &Path) -> Result<Self> {
+        let mut file = csv::Writer::from_path(path).with_context(|| cannot_write(path))?;
+        let header = "time_s,sent,finished,backlog,ready,running,starting,draining,desired,\
+                      slowest_s,reason";
+        file.write_record(header.split(','))?;
+        Ok(Self(Ok(file)))
+    }
+
+    fn record(&mut self, world: &World, scaler: &Queuepace) {
+        let Ok(file) = &mut self.0 else { return };
+        let (totals, fleet, decision) = (world.totals(), world.fleet(), &scaler.decision);
+        let slowest = world.finished().iter().map(|(_, time)| *time as f32).reduce(f32::max);
+        let queue = (totals.published, totals.acked, totals.ready + totals.unacked, totals.ready);
+        let workers = (fleet.running, fleet.starting, fleet.draining, decision.desired);
+        let row = (world.now(), queue, workers, slowest, decision.reasons.iter().join("; "));
+        if let Err(error) = file.serialize(row) {
+            self.0 = Err(error);
+        }
+    }
+
+    fn finish(self) -> Result<()> {
+        Ok(self.0?.flush()?)
+    }
+}
