@@ -103,7 +103,12 @@ fn run(policy: Policy, rate: u32) -> (Vec<Duration>, usize) {
         watched_for: 60.0,
         arrival_rate: Some(rate.into()),
         completion_rate: Some(rate.into()),
-        service: Some(Service { mean: 8.0 / f64::from(rate), spread: 0.3, concurrency: 1.0 }),
+        service: Some(Service {
+            mean: 8.0 / f64::from(rate),
+            spread: 0.3,
+            concurrency: 1.0,
+            prefetch: 1.0,
+        }),
         busy: Some(8.0),
         finished: (0..rate / 4).map(time).collect(),
         ..Metrics::default()

@@ -29,7 +29,7 @@ impl Bench {
             fleet: Fleet { running: 2, containers: 2, ..Fleet::default() },
             reading: Reading { consumers: 2, ..Reading::default() },
             stats: Stats { unacked: Some(0), ..Stats::default() },
-            counters: Counters { delivered: 1000, finished: 1000, live: true },
+            counters: Counters { delivered: 1000, finished: 1000, redelivered: 0, live: true },
         }
     }
 
@@ -168,8 +168,9 @@ fn reports_are_exact_and_give_way_to_the_estimate_when_they_stop() {
 
 fn any_step() -> impl Strategy<Value = (f64, Reading, Fleet)> {
     let count = || prop_oneof![Just(0), 0..20u64, 0..10_000_000u64];
-    let counters = (count(), count(), any::<bool>())
-        .prop_map(|(delivered, finished, live)| Counters { delivered, finished, live });
+    let counters = (count(), count(), any::<bool>()).prop_map(|(delivered, finished, live)| {
+        Counters { delivered, finished, live, redelivered: 0 }
+    });
     let stats = (prop::option::of(counters), prop::option::of(count()), any::<Option<u64>>())
         .prop_map(|(counters, unacked, head_timestamp)| Stats {
             counters,

@@ -70,6 +70,7 @@ impl Queue {
             unacked: self.messages_unacknowledged,
             head_timestamp: self.head_message_timestamp.as_u64(),
             auto_delete: self.auto_delete,
+            ..Stats::default()
         }
     }
 }

@@ -100,7 +100,7 @@ rabbitmq_detailed_queue_messages_delivered_ack_total{queue="a\"} 1,b\\",vhost="/
 rabbitmq_detailed_queue_messages_redelivered_total{vhost="/",queue="a\"} 1,b\\"} 1
 rabbitmq_detailed_queue_messages_acked_total{vhost="/",queue="a\"} 1,b\\"} 5"#;
         let name = r#"a"} 1,b\"#;
-        let counters = Some(Counters { delivered: 7, finished: 5, live: true });
+        let counters = Some(Counters { delivered: 7, finished: 5, redelivered: 1, live: true });
         let queues = parse(text, "/", &Queues::from([name.into()])).unwrap();
         assert_eq!(queues[name], Stats { counters, unacked: Some(2), ..Stats::default() });
         assert!(parse("<html>", "/", &Queues::new()).is_err());

@@ -48,6 +48,7 @@ impl Deliveries {
         Some(Counters {
             delivered: delivered.saturating_sub(self.redeliver.unwrap_or(0)),
             finished: self.ack?.saturating_add(unacknowledged),
+            redelivered: self.redeliver.unwrap_or(0),
             live,
         })
     }

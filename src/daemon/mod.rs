@@ -4,6 +4,7 @@
 //! another, so a slow engine call for one pool delays no other.
 
 mod discover;
+mod gauge;
 mod keeper;
 mod notices;
 mod outside;
@@ -127,8 +128,8 @@ impl Daemon {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
         self.outside.configure(&self.pools);
-        let own = self.pools.values().flat_map(|pool| &pool.settings.queues);
-        let queues: Queues = own.chain(self.outside.queues()).cloned().collect();
+        let queues =
+            gauge::watched(self.pools.values().map(|pool| &pool.settings), self.outside.queues());
         if *self.queues.borrow() != queues {
             self.queues.send_replace(queues);
         }

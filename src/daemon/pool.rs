@@ -6,30 +6,23 @@ use itertools::Itertools;
 
 use super::{
     Shared,
+    gauge::Gauge,
     keeper::{Keeper, Sight},
     notices::Notices,
 };
 use crate::{
-    broker::{QueueFault, Round},
+    broker::Round,
     config,
     decide::{Claim, Decider, Situation},
     measure::Meter,
-    model::{
-        Decision, Fleet, Metric, Metrics, Now, Order, Reading, Sample, Source, Warning,
-        WorkerWarning,
-    },
+    model::{Decision, Fleet, Metric, Metrics, Now, Order, Sample, Source, Warning, WorkerWarning},
     report::PoolStatus,
 };
 
 pub(super) struct Pool {
     pub settings: config::Pool,
     keeper: Keeper,
-    meter: Meter,
-    /// Whether the meter's last reading is of the last round.
-    fresh: bool,
-    awaited: bool,
-    /// What kept any of its queues from being read in the last round.
-    faults: Vec<QueueFault>,
+    gauge: Gauge,
     sight: Sight,
     /// In a cell, as it works while the metrics of all pools are on loan to it.
     decider: RefCell<Decider>,
@@ -44,10 +37,7 @@ impl Pool {
             keeper: Keeper::spawn(settings.clone(), shared.clone()),
             decider: Decider::new(settings.policy.clone()).into(),
             settings,
-            meter: Meter::default(),
-            fresh: false,
-            awaited: true,
-            faults: Vec::new(),
+            gauge: Gauge::default(),
             sight: Sight::default(),
             decision: None,
             notices: Notices::default(),
@@ -70,43 +60,15 @@ impl Pool {
         let sight = self.keeper.sight();
         if sight.listing.is_some() && self.sight.listing.is_none() {
             // Until now our own workers passed for other people's consumers.
-            self.meter = Meter::default();
+            self.gauge.meter.restart();
         }
         self.sight = sight;
-        self.faults = self.read(now, round).into_iter().cloned().collect();
-        // Before the broker's first word about the queues, they are not yet known to be unread.
-        self.awaited = !self.fresh && self.faults.is_empty() && round.is_some();
-    }
-
-    /// Feeds the meter, and returns what kept any queue from being read.
-    fn read<'a>(&mut self, now: Now, round: Option<&'a Round>) -> Vec<&'a QueueFault> {
-        self.fresh = false;
-        let Some(round) = round else { return Vec::new() };
-        let queues = &self.settings.queues;
-        let (readings, faults): (Vec<&Reading>, Vec<_>) = queues
-            .iter()
-            .filter_map(|q| round.queues.get(q))
-            .map(Result::as_ref)
-            .partition_result();
-        // A missing queue is an empty one. Any other that cannot be read may hold anything.
-        let whole = faults.iter().all(|fault| matches!(fault, QueueFault::Missing { .. }));
-        if let Some(reading) = readings.into_iter().copied().reduce(Reading::plus).filter(|_| whole)
-        {
-            let reports = queues.iter().filter_map(|q| round.reports.get(q)).flatten().copied();
-            self.meter.read(
-                now,
-                &reading,
-                self.fleet().unwrap_or_default(),
-                &reports.collect_vec(),
-            );
-            self.fresh = true;
-        }
-        faults
+        self.gauge.read(&self.settings, now, round, self.fleet().unwrap_or_default());
     }
 
     /// Whether enough is known for a decision.
     pub fn is_ready(&self) -> bool {
-        self.sight.listing.is_some() && !self.awaited
+        self.sight.listing.is_some() && !self.gauge.is_awaited()
     }
 
     pub fn propose(&self, now: Now, outside: &[(Metric, Sample)]) -> Option<Decision> {
@@ -114,7 +76,7 @@ impl Pool {
         Some(self.decider.borrow_mut().propose(Situation {
             outside,
             stopped: listing.stopped,
-            queue_missing: self.faults.iter().any(|f| matches!(f, QueueFault::Missing { .. })),
+            queue_missing: self.gauge.queue_missing(),
             ..Situation::new(now, listing.fleet(), self.metrics())
         }))
     }
@@ -125,7 +87,7 @@ impl Pool {
             decision,
             fleet: self.fleet().unwrap_or_default(),
             ordered: self.decision.as_ref().map_or(0, |last| last.desired),
-            blind: !self.fresh,
+            blind: self.gauge.fresh().is_none(),
         }
     }
 
@@ -141,14 +103,15 @@ impl Pool {
             self.order(decision, fleet);
         }
         let sla = self.decision.as_ref().and_then(|decision| decision.sla);
-        let coarse =
-            sla.is_some_and(|sla| sla.limit() < 1.0) && self.meter.source() == Source::Estimate;
+        let coarse = sla.is_some_and(|sla| sla.limit() < 1.0)
+            && self.gauge.meter.source() == Source::Estimate;
         let of_workers = (self.sight.listing.iter().flat_map(|listing| listing.warnings.clone()))
             .chain(self.sight.problem.clone().map(WorkerWarning::Engine));
-        let warnings = (self.faults.iter().map(|fault| Warning::Broker(fault.to_string())))
+        let warnings = self
+            .gauge
+            .warnings()
             .chain(of_workers.map(Warning::Workers))
             .chain(of_metrics)
-            .chain(self.meter.warning())
             .chain(coarse.then_some(Warning::CoarseEstimate))
             .chain(self.metrics().and_then(|metrics| Decider::warning(sla, metrics)));
         let warnings = warnings.collect();
@@ -183,11 +146,11 @@ impl Pool {
     }
 
     pub fn metrics(&self) -> Option<&Metrics> {
-        self.fresh.then(|| self.meter.metrics())
+        self.gauge.fresh().map(Meter::metrics)
     }
 
     pub fn status<'a>(&'a self, shared_warnings: impl Iterator<Item = &'a Warning>) -> PoolStatus {
-        let meter = self.fresh.then_some(&self.meter);
+        let meter = self.gauge.fresh();
         let warnings = shared_warnings.chain(self.notices.all());
         PoolStatus::new(&self.settings, meter, self.fleet(), self.decision.as_ref(), warnings)
     }

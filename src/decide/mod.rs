@@ -18,6 +18,7 @@ mod window;
 
 pub use advice::advice;
 pub use share::{Claim, share};
+pub use sla::Experience;
 pub use what_if::what_if;
 
 use crate::{
@@ -83,6 +84,14 @@ impl Decider {
         self.rulebook.revise(&self.policy.rules, &policy.rules);
         self.calendar = Calendar::default();
         self.policy = policy;
+    }
+
+    pub fn experience(&self) -> Experience {
+        self.sla.past.clone()
+    }
+
+    pub fn recall(&mut self, experience: Experience) {
+        self.sla.past = experience;
     }
 
     /// For a pool that shares no limit with others.

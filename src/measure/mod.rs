@@ -8,7 +8,11 @@ mod line;
 mod rate;
 mod service;
 
-use crate::model::{Cohort, Fleet, Metrics, Now, Reading, Report, Seconds, Source, Time, Warning};
+use serde::{Deserialize, Serialize};
+
+use crate::model::{
+    Cohort, Fleet, Metrics, Now, Reading, Report, Seconds, Source, Startup, Time, Warning,
+};
 use crew::Crew;
 use critical::Critical;
 use flow::Flow;
@@ -41,7 +45,28 @@ pub struct Meter {
     set_aside: Option<Seconds>,
 }
 
+/// What a meter has learned of its workers, to be kept across a restart.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Learned {
+    learner: Learner,
+    startup: Option<Startup>,
+}
+
 impl Meter {
+    pub fn learned(&self) -> Learned {
+        Learned { learner: self.learner.clone(), startup: self.crew.startup }
+    }
+
+    pub fn recall(&mut self, learned: Learned) {
+        (self.learner, self.crew.startup) = (learned.learner, learned.startup);
+    }
+
+    /// Forgets the queue and who serves it, but not what has been learned.
+    pub fn restart(&mut self) {
+        let learned = std::mem::take(self).learned();
+        self.recall(learned);
+    }
+
     /// Takes in a reading, and the reports that came since the one before.
     pub fn read(&mut self, now: Now, reading: &Reading, fleet: Fleet, reports: &[Report]) {
         let time = now.time;

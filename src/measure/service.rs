@@ -4,6 +4,8 @@
 //! broker shows, so it is added up for each likely one, and the one that best predicts how many
 //! are finished wins. The spread shows in how much a busy pool's output varies.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{STATS_INTERVAL, Seconds, Service};
 
 const CONCURRENCIES: [f64; 14] = [1., 2., 3., 4., 6., 8., 12., 16., 24., 32., 48., 64., 128., 256.];
@@ -62,7 +64,7 @@ impl Work {
 }
 
 /// Busy time and finished messages, if one concurrency is the true one.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Tally {
     busy: Seconds,
     done: f64,
@@ -75,7 +77,7 @@ impl Tally {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Output {
     predicted: f64,
     done: f64,
@@ -91,14 +93,14 @@ impl Output {
 }
 
 /// The stretch of time that is judged next.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Window {
     span: Seconds,
     /// How much of it some worker was not known to be busy.
     slack: Seconds,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Fit {
     past: Tally,
     window: Tally,
@@ -106,7 +108,7 @@ struct Fit {
 }
 
 /// A mean that forgets.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Average {
     sum: f64,
     weight: f64,
@@ -123,7 +125,7 @@ impl Average {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Learner {
     fits: [Fit; CONCURRENCIES.len()],
     best: usize,

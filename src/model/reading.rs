@@ -24,6 +24,10 @@ pub struct Stats {
     /// The `timestamp` property of the oldest message, in whatever unit its publisher chose.
     pub head_timestamp: Option<u64>,
     pub auto_delete: bool,
+    /// Only one consumer at a time is given messages.
+    pub single_active: bool,
+    /// The most messages that a consumer may hold; `u32::MAX` for no limit.
+    pub prefetch: Option<u32>,
 }
 
 /// Totals that only grow, until the broker restarts or the queue is declared anew.
@@ -32,6 +36,8 @@ pub struct Counters {
     /// Handed to a consumer for the first time.
     pub delivered: u64,
     pub finished: u64,
+    /// Handed to a consumer again.
+    pub redelivered: u64,
     /// True now, rather than at some time in the last statistics interval.
     pub live: bool,
 }
@@ -61,6 +67,7 @@ impl Stats {
             [self.counters, other.counters].into_iter().flatten().reduce(|a, b| Counters {
                 delivered: a.delivered.saturating_add(b.delivered),
                 finished: a.finished.saturating_add(b.finished),
+                redelivered: a.redelivered.saturating_add(b.redelivered),
                 live: a.live && b.live,
             });
         Self {
@@ -68,6 +75,8 @@ impl Stats {
             unacked: self.unacked.zip(other.unacked).map(|(a, b)| a.saturating_add(b)),
             head_timestamp: [self.head_timestamp, other.head_timestamp].into_iter().flatten().min(),
             auto_delete: self.auto_delete || other.auto_delete,
+            single_active: self.single_active && other.single_active,
+            prefetch: self.prefetch.max(other.prefetch),
         }
     }
 }

@@ -1,7 +1,9 @@
+use serde::{Deserialize, Serialize};
+
 use super::Seconds;
 
 /// How long messages take inside a worker, as a lognormal distribution.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Service {
     pub mean: Seconds,
     /// The standard deviation of the logarithm: 0.5 puts one message in 100 at 2.8 times the mean.
@@ -42,7 +44,7 @@ impl Service {
 }
 
 /// How long workers take from being asked for to taking messages.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Startup {
     pub first: Seconds,
     /// What each further one of a batch adds: engines start only so many a second.

@@ -272,7 +272,7 @@ impl<'a> World<'a> {
         }
         if phase == 0.0 || live {
             let (delivered, finished) = (self.delivered as u64, self.acked as u64);
-            self.shown.counters = Some(Counters { delivered, finished, live });
+            self.shown.counters = Some(Counters { delivered, finished, live, redelivered: 0 });
         }
     }
 }

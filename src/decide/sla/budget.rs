@@ -1,5 +1,7 @@
 //! The percentile as a budget of late messages.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{Cohort, Seconds};
 
 /// A good day must not pay for a dropped burst, so only the last hour counts.
@@ -9,7 +11,7 @@ const AIM: f64 = 0.6;
 /// How hard the margin is steered: spending a third of the budget more narrows it by a factor e.
 const GAIN: f64 = 3.0;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Budget {
     late: f64,
     all: f64,

@@ -1,5 +1,7 @@
 //! The rate of arrivals, and how even it is.
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{Seconds, Slice};
 
 const RECENT: Seconds = 15.0;
@@ -7,7 +9,7 @@ const USUAL: Seconds = 200.0;
 const LONG: Seconds = 1200.0;
 
 /// A mean over time that forgets, and is right from its first sample on.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Mean {
     value: f64,
     span: Seconds,
@@ -20,7 +22,7 @@ impl Mean {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Load {
     recent: Mean,
     usual: Mean,

@@ -12,6 +12,8 @@ mod load;
 mod plan;
 mod reserve;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{
     Metrics, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, SlaReason, Startup, Time,
 };
@@ -34,12 +36,18 @@ const USUAL_STARTUP: Startup = Startup { first: 1.0, each_more: 0.0 };
 
 type Choice = (u32, SlaReason);
 
-#[derive(Default)]
-pub(super) struct Controller {
+/// What the controller has learned of the traffic, to be kept across a restart.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Experience {
     budget: Budget,
     load: Load,
-    churn: Churn,
     reserve: Reserve,
+}
+
+#[derive(Default)]
+pub(super) struct Controller {
+    pub past: Experience,
+    churn: Churn,
     last: Option<Time>,
     /// Since when workers have been at a backlog without any service time being known.
     guessing_since: Option<Time>,
@@ -59,16 +67,18 @@ impl Controller {
         let span = self.last.replace(now).map_or(0.0, |last| now - last);
         let limit = sla.limit() * (1.0 - headroom);
         let startup = metrics.startup.unwrap_or(USUAL_STARTUP);
-        self.budget.record(span, &metrics.finished, limit);
-        self.load.record(&metrics.arrivals);
-        let load = metrics.service.map_or(0.0, |service| self.load.rate() / service.throughput());
-        self.churn.price((load - metrics.others).max(0.0), self.load.unevenness(), startup);
+        self.past.budget.record(span, &metrics.finished, limit);
+        self.past.load.record(&metrics.arrivals);
+        let load =
+            metrics.service.map_or(0.0, |service| self.past.load.rate() / service.throughput());
+        self.churn.price((load - metrics.others).max(0.0), self.past.load.unevenness(), startup);
         self.churn.record(span, current);
 
         let (count, reason) = match metrics.service {
             None => self.guess(now, limit, metrics, current),
             Some(service) => {
-                let plan = Plan::new(limit, self.budget.margin(sla.budget()), service, startup);
+                let plan =
+                    Plan::new(limit, self.past.budget.margin(sla.budget()), service, startup);
                 self.follow(now, &plan, load, metrics, current)
             }
         };
@@ -102,10 +112,10 @@ impl Controller {
         metrics: &Metrics,
         current: u32,
     ) -> Choice {
-        let reserve = self.reserve.size(plan, load, &metrics.arrivals);
+        let reserve = self.past.reserve.size(plan, load, &metrics.arrivals);
         let idle = metrics.quiet_for >= IDLE_TIME && plan.start_fits();
         let reserve = if idle { 0 } else { reserve.saturating_sub(metrics.others as u32) };
-        let rate = self.load.forecast(metrics.arrival_rate.unwrap_or(0.0));
+        let rate = self.past.load.forecast(metrics.arrival_rate.unwrap_or(0.0));
         let more = deadline::shortfall(plan, metrics, current, rate, self.churn.life_of_next());
 
         let (count, reason) = if more > 0 {
@@ -122,7 +132,7 @@ impl Controller {
         if reserve < count.max(1) {
             return (count, reason);
         }
-        let (rate, startup) = (self.load.rate(), plan.startup.first);
+        let (rate, startup) = (self.past.load.rate(), plan.startup.first);
         (reserve, SlaReason::Reserve { workers: reserve, rate, startup })
     }
 

@@ -3,6 +3,8 @@
 //! Queueing theory sizes the reserve for random arrivals at the present rate. Real traffic is
 //! burstier, so the last hour's arrivals are also replayed against reserves of each size.
 
+use serde::{Deserialize, Serialize};
+
 use super::Plan;
 use crate::model::{Seconds, Slice};
 
@@ -12,7 +14,7 @@ const MEMORY: Seconds = 3600.0;
 /// The reserve shrinks only when it would do for this much more load, so that noise starts nothing.
 const HYSTERESIS: f64 = 1.06;
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Reserve {
     trials: Vec<Trial>,
     messages: f64,
@@ -20,7 +22,7 @@ pub(super) struct Reserve {
 }
 
 /// What would have happened with one size of reserve.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Trial {
     /// Worker-seconds of work that would be waiting, and for how long some would have been.
     work: Seconds,
