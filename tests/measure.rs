@@ -178,8 +178,10 @@ fn any_step() -> impl Strategy<Value = (f64, Reading, Fleet)> {
             head_timestamp,
             ..Stats::default()
         });
-    let reading = (count(), 0..40u32, prop::option::of(stats))
-        .prop_map(|(ready, consumers, stats)| Reading { ready, consumers, stats });
+    let reading =
+        (count(), 0..40u32, prop::option::of(stats)).prop_map(|(ready, consumers, stats)| {
+            Reading { ready, consumers, stats, ..Reading::default() }
+        });
     let fleet = (0..9u32, 0..9u32, 0..3u32).prop_map(|(running, starting, draining)| Fleet {
         running,
         starting,

@@ -95,7 +95,7 @@ async fn depth(
         Ok(queue) => {
             *kept = Some(channel);
             let (ready, consumers) = (queue.message_count().into(), queue.consumer_count());
-            return Ok(Ok(Reading { ready, consumers, stats: None }));
+            return Ok(Ok(Reading { ready, consumers, ..Reading::default() }));
         }
         Err(error) => error,
     };

@@ -84,6 +84,8 @@ impl Api {
             .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
         match response.status() {
             StatusCode::OK => Ok(Some(response.text().await?)),
+            // A health check that fails says why.
+            StatusCode::SERVICE_UNAVAILABLE if is_json => Ok(Some(response.text().await?)),
             // Any web server says 404, but only the API says it in JSON.
             StatusCode::NOT_FOUND if is_json => Ok(None),
             status => Err(anyhow!("{status}")),

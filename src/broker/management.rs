@@ -16,7 +16,7 @@ use crate::{
 /// Up to this many queues are asked for one by one; more are cheaper from the list.
 const FEW: usize = 8;
 const COLUMNS: &str =
-    "name,type,auto_delete,messages_unacknowledged,head_message_timestamp,message_stats";
+    "name,type,auto_delete,arguments,messages_unacknowledged,head_message_timestamp,message_stats";
 
 #[derive(Clone)]
 pub struct Management {
@@ -31,6 +31,8 @@ pub(super) struct Queue {
     kind: Option<String>,
     #[serde(default)]
     auto_delete: bool,
+    #[serde(default)]
+    arguments: Value,
     messages_unacknowledged: Option<u64>,
     /// A number, or else null or an empty string.
     #[serde(default)]
@@ -45,6 +47,20 @@ struct ConsumerDetails {
     /// An object, or an empty list for a channel that is too new.
     #[serde(default)]
     channel_details: Value,
+    /// 0 for no limit.
+    prefetch_count: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Health {
+    #[serde(default)]
+    alarms: Vec<Alarm>,
+}
+
+#[derive(Deserialize)]
+struct Alarm {
+    node: String,
+    resource: String,
 }
 
 #[derive(Deserialize)]
@@ -70,7 +86,11 @@ impl Queue {
             unacked: self.messages_unacknowledged,
             head_timestamp: self.head_message_timestamp.as_u64(),
             auto_delete: self.auto_delete,
-            ..Stats::default()
+            single_active: self.arguments["x-single-active-consumer"] == true,
+            prefetch: (self.consumer_details.iter())
+                .filter_map(|consumer| consumer.prefetch_count)
+                .map(|limit| if limit == 0 { u32::MAX } else { limit })
+                .max(),
         }
     }
 }
@@ -119,6 +139,14 @@ impl Management {
         let queues = if names.len() <= FEW { self.each(names).await? } else { self.all().await? };
         let wanted = queues.into_iter().filter(|queue| names.contains(&queue.name));
         Ok(wanted.map(|queue| (queue.name.clone(), queue)).collect())
+    }
+
+    /// What the broker is short of and where, such as "disk on rabbit@a", while it has an alarm.
+    pub(super) async fn alarm(&self) -> Result<Option<String>> {
+        let health: Option<Health> = self.get(&["api", "health", "checks", "alarms"], &[]).await?;
+        let alarms = health.into_iter().flat_map(|health| health.alarms);
+        let alarms = alarms.map(|Alarm { node, resource }| format!("{resource} on {node}"));
+        Ok(alarms.reduce(|all, next| format!("{all}, {next}")))
     }
 
     /// Where the consumers of these queues connect from, and what each holds.

@@ -26,7 +26,7 @@ pub use management::Management;
 
 use crate::{
     config,
-    model::{Reading, Report},
+    model::{Reading, Report, Warning},
 };
 use amqp::Session;
 use reports::Reports;
@@ -45,6 +45,16 @@ pub struct Round {
     pub reports: HashMap<String, Vec<Report>>,
     /// Why no HTTP API answers, if none does.
     pub depth_alone: Option<String>,
+    /// What the broker is short of and where, while it blocks publishers.
+    pub alarm: Option<String>,
+}
+
+impl Round {
+    /// What is wrong for every pool.
+    pub fn warnings(&self) -> impl Iterator<Item = Warning> {
+        let depth_alone = self.depth_alone.clone().map(Warning::DepthAlone);
+        depth_alone.into_iter().chain(self.alarm.clone().map(Warning::Alarm))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -156,9 +166,16 @@ async fn read(session: &mut Session, queues: &Queues, latest: &Latest) -> Result
     let depths = session.depths(queues).await?.into_iter().map(|(queue, depth)| {
         let reading = depth.and_then(|depth| match latest.is_stream(&queue) {
             true => Err(QueueFault::Stream(queue.clone())),
-            false => Ok(Reading { stats: latest.stats(&queue), ..depth }),
+            false => {
+                Ok(Reading { stats: latest.stats(&queue), alarm: latest.alarm.is_some(), ..depth })
+            }
         });
         (queue, reading)
     });
-    Ok(Round { queues: depths.collect(), depth_alone: latest.silence(), ..Round::default() })
+    Ok(Round {
+        queues: depths.collect(),
+        depth_alone: latest.silence(),
+        alarm: latest.alarm.clone(),
+        ..Round::default()
+    })
 }

@@ -76,6 +76,7 @@ pub(super) struct Latest {
     /// The management API's last answer that was no failure.
     last_good: Option<Arc<Answer<Queue>>>,
     prometheus: Option<Arc<Answer<Stats>>>,
+    pub alarm: Option<String>,
 }
 
 impl Latest {
@@ -140,15 +141,18 @@ impl Sources {
 
     /// Asks both APIs, and says what each that does not answer would add.
     pub async fn once(&self, queues: &Queues) -> (Latest, Vec<String>) {
-        let (described, scraped) =
-            tokio::join!(self.management.queues(queues), self.prometheus.queues(queues, true));
+        let (described, scraped, alarm) = tokio::join!(
+            self.management.queues(queues),
+            self.prometheus.queues(queues, true),
+            self.management.alarm(),
+        );
         let gains = [
             (described.as_ref().err(), "shows which workers are idle, and each queue's kind"),
             (scraped.as_ref().err(), "has live counters, where the management API's are 5 s late"),
         ];
         let notes = gains.map(|(error, gain)| Some(format!("{}. It {gain}", error?)));
         let prometheus = Answer::new(queues.clone(), scraped, SLOW_POLL);
-        let mut latest = Latest { prometheus, ..Latest::default() };
+        let mut latest = Latest { prometheus, alarm: alarm.ok().flatten(), ..Latest::default() };
         latest.describe(Answer::new(queues.clone(), described, SLOW_POLL));
         (latest, notes.into_iter().flatten().collect())
     }
@@ -163,6 +167,11 @@ impl Sources {
             latest.send_modify(|latest| latest.describe(Answer::new(names, answer, next)));
             next
         });
+        let alarms = every(queues.clone(), |_| async {
+            let alarm = self.management.alarm().await.ok().flatten();
+            latest.send_modify(|latest| latest.alarm = alarm);
+            SLOW_POLL
+        });
         let prometheus = every(queues, |names| async {
             let alone = latest.borrow().management.as_ref().is_some_and(|a| a.queues.is_err());
             let answer = self.prometheus.queues(&names, alone).await;
@@ -170,7 +179,7 @@ impl Sources {
             latest.send_modify(|latest| latest.prometheus = Answer::new(names, answer, next));
             next
         });
-        tokio::join!(management, prometheus);
+        tokio::join!(management, alarms, prometheus);
     }
 }
 

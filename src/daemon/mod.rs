@@ -168,9 +168,8 @@ impl Daemon {
         for (pool, (decision, warnings)) in self.pools.values_mut().zip(plans) {
             pool.act(now, decision, warnings);
         }
-        let depth_alone = round.and_then(|round| round.depth_alone.clone());
         let warnings = (self.outage.clone().map(Warning::Broker).into_iter())
-            .chain(depth_alone.map(Warning::DepthAlone))
+            .chain(round.into_iter().flat_map(Round::warnings))
             .chain(self.label_problems.iter().cloned().map(Warning::Labels));
         self.notices.update(None, warnings.collect());
     }

@@ -14,6 +14,10 @@ pub struct Reading {
     pub consumers: u32,
     /// The latest word from an HTTP API, if one answers.
     pub stats: Option<Stats>,
+    /// Messages that workers hold and that are not yet due. `stats` leaves them out.
+    pub scheduled: u64,
+    /// The broker blocks publishers, as it is short of memory or disk.
+    pub alarm: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -56,6 +60,8 @@ impl Reading {
             ready: self.ready + other.ready,
             consumers: self.consumers + other.consumers,
             stats: self.stats.zip(other.stats).map(|(ours, theirs)| ours.plus(theirs)),
+            scheduled: self.scheduled + other.scheduled,
+            alarm: self.alarm || other.alarm,
         }
     }
 }

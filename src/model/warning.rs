@@ -9,6 +9,8 @@ pub enum Warning {
     Broker(String),
     /// No HTTP API answers, for this reason.
     DepthAlone(String),
+    /// The broker is short of this.
+    Alarm(String),
     /// The oldest message claims an age that cannot be right.
     TimestampSetAside {
         claimed_age: Seconds,
@@ -43,6 +45,11 @@ impl fmt::Display for Warning {
             Self::DepthAlone(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"
+            ),
+            Self::Alarm(resource) => write!(
+                f,
+                "the broker has an alarm ({resource}) and blocks all publishers, workers that \
+                 publish included: free its memory or disk, or raise its limit"
             ),
             Self::TimestampSetAside { claimed_age } => write!(
                 f,

@@ -131,6 +131,7 @@ impl<'a> World<'a> {
             ready: self.totals().ready,
             consumers: self.running.len() as u32,
             stats: (self.setup.counting != Counting::None).then_some(self.shown),
+            ..Reading::default()
         }
     }
 
