@@ -106,13 +106,13 @@ fn service_time_start_up_time_and_concurrency_are_learned() {
 
 #[test]
 fn the_estimated_p95_of_a_burst_is_within_a_fifth_of_the_truth() {
-    for (prefetch, counting) in
-        itertools::iproduct!([1, 50], [Counting::Management, Counting::Prometheus])
-    {
-        let mut load = traffic(Pattern::Steady, 6.0, 100.0, 0.3);
-        let bursts = (0..360).map(|n| Message {
-            at: f64::from(n / 120 * 30 + 10),
-            work: load.messages[n as usize].work,
+    let countings = [Counting::Management, Counting::Prometheus];
+    // A burst may come at any moment between two refreshes of the statistics.
+    for (prefetch, counting, phase) in itertools::iproduct!([1, 50], countings, 0..5) {
+        let mut load = traffic(Pattern::Steady, 4.0, 100.0, 0.3);
+        let bursts = load.messages.iter().take(300).zip(0..).map(|(message, n)| Message {
+            at: f64::from(n / 100 * 30 + 10 + phase) + 0.3,
+            ..*message
         });
         load.messages.extend(Vec::from_iter(bursts));
         load.messages.sort_by(|a, b| a.at.total_cmp(&b.at));
@@ -122,7 +122,7 @@ fn the_estimated_p95_of_a_burst_is_within_a_fifth_of_the_truth() {
             [estimate] = scaler.meter.critical_time([95.0]);
         });
         let ratio = estimate.unwrap() / outcome.percentile(95.0).unwrap();
-        assert!((0.8..1.2).contains(&ratio), "prefetch {prefetch}, {counting:?}: {ratio}");
+        assert!((0.8..1.2).contains(&ratio), "prefetch {prefetch}, {counting:?}, {phase}: {ratio}");
     }
 }
 

@@ -21,6 +21,8 @@ pub(super) struct Flow {
     load: Load,
     /// How many of the settled line sit in workers' prefetch buffers.
     buffered: f64,
+    /// Deliveries a second, up to the last settled tick.
+    rate: f64,
     /// Starts that the depth has shown and the counters have not, and since when.
     ahead: (f64, Time),
     /// The same for the guess, which must not count a start twice either.
@@ -162,18 +164,30 @@ impl Flow {
         let buffered = (self.load.held - self.load.in_service(learner.concurrency())).max(0.0);
         let before = std::mem::replace(&mut self.buffered, buffered);
         let (count, mut len) = (ticks.len(), self.settled.len());
+        let (span, now) =
+            (ticks.iter().map(|tick| tick.span).sum::<Seconds>(), ticks[count - 1].at);
+        let calm_rate = std::mem::replace(&mut self.rate, progress.delivered / span.max(1e-3));
+        let pace =
+            learner.service().map_or(0.0, |service| service.throughput()) * self.load.servers;
+        // A burst that vanished into empty buffers shows only in how long it has kept all busy.
+        let busy_for = (before < 1.0 && buffered > pace && pace > calm_rate)
+            .then(|| (progress.finished - calm_rate * span) / (pace - calm_rate));
         // Each tick started at least as many as the line shrank by.
         let mut shown = 0.0;
         for (index, tick) in ticks.iter_mut().enumerate() {
             let known = learner.buffer_of(tick.servers).filter(|_| tick.is_full());
-            let between = before + (buffered - before) * (index + 1) as f64 / count as f64;
+            let ago = now - tick.at;
+            let between = match busy_for {
+                Some(busy_for) if ago > busy_for.max(0.0) => before,
+                Some(_) => buffered + (pace - calm_rate) * ago,
+                None => buffered + (before - buffered) * ago / span.max(1e-3),
+            };
             tick.waiting = tick.ready + known.filter(|_| index + 1 < count).unwrap_or(between);
             tick.started = (len - tick.waiting).max(0.0);
             (shown, len) = (shown + tick.started, tick.waiting);
         }
 
         // What the counters never confirm was purged, expired or redelivered.
-        let now = ticks[count - 1].at;
         let (ahead, since) = self.ahead;
         let carried = ahead > 0.0 && now - since < 2.0 * STATS_INTERVAL && progress.lag.is_some();
         let (ahead, since) = if carried { (ahead, since) } else { (0.0, now) };
