@@ -1,7 +1,11 @@
 //! Measures the release build against a real broker and real containers. Use a quiet machine.
 //!
-//!     scripts/test-setup && cargo bench --bench live -- [wake-up] [sla] [accuracy] [cost]
+//!     scripts/test-setup && cargo bench --bench live -- [NAME]...
 
+mod controller;
+#[path = "../suite/keda.rs"]
+#[expect(dead_code, reason = "the suite searches more settings")]
+mod keda;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
@@ -13,8 +17,15 @@ use itertools::Itertools;
 use support::scenarios::{self, WakeUp, count_workers_during, trickle_with_bursts};
 use support::*;
 
-const BENCHMARKS: [(&str, fn()); 4] =
-    [("wake-up", wake_up), ("sla", sla), ("accuracy", accuracy), ("cost", cost)];
+const BENCHMARKS: [(&str, fn()); 7] = [
+    ("wake-up", wake_up),
+    ("sla", sla),
+    ("accuracy", accuracy),
+    ("cost", cost),
+    ("reaction", controller::reaction),
+    ("steady", controller::steady),
+    ("trace", controller::trace),
+];
 
 fn main() -> ExitCode {
     let chosen = std::env::args().skip(1).filter(|word| word != "--bench").collect_vec();
