@@ -102,7 +102,7 @@ fn a_timestamp_from_a_wrong_clock_does_not_change_a_message_s_age() {
     ahead.send_stamped(3, ms(10), now + 600);
     let queuepace = rig.run_file(&queues.each_ref().map(|queue| stuck_pool(&rig, queue)).concat());
     // A slow clock can be told from an old message only if the message was seen to arrive.
-    queuepace.until_pool("behind", "seen empty", |pool| pool.backlog == Some(0.0));
+    assert_eq!(queuepace.until_idle().name, "behind");
     behind.send_stamped(3, ms(10), now - 600);
 
     // By now the management API shows the timestamps.
