@@ -103,6 +103,7 @@ impl Pool {
             self.order(decision, fleet);
         }
         let sla = self.decision.as_ref().and_then(|decision| decision.sla);
+        let decider = self.decider.borrow();
         let coarse = sla.is_some_and(|sla| sla.limit() < 1.0)
             && self.gauge.meter.source() == Source::Estimate;
         let of_workers = (self.sight.listing.iter().flat_map(|listing| listing.warnings.clone()))
@@ -113,7 +114,12 @@ impl Pool {
             .chain(of_workers.map(Warning::Workers))
             .chain(of_metrics)
             .chain(coarse.then_some(Warning::CoarseEstimate))
-            .chain(self.metrics().and_then(|metrics| Decider::warning(sla, metrics)));
+            .chain(
+                self.decision
+                    .iter()
+                    .zip(self.metrics())
+                    .flat_map(|(decision, metrics)| decider.warnings(decision, metrics)),
+            );
         let warnings = warnings.collect();
         self.notices.update(Some(&self.settings.name), warnings);
     }

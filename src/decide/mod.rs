@@ -1,11 +1,13 @@
 //! Metrics, settings and `now` become a decision. Nothing here does I/O or reads a clock.
 //!
 //! The `calendar` picks a profile. Its SLA and each of its rules cast a `vote`, and `combine`
-//! makes one count of them. Under a common limit, `share` may then cut that count.
+//! makes one count of them. The `doctor` holds the SLA back where more workers would not help.
+//! Under a common limit, `share` may then cut the count.
 
 mod advice;
 mod calendar;
 mod combine;
+mod doctor;
 mod pace;
 mod rulebook;
 mod series;
@@ -17,6 +19,7 @@ mod what_if;
 mod window;
 
 pub use advice::advice;
+pub use doctor::Doctor;
 pub use share::{Claim, share};
 pub use sla::Experience;
 pub use what_if::what_if;
@@ -24,7 +27,8 @@ pub use what_if::what_if;
 use crate::{
     config::Policy,
     model::{
-        Decision, Fleet, Metric, Metrics, Now, Reason, Sample, Seconds, Sla, Startup, Time, Warning,
+        Decision, Fleet, Metric, Metrics, Now, Reason, Sample, Seconds, Startup, Time, Trouble,
+        Warning,
     },
 };
 use calendar::Calendar;
@@ -65,6 +69,7 @@ pub struct Decider {
     policy: Policy,
     calendar: Calendar,
     sla: sla::Controller,
+    doctor: Doctor,
     rulebook: Rulebook,
     trust: Trust,
     startup: Option<Startup>,
@@ -75,8 +80,8 @@ impl Decider {
     pub fn new(policy: Policy) -> Self {
         let mut rulebook = Rulebook::default();
         rulebook.revise(&[], &policy.rules);
-        let (calendar, sla, trust) = Default::default();
-        Self { policy, calendar, sla, rulebook, trust, startup: None, desired: None }
+        let (calendar, sla, doctor, trust) = Default::default();
+        Self { policy, calendar, sla, doctor, rulebook, trust, startup: None, desired: None }
     }
 
     /// Goes on under another policy, with all that has been learned.
@@ -121,11 +126,12 @@ impl Decider {
         }
         let current = *self.desired.get_or_insert(fleet.size());
 
+        metrics.inspect(|metrics| self.doctor.examine(now.time, profile.sla, metrics));
         let mut votes = Vec::with_capacity(1 + profile.rules.len());
         match (metrics, profile.sla) {
             (Some(metrics), Some(sla)) => {
                 let proposal = self.sla.propose(now.time, sla, profile.headroom, metrics, current);
-                votes.push(Vote::of_sla(proposal, true, current));
+                votes.push(Vote::of_sla(self.doctor.restrain(proposal, current), true, current));
             }
             (Some(_), None) => {}
             (None, _) => {
@@ -149,6 +155,9 @@ impl Decider {
         let floors = [
             queue_missing.then_some((1, Reason::MissingQueue)),
             metrics.is_some_and(|metrics| metrics.auto_delete).then_some((1, Reason::AutoDelete)),
+            // A worker that stops gives them back, and they would wake the pool again.
+            (metrics.map(|metrics| metrics.scheduled).filter(|count| *count > 0))
+                .map(|count| (1, Reason::Trouble(Trouble::Scheduled { count }))),
             early,
         ];
         bound(&mut decision, profile, &votes, floors.into_iter().flatten());
@@ -163,10 +172,16 @@ impl Decider {
         }
     }
 
-    pub fn warning(sla: Option<Sla>, metrics: &Metrics) -> Option<Warning> {
-        let (sla, service) = sla.zip(metrics.service)?;
-        (service.mean > sla.limit())
-            .then_some(Warning::ServiceOverSla { service_time: service.mean, sla })
+    /// Why more workers would not help or, where they would, why the pool cannot have them.
+    /// `decision` is the last one, as a shared limit left it.
+    pub fn warnings(
+        &self,
+        decision: &Decision,
+        metrics: &Metrics,
+    ) -> impl Iterator<Item = Warning> {
+        let troubles = self.doctor.troubles();
+        let overload = doctor::overload(decision, metrics).filter(|_| !self.doctor.holds_back());
+        troubles.iter().copied().map(Warning::Trouble).chain(overload.map(Warning::Overload))
     }
 }
 

@@ -15,6 +15,7 @@ const DISAGREEMENT: Seconds = 25.0;
 pub(super) struct Progress {
     pub delivered: f64,
     pub finished: f64,
+    pub redelivered: f64,
     pub in_flight: f64,
     /// How late the counters may be; `None` without counters.
     pub lag: Option<Seconds>,
@@ -64,7 +65,15 @@ impl Ledger {
             finished += excess.max(0.0);
         }
         let lag = Some(if counters.live { LIVE_LAG } else { STATS_INTERVAL });
-        Progress { delivered, finished, in_flight: self.in_flight.unwrap_or(0.0), lag }
+        let again =
+            before.map_or(0, |before| counters.redelivered.saturating_sub(before.redelivered));
+        Progress {
+            delivered,
+            finished,
+            redelivered: again as f64,
+            in_flight: self.in_flight.unwrap_or(0.0),
+            lag,
+        }
     }
 
     /// How far our count has stayed above every recent value of the gauge, or below (negative).

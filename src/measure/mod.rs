@@ -35,6 +35,7 @@ pub struct Meter {
     critical: Critical,
     arrivals: Rate,
     completions: Rate,
+    redeliveries: Rate,
     metrics: Metrics,
     last_read: Option<Time>,
     watched_since: Time,
@@ -81,6 +82,8 @@ impl Meter {
         reports.iter().filter_map(|r| r.service_time).for_each(|s| self.learner.reported(s));
 
         self.metrics.arrivals.clear();
+        self.metrics.completed = progress.finished;
+        self.redeliveries.add(time, progress.redelivered);
         let servers = f64::from(self.crew.working) + self.crew.others();
         self.flow.tick(time, reading.ready, servers, fleet.draining, &self.learner);
         if let Some(settled) = self.flow.settle(progress, &mut self.learner) {
@@ -109,13 +112,15 @@ impl Meter {
         metrics.waiting.clear();
         metrics.waiting.extend(self.flow.line().cohorts(time));
         let longest_wait = self.flow.line().longest_wait(time);
+        metrics.stalled_for = (time - self.last_progress).max(0.0);
         metrics.oldest_age =
-            (!self.flow.line().undated()).then(|| longest_wait.max(time - self.last_progress));
+            (!self.flow.line().undated()).then(|| longest_wait.max(metrics.stalled_for));
         metrics.quiet_for = time - self.last_busy;
         metrics.watched_for = time - self.watched_since;
         metrics.unacked_withheld = reading.stats.is_some() && in_flight.is_none();
         metrics.arrival_rate = self.arrivals.per_second().filter(|_| counted);
         metrics.completion_rate = self.completions.per_second().filter(|_| counted);
+        metrics.redelivery_rate = self.redeliveries.per_second().filter(|_| counted);
         metrics.service = self.learner.service();
 
         metrics.working = self.crew.working;
@@ -125,7 +130,11 @@ impl Meter {
         metrics.coming.clear();
         metrics.coming.extend(self.crew.coming(time));
         metrics.startup = self.crew.startup;
-        metrics.auto_delete = reading.stats.map_or(metrics.auto_delete, |stats| stats.auto_delete);
+        if let Some(stats) = reading.stats {
+            (metrics.auto_delete, metrics.single_active) = (stats.auto_delete, stats.single_active);
+            metrics.prefetch = stats.prefetch;
+        }
+        (metrics.scheduled, metrics.alarm) = (reading.scheduled, reading.alarm);
     }
 
     /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only
@@ -153,8 +162,8 @@ impl Meter {
 
     /// Percentiles of critical time over the last five minutes, counting what is unfinished too.
     pub fn critical_time<const N: usize>(&self, percentiles: [f64; N]) -> [Option<Seconds>; N] {
-        let age = self.last_read.map_or(0.0, |time| (time - self.last_progress).max(0.0));
-        let held = Cohort { age, count: self.metrics.in_flight.unwrap_or(0.0) };
+        let held =
+            Cohort { age: self.metrics.stalled_for, count: self.metrics.in_flight.unwrap_or(0.0) };
         let unfinished = self.metrics.waiting.iter().copied().chain([held]);
         self.critical.percentiles(percentiles, unfinished)
     }

@@ -14,6 +14,8 @@ pub struct Metrics {
     pub oldest_age: Option<Seconds>,
     /// How long no message has been seen, ready or in a worker.
     pub quiet_for: Seconds,
+    /// How long workers have surely held messages without finishing one.
+    pub stalled_for: Seconds,
     /// How long readings have come without a gap.
     pub watched_for: Seconds,
     /// An API answers, but leaves out the unacked count.
@@ -21,6 +23,7 @@ pub struct Metrics {
     /// Messages a second.
     pub arrival_rate: Option<f64>,
     pub completion_rate: Option<f64>,
+    pub redelivery_rate: Option<f64>,
     pub service: Option<Service>,
 
     /// Our workers that take messages.
@@ -34,9 +37,16 @@ pub struct Metrics {
     pub startup: Option<Startup>,
     /// The queue goes away with its last consumer.
     pub auto_delete: bool,
+    /// These four are as the broker gave them: see `Reading` and `Stats`.
+    pub single_active: bool,
+    pub prefetch: Option<u32>,
+    pub scheduled: u64,
+    pub alarm: bool,
 
     /// The stretches of time whose arrivals became known with this reading, in order.
     pub arrivals: Vec<Slice>,
+    /// How many messages were counted as finished with this reading.
+    pub completed: f64,
     /// The critical times that became known with this reading.
     pub finished: Vec<Cohort>,
 }

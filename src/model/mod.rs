@@ -12,6 +12,7 @@ mod show;
 mod sla;
 mod step;
 mod time;
+mod trouble;
 mod warning;
 mod workers;
 
@@ -27,5 +28,6 @@ pub use show::*;
 pub use sla::*;
 pub use step::*;
 pub use time::*;
+pub use trouble::*;
 pub use warning::*;
 pub use workers::*;

@@ -1,6 +1,6 @@
-use std::fmt;
+use std::{fmt, mem::discriminant};
 
-use super::{Seconds, Sla, Span, WorkerWarning};
+use super::{Overload, Seconds, Span, Trouble, WorkerWarning};
 
 /// Something that a person should look at. It lasts as long as its cause.
 #[derive(Clone, Debug, PartialEq)]
@@ -21,10 +21,8 @@ pub enum Warning {
     UnackedWithheld,
     /// A service's labels are wrong; the text has the cause and the remedy.
     Labels(String),
-    ServiceOverSla {
-        service_time: Seconds,
-        sla: Sla,
-    },
+    Trouble(Trouble),
+    Overload(Overload),
     Workers(WorkerWarning),
 }
 
@@ -33,7 +31,10 @@ impl Warning {
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
             Self::Broker(_) | Self::Labels(_) | Self::Metric(_) | Self::Workers(_) => self == other,
-            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
+            Self::Trouble(ours) => {
+                matches!(other, Self::Trouble(theirs) if discriminant(ours) == discriminant(theirs))
+            }
+            _ => discriminant(self) == discriminant(other),
         }
     }
 }
@@ -66,12 +67,8 @@ impl fmt::Display for Warning {
                 "an SLA under a second is finer than the estimate of critical time can see: \
                  have the workers report their times",
             ),
-            Self::ServiceOverSla { service_time, sla } => write!(
-                f,
-                "a message takes {} in a worker, so no number of workers can keep {sla}: \
-                 raise the limit or make the work faster",
-                Span(*service_time),
-            ),
+            Self::Trouble(trouble) => trouble.fmt(f),
+            Self::Overload(overload) => overload.fmt(f),
             Self::Workers(warning) => warning.fmt(f),
         }
     }

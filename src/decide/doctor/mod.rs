@@ -1,0 +1,168 @@
+//! Recognises when more workers will not help, and holds the SLA controller back for as long.
+
+mod saturation;
+
+use crate::model::{
+    Decision, Metrics, Overload, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, Time, Trouble,
+};
+use saturation::Saturation;
+
+/// What "slow" is measured against where no SLA says.
+const USUAL_LIMIT: Seconds = 60.0;
+/// One or two workers may just have long messages; this many that all finish nothing are stuck.
+const WITNESSES: f64 = 3.0;
+
+#[derive(Default)]
+pub struct Doctor {
+    troubles: Vec<Trouble>,
+    /// The most workers that can be of use, and the trouble that says so.
+    ceiling: Option<(u32, Trouble)>,
+    saturation: Saturation,
+    last: Time,
+    /// The service time before workers last stopped finishing, which inflates it.
+    healthy_service: Option<Seconds>,
+    /// Since then: how long messages have waited, and how many should have been finished.
+    stall: (Seconds, f64),
+    /// The arrivals of the stretch that is being counted, and the rates of the two before it.
+    arrivals: (Seconds, f64),
+    rates: [f64; 2],
+}
+
+/// A trouble, and the most workers that are of use while it lasts.
+type Finding = (Trouble, Option<f64>);
+
+impl Doctor {
+    pub fn examine(&mut self, now: Time, sla: Option<Sla>, metrics: &Metrics) {
+        let span = now - std::mem::replace(&mut self.last, now);
+        let limit = sla.map_or(USUAL_LIMIT, |sla| sla.limit());
+        self.count_arrivals(metrics);
+        self.watch_stall(span, metrics);
+        // Each of these would also pass for one of those after it.
+        let finding = (single_active(metrics))
+            .or_else(|| poison(metrics))
+            .or_else(|| self.stuck(limit, metrics))
+            .or_else(|| self.saturation.examine(now, span, limit, metrics))
+            .or_else(|| slow_service(sla, metrics))
+            .or_else(|| self.hoarding(limit, metrics));
+        self.ceiling = finding.and_then(|(trouble, useful)| {
+            Some(((useful? - metrics.others).ceil().max(0.0) as u32, trouble))
+        });
+        let scheduled = Trouble::Scheduled { count: metrics.scheduled };
+        self.troubles.clear();
+        self.troubles.extend(finding.map(|(trouble, _)| trouble));
+        self.troubles.extend((metrics.scheduled > 0).then_some(scheduled));
+    }
+
+    pub fn troubles(&self) -> &[Trouble] {
+        &self.troubles
+    }
+
+    pub(super) fn holds_back(&self) -> bool {
+        self.ceiling.is_some()
+    }
+
+    /// Only saturation takes workers back. The other troubles just add none.
+    pub(super) fn restrain(&self, proposal: Proposal, current: u32) -> Proposal {
+        let Some((useful, trouble)) = self.ceiling else { return proposal };
+        let count =
+            if let Trouble::Saturated { .. } = trouble { useful } else { useful.max(current) };
+        if proposal.count < count {
+            proposal
+        } else {
+            Proposal { count, reason: Reason::Trouble(trouble) }
+        }
+    }
+
+    fn count_arrivals(&mut self, metrics: &Metrics) {
+        for slice in &metrics.arrivals {
+            self.arrivals = (self.arrivals.0 + slice.span, self.arrivals.1 + slice.count);
+            if self.arrivals.0 >= STATS_INTERVAL / 2.0 {
+                let (span, count) = std::mem::take(&mut self.arrivals);
+                self.rates = [self.rates[1], count / span];
+            }
+        }
+    }
+
+    fn watch_stall(&mut self, span: Seconds, metrics: &Metrics) {
+        if metrics.stalled_for == 0.0 {
+            self.healthy_service = metrics.service.map(|service| service.mean);
+            self.stall = (0.0, 0.0);
+        } else if metrics.ready > 0 {
+            let expected = self.healthy_service.map_or(0.0, |mean| span * metrics.servers() / mean);
+            self.stall = (self.stall.0 + span, self.stall.1 + expected);
+        }
+    }
+
+    fn stuck(&self, limit: Seconds, metrics: &Metrics) -> Option<Finding> {
+        let (mean, stalled_for) = (self.healthy_service.unwrap_or(0.0), metrics.stalled_for);
+        let (waited, expected) = self.stall;
+        let evident =
+            metrics.servers() >= WITNESSES && waited >= 2.0 + 3.0 * mean && expected >= 20.0;
+        // A worker that cannot publish under an alarm is blocked with its message in hand.
+        let overdue =
+            stalled_for > if metrics.alarm { 2.0 + 3.0 * mean } else { limit.max(10.0 * mean) };
+        let held = metrics.in_flight? as u64;
+        ((evident || overdue) && metrics.servers() > 0.0)
+            .then_some((Trouble::Stuck { held, stalled_for }, Some(WITNESSES)))
+    }
+
+    /// Prefetched messages wait longer than the limit. A new worker gets only what is ready, a
+    /// bufferful at a time, and its share of what keeps arriving.
+    fn hoarding(&self, limit: Seconds, metrics: &Metrics) -> Option<Finding> {
+        let (service, buffered) = (metrics.service?, metrics.line() - metrics.ready as f64);
+        let wait = buffered / (metrics.servers() * service.throughput());
+        let overdue = buffered >= 1.0 && metrics.ready == 0 && metrics.oldest_age > Some(limit);
+        if !(metrics.servers() > 0.0 && (wait > limit || overdue && service.buffer() > limit)) {
+            return None;
+        }
+        let advice = (service.concurrency * (limit / service.mean / 4.0).max(1.0)) as u32;
+        let held = metrics.in_flight? as u64;
+        let for_arrivals = 1.5 * self.rates[0].min(self.rates[1]) / service.throughput();
+        let useful =
+            (metrics.servers() + metrics.ready as f64 / service.prefetch).max(for_arrivals);
+        Some((Trouble::Hoarding { held, prefetch: metrics.prefetch, advice }, Some(useful)))
+    }
+}
+
+fn single_active(metrics: &Metrics) -> Option<Finding> {
+    metrics.single_active.then_some((Trouble::SingleActive, Some(1.0)))
+}
+
+/// Workers that stop give back what they hold once. A loop does it over and over.
+fn poison(metrics: &Metrics) -> Option<Finding> {
+    let (redeliveries, finished) = metrics.redelivery_rate.zip(metrics.completion_rate)?;
+    let held = metrics.in_flight.unwrap_or(0.0);
+    let looping = redeliveries > finished.max(0.5)
+        && redeliveries * 10.0 > 3.0 * held
+        && metrics.backlog() > 0;
+    // Good messages that wait behind it are still worth more workers.
+    let others_wait = finished > 0.0 && metrics.ready as f64 > metrics.servers();
+    looping.then_some((Trouble::Poison { redeliveries }, (!others_wait).then_some(1.0)))
+}
+
+/// The controller then plans for a limit that can be met, so there is nothing to hold back.
+fn slow_service(sla: Option<Sla>, metrics: &Metrics) -> Option<Finding> {
+    let (sla, service_time) = sla.zip(metrics.service.map(|service| service.mean))?;
+    (service_time > sla.limit() && metrics.stalled_for < service_time)
+        .then_some((Trouble::SlowService { service_time, sla }, None))
+}
+
+/// What lies ahead, if a limit keeps the pool from the workers that its SLA needs.
+pub(super) fn overload(decision: &Decision, metrics: &Metrics) -> Option<Overload> {
+    let (sla, service) = decision.sla.zip(metrics.service)?;
+    let shared = decision.reasons.iter().any(|reason| matches!(reason, Reason::Shared { .. }));
+    let (line, rate) = (metrics.line(), metrics.arrival_rate.unwrap_or(0.0));
+    let pace = (f64::from(decision.desired) + metrics.others).max(1.0) * service.throughput();
+    let (critical_time, slack) = (line / pace + service.mean, sla.limit() - service.mean);
+    if decision.desired < decision.max && !shared || critical_time <= sla.limit() || slack <= 0.0 {
+        return None;
+    }
+    let needed = (line / slack).max(rate) / service.throughput() - metrics.others;
+    Some(Overload {
+        sla,
+        workers: decision.desired,
+        critical_time,
+        needed: needed.ceil() as u32,
+        clear_in: (pace > rate).then(|| line / (pace - rate)),
+    })
+}

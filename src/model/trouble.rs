@@ -1,0 +1,104 @@
+use std::fmt;
+
+use super::{Count, Rounded, Seconds, Sla, Span};
+
+/// A reason why more workers would not help. It lasts as long as its cause.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trouble {
+    Hoarding { held: u64, prefetch: Option<u32>, advice: u32 },
+    Poison { redeliveries: f64 },
+    Saturated { rate: f64, workers: u32 },
+    SlowService { service_time: Seconds, sla: Sla },
+    Stuck { held: u64, stalled_for: Seconds },
+    SingleActive,
+    Scheduled { count: u64 },
+}
+
+/// What lies ahead for a pool that cannot have the workers that its SLA needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Overload {
+    pub sla: Sla,
+    pub workers: u32,
+    /// Of a message that is sent now.
+    pub critical_time: Seconds,
+    pub needed: u32,
+    /// `None` while messages arrive as fast as they are finished.
+    pub clear_in: Option<Seconds>,
+}
+
+impl Overload {
+    /// When a new message would be in time again, if nothing more were sent.
+    pub fn relief_in(&self) -> Seconds {
+        self.critical_time - self.sla.limit()
+    }
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Hoarding { held, prefetch, advice } => {
+                let setting = match prefetch {
+                    Some(u32::MAX) => "an unlimited prefetch".into(),
+                    Some(prefetch) => format!("a prefetch of {prefetch}"),
+                    None => "their prefetch".into(),
+                };
+                write!(
+                    f,
+                    "workers hold {held} messages by {setting}, out of a new worker's reach: \
+                     lower the prefetch to {advice}"
+                )
+            }
+            Self::Poison { redeliveries } => write!(
+                f,
+                "messages are in a redelivery loop, {} times a second: reject a poison message \
+                 without requeueing it, or give the queue a delivery limit",
+                Rounded(redeliveries),
+            ),
+            Self::Saturated { rate, workers } => write!(
+                f,
+                "more workers add nothing to {} messages a second, so the pool is held at {workers}: \
+                 something that they share is saturated, such as a database or the host",
+                Rounded(rate),
+            ),
+            Self::SlowService { service_time, sla } => write!(
+                f,
+                "a message takes {} in a worker, so no number of workers can keep {sla}: \
+                 raise the limit or make the work faster",
+                Span(service_time),
+            ),
+            Self::Stuck { held, stalled_for } => write!(
+                f,
+                "workers hold {} and have finished none for {}: see in their logs what they wait for",
+                Count(held as u32, "message"),
+                Span(stalled_for),
+            ),
+            Self::SingleActive => f.write_str(
+                "the queue has a single active consumer, so a second worker would only stand by: \
+                 split the queue, or declare it without x-single-active-consumer",
+            ),
+            Self::Scheduled { count } => write!(
+                f,
+                "{} not yet due must wait unacked in a worker, so one stays: \
+                 they are not late, and a scheduler outside the workers would free it",
+                Count(count as u32, "task"),
+            ),
+        }
+    }
+}
+
+impl fmt::Display for Overload {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { sla, workers, critical_time, needed, clear_in } = *self;
+        write!(
+            f,
+            "at its maximum of {}, the pool will miss {sla} by {}: it would take {needed}, so raise \
+             the maximum or send less; ",
+            Count(workers, "worker"),
+            Span(critical_time - sla.limit()),
+        )?;
+        match clear_in {
+            Some(time) => write!(f, "the backlog will be gone in {}", Span(time)),
+            None => f.write_str("at this rate of arrivals the backlog will not go"),
+        }
+    }
+}
