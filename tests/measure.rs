@@ -96,6 +96,16 @@ fn rejected_messages_do_not_stay_in_the_backlog() {
 }
 
 #[test]
+fn a_job_that_the_first_gauge_was_too_old_for_is_counted_before_anything_is_stopped() {
+    let mut bench = Bench::new();
+    bench.counters.delivered += 1;
+    bench.flow(4, 0, 0);
+    bench.stats.unacked = Some(1);
+    bench.flow(7, 0, 0);
+    assert_eq!(bench.meter.metrics().in_flight, Some(1.0));
+}
+
+#[test]
 fn a_purge_swallows_no_later_traffic() {
     let mut bench = Bench::new();
     bench.reading.ready = 100_000;

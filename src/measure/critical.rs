@@ -8,11 +8,14 @@ use crate::model::{Cohort, Report, Seconds, Service, Source, Time};
 
 const SLOTS: usize = 10;
 const SLOT: Seconds = 30.0;
-/// Histograms count time in tenths of a millisecond, and messages in sixteenths.
+/// Histograms count time in tenths of a millisecond, and messages in small parts.
 const TIME_UNIT: Seconds = 1e-4;
-const COUNT_UNIT: f64 = 1.0 / 16.0;
+const COUNT_UNIT: f64 = 1.0 / 4096.0;
 /// The most service times that are drawn for the messages of one cohort.
-const DRAWS: f64 = 8.0;
+const DRAWS: f64 = 2.0;
+/// Each draw takes a usual, a slow and a very slow one, weighted by how common they are. Then a
+/// percentile of a few messages does not jump with the luck of the draw.
+const STRATA: [(f64, f64); 3] = [(0.0, 0.9), (0.9, 0.09), (0.99, 0.01)];
 /// Steps of this length cover the quantiles more evenly than any other.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
@@ -50,11 +53,13 @@ impl Critical {
             for wait in self.waits.drain(..) {
                 let (queued, inside) = split(wait.age, service);
                 let draws = wait.count.ceil().min(DRAWS);
-                finished.extend((0..draws as u32).map(|_| {
+                for _ in 0..draws as u32 {
                     self.draw = (self.draw + GOLDEN_RATIO).fract();
-                    let age = queued + inside.quantile(self.draw);
-                    Cohort { age, count: wait.count / draws }
-                }));
+                    finished.extend(STRATA.map(|(from, share)| Cohort {
+                        age: queued + inside.quantile(from + share * self.draw),
+                        count: share * wait.count / draws,
+                    }));
+                }
             }
         }
         self.estimated.record(now, finished.iter().copied());

@@ -25,6 +25,8 @@ pub(super) struct Progress {
 pub(super) struct Ledger {
     counters: Option<Counters>,
     in_flight: Option<f64>,
+    /// When `in_flight` was last taken from the gauge.
+    anchored: Time,
     /// The queue had no counters at all, so they start from nothing when they appear.
     unused: bool,
     /// Recent moments, with our count of messages in flight and the gauge's.
@@ -56,10 +58,16 @@ impl Ledger {
             Some(held) => Some((held + delivered - finished).max(0.0)),
             None => {
                 self.checks.clear();
+                self.anchored = now;
                 gauge
             }
         };
-        if let Some((held, gauge)) = self.in_flight.zip(gauge) {
+        if let Some((mut held, gauge)) = self.in_flight.zip(gauge) {
+            // The gauge that the count began from may have been from before the last deliveries.
+            if now - self.anchored <= 2.0 * STATS_INTERVAL {
+                held = held
+                    .max(gauge.min(counters.delivered.saturating_sub(counters.finished) as f64));
+            }
             let excess = self.excess(now, held, gauge).min(held);
             self.in_flight = Some(held - excess);
             finished += excess.max(0.0);
