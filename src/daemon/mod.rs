@@ -177,6 +177,9 @@ impl Daemon {
     fn answer(&mut self, request: Request) {
         match request {
             Request::Status(reply) => drop(reply.send(self.status())),
+            Request::Admission(pool, reply) => {
+                drop(reply.send(self.pools.get(&pool).map(Pool::admission)))
+            }
             Request::Push(push, reply) => drop(reply.send(self.outside.feeds.push(push))),
         }
     }

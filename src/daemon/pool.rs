@@ -15,7 +15,10 @@ use crate::{
     config,
     decide::{Claim, Decider, Situation},
     measure::Meter,
-    model::{Decision, Fleet, Metric, Metrics, Now, Order, Sample, Source, Warning, WorkerWarning},
+    model::{
+        Admission, Decision, Fleet, Metric, Metrics, Now, Order, Sample, Source, Warning,
+        WorkerWarning,
+    },
     report::PoolStatus,
 };
 
@@ -153,6 +156,14 @@ impl Pool {
 
     pub fn metrics(&self) -> Option<&Metrics> {
         self.gauge.fresh().map(Meter::metrics)
+    }
+
+    /// What is unknown turns no message away.
+    pub fn admission(&self) -> Admission {
+        let known = self.decision.as_ref().zip(self.metrics());
+        known.map_or(Admission::Open, |(decision, metrics)| {
+            self.decider.borrow().admission(decision, metrics)
+        })
     }
 
     pub fn status<'a>(&'a self, shared_warnings: impl Iterator<Item = &'a Warning>) -> PoolStatus {

@@ -27,8 +27,8 @@ pub use what_if::what_if;
 use crate::{
     config::Policy,
     model::{
-        Decision, Fleet, Metric, Metrics, Now, Reason, Sample, Seconds, Startup, Time, Trouble,
-        Warning,
+        Admission, Decision, Fleet, Metric, Metrics, Now, Reason, Sample, Seconds, Startup, Time,
+        Trouble, Warning,
     },
 };
 use calendar::Calendar;
@@ -179,9 +179,11 @@ impl Decider {
         decision: &Decision,
         metrics: &Metrics,
     ) -> impl Iterator<Item = Warning> {
-        let troubles = self.doctor.troubles();
-        let overload = doctor::overload(decision, metrics).filter(|_| !self.doctor.holds_back());
-        troubles.iter().copied().map(Warning::Trouble).chain(overload.map(Warning::Overload))
+        self.doctor.warnings(decision, metrics)
+    }
+
+    pub fn admission(&self, decision: &Decision, metrics: &Metrics) -> Admission {
+        self.doctor.admission(decision, metrics)
     }
 }
 

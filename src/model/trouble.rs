@@ -26,11 +26,12 @@ pub struct Overload {
     pub clear_in: Option<Seconds>,
 }
 
-impl Overload {
-    /// When a new message would be in time again, if nothing more were sent.
-    pub fn relief_in(&self) -> Seconds {
-        self.critical_time - self.sla.limit()
-    }
+/// Whether a message that is sent now can be finished in time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Admission {
+    Open,
+    /// It could again after this long, if nothing more were sent.
+    RetryAfter(Seconds),
 }
 
 impl fmt::Display for Trouble {

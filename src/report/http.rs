@@ -16,13 +16,17 @@ use tokio::{
 };
 
 use super::{Access, Request, Status};
-use crate::sources::{Push, Refusal};
+use crate::{
+    model::Admission,
+    sources::{Push, Refusal},
+};
 
 type Daemon = mpsc::Sender<Request>;
 
 pub async fn serve(listener: TcpListener, access: Access, daemon: Daemon) -> std::io::Result<()> {
     let routes = Router::new()
         .route("/api/v1/pools", get(pools))
+        .route("/api/v1/pools/{name}/admission", get(admission))
         .route("/api/v1/metrics/{name}", put(push).post(push))
         .layer(from_fn_with_state(Arc::new(access), guard))
         .route("/healthz", get(health))
@@ -54,6 +58,21 @@ async fn ask<T>(
 
 async fn pools(State(daemon): State<Daemon>) -> Result<Json<Status>, StatusCode> {
     ask(&daemon, Request::Status).await.map(Json)
+}
+
+async fn admission(
+    State(daemon): State<Daemon>,
+    Path(pool): Path<String>,
+) -> Result<Response, StatusCode> {
+    let admission = ask(&daemon, |reply| Request::Admission(pool, reply)).await?;
+    Ok(match admission.ok_or(StatusCode::NOT_FOUND)? {
+        Admission::Open => "a message that is sent now can be finished in time\n".into_response(),
+        Admission::RetryAfter(wait) => {
+            let headers = [("retry-after", wait.ceil().min(3600.0).to_string())];
+            let text = "a message that is sent now would miss the SLA\n";
+            (StatusCode::TOO_MANY_REQUESTS, headers, text).into_response()
+        }
+    })
 }
 
 async fn push(

@@ -10,10 +10,15 @@ pub use status::{PoolStatus, Status};
 
 use tokio::sync::oneshot;
 
-use crate::sources::{Push, Refusal};
+use crate::{
+    model::Admission,
+    sources::{Push, Refusal},
+};
 
 /// What the HTTP API asks of the daemon's loop.
 pub enum Request {
     Status(oneshot::Sender<Status>),
+    /// `None` if there is no such pool.
+    Admission(String, oneshot::Sender<Option<Admission>>),
     Push(Push, oneshot::Sender<Result<(), Refusal>>),
 }

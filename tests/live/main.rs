@@ -13,3 +13,4 @@ mod operating;
 mod quick_start;
 mod rules;
 mod scaling;
+mod troubles;

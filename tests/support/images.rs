@@ -12,7 +12,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_queuepace");
 /// Runs `worker` by default. It also has `producer` and a shell, for workers that misbehave.
 pub fn worker() -> &'static str {
     static IMAGE: LazyLock<String> = LazyLock::new(|| {
-        let examples = ["worker", "producer", "test-relay"].map(example);
+        let examples = ["worker", "producer", "test-relay", "test-awkward"].map(example);
         let shell = ["sh", "cat", "env", "ls", "sleep", "touch"].map(PathBuf::from);
         pack("examples", &[&examples[..], &shell].concat())
     });

@@ -3,7 +3,8 @@
 mod saturation;
 
 use crate::model::{
-    Decision, Metrics, Overload, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, Time, Trouble,
+    Admission, Decision, Metrics, Overload, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, Time,
+    Trouble, Warning,
 };
 use saturation::Saturation;
 
@@ -57,8 +58,24 @@ impl Doctor {
         &self.troubles
     }
 
-    pub(super) fn holds_back(&self) -> bool {
-        self.ceiling.is_some()
+    /// The troubles or, where more workers would help, why the pool cannot have them.
+    pub(super) fn warnings(
+        &self,
+        decision: &Decision,
+        metrics: &Metrics,
+    ) -> impl Iterator<Item = Warning> {
+        let overload = overload(decision, metrics).filter(|_| self.ceiling.is_none());
+        self.troubles.iter().copied().map(Warning::Trouble).chain(overload.map(Warning::Overload))
+    }
+
+    /// A burst that workers are being started for is no reason to hold messages back.
+    pub(super) fn admission(&self, decision: &Decision, metrics: &Metrics) -> Admission {
+        let held_back = metrics.oldest_age.filter(|_| self.ceiling.is_some() && metrics.ready > 0);
+        let time = overload(decision, metrics).map(|overload| overload.critical_time).or(held_back);
+        match time.zip(decision.sla) {
+            Some((time, sla)) if time > sla.limit() => Admission::RetryAfter(time - sla.limit()),
+            _ => Admission::Open,
+        }
     }
 
     /// Only saturation takes workers back. The other troubles just add none.
@@ -148,7 +165,7 @@ fn slow_service(sla: Option<Sla>, metrics: &Metrics) -> Option<Finding> {
 }
 
 /// What lies ahead, if a limit keeps the pool from the workers that its SLA needs.
-pub(super) fn overload(decision: &Decision, metrics: &Metrics) -> Option<Overload> {
+fn overload(decision: &Decision, metrics: &Metrics) -> Option<Overload> {
     let (sla, service) = decision.sla.zip(metrics.service)?;
     let shared = decision.reasons.iter().any(|reason| matches!(reason, Reason::Shared { .. }));
     let (line, rate) = (metrics.line(), metrics.arrival_rate.unwrap_or(0.0));
