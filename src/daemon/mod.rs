@@ -178,7 +178,7 @@ impl Daemon {
         match request {
             Request::Status(reply) => drop(reply.send(self.status())),
             Request::Admission(pool, reply) => {
-                drop(reply.send(self.pools.get(&pool).map(Pool::admission)))
+                _ = reply.send(self.pools.get(&pool).map(Pool::admission));
             }
             Request::Push(push, reply) => drop(reply.send(self.outside.feeds.push(push))),
         }
