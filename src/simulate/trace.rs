@@ -75,12 +75,12 @@ impl Trace {
 
     pub fn replay(&self, replay: &Replay) -> Result<Load, String> {
         let end = self.rows.last().map_or(0.0, |last| last.at + self.interval(self.rows.len()));
-        let slice = replay.from..replay.length.map_or(end.next_up(), |length| replay.from + length);
+        let slice = replay.from..replay.length.map_or(f64::INFINITY, |length| replay.from + length);
         let rows = || self.rows.iter().enumerate().filter(|(_, row)| slice.contains(&row.at));
         let count =
             |row: &Row| replay.scale * if self.form == Form::Counts { row.value } else { 1.0 };
         let total: f64 = rows().map(|(_, row)| count(row)).sum();
-        let length = slice.end - slice.start;
+        let length = replay.length.unwrap_or(end - replay.from);
         within_limits(total, length)?;
 
         let mut random = ChaCha8Rng::seed_from_u64(replay.seed);

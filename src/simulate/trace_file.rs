@@ -15,17 +15,19 @@ const FORMS: &str = "a trace has the header `offset_s,work` or `offset_s,count`,
 impl Trace {
     /// An error begins with its row, where it has one.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let text = text.trim_start_matches('\u{feff}');
+        let text = &text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let layout = Layout::find(text)?;
         let mut reader = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .delimiter(layout.delimiter)
-            .comment(Some(b'#'))
             .from_reader(&text.as_bytes()[layout.start..]);
         let (mut record, mut rows) = (csv::StringRecord::new(), Vec::new());
         while reader.read_record(&mut record).map_err(|error| error.to_string())? {
-            if record.iter().any(|cell| !cell.trim().is_empty()) {
+            // A spreadsheet's `#REF!` is no comment.
+            let is_comment =
+                record.get(0).is_some_and(|cell| cell == "#" || cell.starts_with("# "));
+            if !is_comment && record.iter().any(|cell| !cell.trim().is_empty()) {
                 rows.push(layout.row(&record).map_err(|cause| {
                     // The reader's position is from before any blank rows that it passed over.
                     let from = layout.start + record.position().map_or(0, |at| at.byte() as usize);
@@ -155,6 +157,7 @@ mod tests {
     fn a_trace_as_people_save_it_reads_as_a_clean_one() {
         for text in [
             "offset_s,work\n0,1\n1.5,0.25\n",
+            "offset_s,work\r0,1\r# a remark\r1.5,0.25",
             "\u{feff}Offset_s;Work\r\n0;1\r\n;\r\n\r\n1,5;0,25\r\n",
             "Orders, week 1\n\n\"work\"\t\"offset_s\"\tnote\n0.25\t1.5\tlate\n1\t0\t\n",
             "# exported\ntimestamp,work\n2027-01-04 10:30:16.5+01:00,0.25\n2027-01-04T09:30:15Z,1",
@@ -175,6 +178,7 @@ mod tests {
             ("offset_s,cuont\n0,5", "row 1: cannot tell what the columns are"),
             ("0,5\n1,5", "row 1: cannot tell what the columns are"),
             ("time\n01/02/2027 09:30", "row 2: `01/02/2027 09:30` is no time"),
+            ("offset_s,work\n#REF!,1", "row 2: `#REF!` is no time"),
             ("1\n-2", "row 2: `-2` is no time"),
             ("offset_s,work\n", "there are no messages"),
         ] {
