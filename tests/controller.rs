@@ -136,6 +136,21 @@ fn a_start_that_is_slower_than_the_limit_gets_a_reserve() {
 }
 
 #[test]
+fn no_more_workers_are_asked_for_than_there_are_messages() {
+    for (sla, start_gap) in itertools::iproduct!(["500ms", "1.5s", "3s"], [0.0, 0.25, 2.0]) {
+        let mut load = dump(24, 60.0);
+        load.messages.splice(..0, [0.1, 3.0, 3.0].map(|at| Message { at, work: 1.0 }));
+        play(&load, Setup { start_gap, startup: 0.5, ..SETUP }, policy(sla, 100), |world, _| {
+            assert!(
+                world.now() > 23.0 || world.fleet().size() <= 26,
+                "{sla}, {start_gap}: {:?}",
+                world.fleet()
+            );
+        });
+    }
+}
+
+#[test]
 fn headroom_buys_a_lower_critical_time() {
     let (load, sla) = (traffic(Pattern::Bursts, 3.0, 3600.0, 1.0), "20s".parse().unwrap());
     let [plain, roomy] = [0.0, 0.5]

@@ -1,6 +1,5 @@
 //! When scaling is the wrong answer.
 
-use reqwest::Method;
 use serde_json::json;
 
 use crate::support::*;
@@ -38,13 +37,7 @@ fn a_poison_message_starts_no_workers_and_the_warning_ends_with_it() {
     let pool = queuepace.until("the loop is named", |pool| pool.warns("redelivery loop"));
     assert!(pool.desired <= Some(2), "{pool:?}");
     stays_within(&queuepace, 2, secs(15));
-    let (vhost, policy) = (rig.escaped_vhost(), json!({ "message-ttl": 0 }));
-    let expire = json!({ "pattern": "^orders$", "definition": policy, "apply-to": "queues" });
-    rig.broker.put(&format!("policies/{vhost}/expire"), expire);
-    eventually("the message is gone", || {
-        rig.broker.api(Method::DELETE, &format!("queues/{vhost}/orders/contents"), json!(null));
-        !queuepace.pool().warns("redelivery loop")
-    });
+    queuepace.until("it is over", |pool| pool.backlog == Some(0.0) && !pool.warns("redelivery"));
 }
 
 #[test]

@@ -116,8 +116,8 @@ impl Doctor {
         let evident =
             metrics.servers() >= WITNESSES && waited >= 2.0 + 3.0 * mean && expected >= 20.0;
         // A worker that cannot publish under an alarm is blocked with its message in hand.
-        let overdue =
-            stalled_for > if metrics.alarm { 2.0 + 3.0 * mean } else { limit.max(10.0 * mean) };
+        let overdue = stalled_for
+            > if metrics.alarm { 2.0 + 3.0 * mean } else { limit.max(10.0 * mean.max(1.0)) };
         let held = metrics.in_flight? as u64;
         ((evident || overdue) && metrics.servers() > 0.0)
             .then_some((Trouble::Stuck { held, stalled_for }, Some(WITNESSES)))

@@ -35,10 +35,10 @@ pub(super) fn shortfall(
         let begun = pace * (servers * due + coming * ((due - coming_in).max(0.0) + by_arrival));
         let short = (messages - begun).min(messages - buffered - coming).max(0.0);
         let useful = due - new_in + by_arrival;
-        let at_once = (short / pace / useful).min(short / service.concurrency);
+        let at_once = short / pace / useful;
         // On a slow engine the later ones of a batch help less, and at some point not at all.
         let lost = (2.0 * at_once * startup.each_more / useful).min(1.0);
-        2.0 * at_once / (1.0 + (1.0 - lost).sqrt())
+        (2.0 * at_once / (1.0 + (1.0 - lost).sqrt())).min(short / service.concurrency)
     };
     let (mut ahead, mut most) =
         (0.0, workers_for(metrics.line() + rate * soonest, soonest + slack));

@@ -13,8 +13,18 @@ pub(super) struct Plan {
 
 impl Plan {
     pub fn new(limit: Seconds, margin: Margin, service: Service, startup: Startup) -> Self {
-        // A limit that no number of workers can meet is no reason to start them all.
-        let limit = if service.mean < limit { limit } else { 3.0 * service.mean };
+        if service.mean >= limit {
+            // A limit that no number of workers can meet is no reason to start them all, nor to
+            // keep a reserve: any share may be late.
+            let margin = Margin { allowance: 1.0, caution: 1.0 };
+            return Self {
+                limit: 3.0 * service.mean,
+                margin,
+                service,
+                startup,
+                slack: 2.0 * service.mean,
+            };
+        }
         let slow_message = service.quantile(1.0 - margin.allowance);
         let slack = (limit - slow_message).max(0.3 * (limit - service.mean));
         // Prefetch splits the line into one for each worker, and some of those move slowly.

@@ -1,6 +1,7 @@
 //! A worker whose troubles the example worker cannot be made to have. It reads the same jobs.
 //!
-//! With `POISON_MS` it rejects and requeues each job of that length. With `TOKENS`, it works only
+//! With `POISON_MS` it rejects and requeues each job of that length for 40 s.
+//! With `TOKENS`, it works only
 //! while it holds a message of that queue, as if they were the connections of a database.
 
 use std::{env::var, time::Duration};
@@ -26,8 +27,10 @@ async fn main() -> anyhow::Result<()> {
             _ = stop.recv() => return Ok(()),
             Some(job) = jobs.next() => job?,
         };
-        let work = serde_json::from_slice::<serde_json::Value>(&job.data)?["work_ms"].as_u64();
-        if work.map(|work| work.to_string()) == var("POISON_MS").ok() {
+        let body: serde_json::Value = serde_json::from_slice(&job.data)?;
+        let work = body["work_ms"].as_u64();
+        let young = body["sent"].as_i64() > Some(chrono::Utc::now().timestamp_millis() - 40_000);
+        if young && work.map(|work| work.to_string()) == var("POISON_MS").ok() {
             sleep(Duration::from_millis(10)).await;
             job.reject(REQUEUE).await?;
             continue;
