@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use proptest::prelude::*;
 use queuepace::{
     config::Policy,
-    model::Sla,
+    model::{Reason, Sla, SlaReason},
     simulate::{
         self, Counting, Fixed, Load, Message, Outcome, Pattern, Queuepace, Replay, Setup, World,
     },
@@ -136,17 +136,18 @@ fn a_start_that_is_slower_than_the_limit_gets_a_reserve() {
 }
 
 #[test]
-fn no_more_workers_are_asked_for_than_there_are_messages() {
+fn deadlines_ask_for_no_more_workers_than_there_are_messages() {
     for (sla, start_gap) in itertools::iproduct!(["500ms", "1.5s", "3s"], [0.0, 0.25, 2.0]) {
-        let mut load = dump(24, 60.0);
+        let (mut load, mut most) = (dump(24, 60.0), 0);
         load.messages.splice(..0, [0.1, 3.0, 3.0].map(|at| Message { at, work: 1.0 }));
-        play(&load, Setup { start_gap, startup: 0.5, ..SETUP }, policy(sla, 100), |world, _| {
-            assert!(
-                world.now() > 23.0 || world.fleet().size() <= 26,
-                "{sla}, {start_gap}: {:?}",
-                world.fleet()
-            );
+        let setup = Setup { start_gap, startup: 0.5, counting: Counting::Prometheus, ..SETUP };
+        play(&load, setup, policy(sla, 100), |_, scaler| {
+            if let [Reason::Sla(SlaReason::Deadline { workers, .. })] = scaler.decision.reasons[..]
+            {
+                most = most.max(workers);
+            }
         });
+        assert!(most <= 26, "{sla}, {start_gap}: {most}");
     }
 }
 

@@ -106,6 +106,16 @@ fn a_job_that_the_first_gauge_was_too_old_for_is_counted_before_anything_is_stop
 }
 
 #[test]
+fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
+    let Bench { mut meter, fleet, .. } = Bench::new();
+    for (tick, (ready, consumers)) in [(9, 0), (9, 0), (7, 2), (7, 2)].into_iter().enumerate() {
+        let now = Now { time: Time::START + tick as f64, wall: Default::default() };
+        meter.read(now, &Reading { ready, consumers, ..Reading::default() }, fleet, &[]);
+    }
+    assert_eq!(meter.metrics().service, None);
+}
+
+#[test]
 fn a_purge_swallows_no_later_traffic() {
     let mut bench = Bench::new();
     bench.reading.ready = 100_000;

@@ -47,6 +47,7 @@ impl Rate {
         let pause = (end - start) / count;
         let ended = count >= SHORTEST.1 && silence > SHORTEST.0.max(5.0 * pause);
         let span = end - start + (silence - pause).max(0.0);
-        Some(if ended { 0.0 } else { count / span.max(1.0) })
+        // A batch that has just come in one piece is not yet a rate.
+        Some(if ended { 0.0 } else { count / span.max(SHORTEST.0) })
     }
 }

@@ -173,7 +173,9 @@ impl Learner {
 
     pub fn observe(&mut self, work: &Work) {
         let [before, after] = work.ends;
-        if work.finished + work.full_span + before.held + after.held == 0.0 {
+        // Without counters, what a new worker takes would pass for finished.
+        let misleading = !work.counted && after.servers > before.servers;
+        if misleading || work.finished + work.full_span + before.held + after.held == 0.0 {
             return;
         }
         if after.full && after.held > 0.0 {

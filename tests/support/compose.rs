@@ -1,5 +1,6 @@
 //! A rig's Compose project.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use super::{Container, Outcome, Rig, output, tool};
@@ -7,14 +8,14 @@ use super::{Container, Outcome, Rig, output, tool};
 /// If the test has failed when this is dropped, the log of the `queuepace` service is printed.
 pub struct Compose<'a> {
     rig: &'a Rig,
-    version: &'a str,
+    program: PathBuf,
 }
 
 impl Rig {
     /// Writes `docker-compose.yml`, for Compose `v1` or `v5`.
-    pub fn compose<'a>(&'a self, version: &'a str, yaml: &str) -> Compose<'a> {
+    pub fn compose(&self, version: &str, yaml: &str) -> Compose<'_> {
         self.write("docker-compose.yml", yaml);
-        Compose { rig: self, version }
+        Compose { rig: self, program: tool(&format!("compose-{version}")) }
     }
 }
 
@@ -26,7 +27,7 @@ impl Compose<'_> {
     }
 
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(tool(&format!("compose-{}", self.version)));
+        let mut command = Command::new(&self.program);
         command.current_dir(self.rig.folder()).args(["--project-name", &self.rig.project]);
         command.args(shell_words::split(arguments).unwrap());
         command
