@@ -3,17 +3,18 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
-use serde::de::DeserializeOwned;
+use reqwest::{Method, StatusCode};
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    config::Secret,
-    report::{StateDir, Status},
+    config::{Invalid, Secret},
+    report::{Action, Events, Receipt, Recorded, Search, StateDir, Status, Terms, word},
 };
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "State")]
 pub struct State {
-    /// Where the token is kept [default: ~/.local/state/queuepace]
+    /// Where the token, the history and pauses are kept [default: ~/.local/state/queuepace]
     #[arg(long, value_name = "DIR", env = "QUEUEPACE_STATE_DIR")]
     state_dir: Option<PathBuf>,
 }
@@ -40,8 +41,8 @@ pub struct Remote {
 }
 
 pub struct Client {
-    url: url::Url,
-    token: Option<Secret>,
+    pub url: url::Url,
+    pub token: Option<Secret>,
 }
 
 impl Remote {
@@ -62,16 +63,38 @@ impl Remote {
 
 impl Client {
     pub async fn status(&self) -> Result<Status> {
-        self.get("api/v1/pools").await
+        self.ask(Method::GET, &["pools"], &()).await
     }
 
-    async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    pub async fn events(&self, search: &Search) -> Result<Events> {
+        self.ask(Method::GET, &["history"], search).await
+    }
+
+    pub async fn arrivals(&self, pool: &str, since: &str) -> Result<Recorded> {
+        self.ask(Method::GET, &["pools", pool, "arrivals"], &[("since", since)]).await
+    }
+
+    pub async fn control(&self, pool: &str, action: Action, terms: &Terms) -> Result<Receipt> {
+        self.ask(Method::POST, &["pools", pool, &word(action)], terms).await
+    }
+
+    /// `values` are the query of a GET, and the body of anything else.
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        values: &impl Serialize,
+    ) -> Result<T> {
         let mut client = reqwest::Client::builder().timeout(Duration::from_secs(10));
         if self.url.scheme() == "http" {
             // Reading the system's certificates would take longer than all the rest.
             client = client.tls_certs_only([]);
         }
-        let mut request = client.build()?.get(self.url.join(path)?);
+        let mut url = self.url.join("api/v1")?;
+        url.path_segments_mut().ok().context("begin --url with http://")?.extend(path);
+        let request = client.build()?.request(method.clone(), url);
+        let mut request =
+            if method.is_safe() { request.query(values) } else { request.json(values) };
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.expose());
         }
@@ -79,10 +102,18 @@ impl Client {
         let response = request.send().await.ok().with_context(|| {
             format!("no queuepace answers at {place}: start it with `queuepace run`, or pass --url")
         })?;
-        if response.status() == reqwest::StatusCode::UNAUTHORIZED {
-            bail!("the queuepace at {place} needs its token: pass its --state-dir, or --token");
+        let status = response.status();
+        let body = response.text().await.unwrap_or_default();
+        let stranger = || format!("what answers at {place} is not queuepace: pass --url");
+        // Our refusals are one line of text.
+        let refusal = body.strip_suffix('\n').filter(|line| !line.contains('\n')).map(String::from);
+        match (status, refusal) {
+            (StatusCode::UNAUTHORIZED, _) => {
+                bail!("the queuepace at {place} needs its token: pass its --state-dir, or --token")
+            }
+            (StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND, Some(line)) => bail!(Invalid(line)),
+            (StatusCode::SERVICE_UNAVAILABLE, Some(line)) => bail!(line),
+            _ => serde_json::from_str(&body).ok().with_context(stranger),
         }
-        let answer = response.json().await.ok();
-        answer.with_context(|| format!("what answers at {place} is not queuepace: pass --url"))
     }
 }

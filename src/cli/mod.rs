@@ -2,7 +2,11 @@
 
 mod check;
 mod client;
+mod completions;
+mod control;
+mod dashboard;
 mod down;
+mod history;
 mod output;
 mod project;
 mod run;
@@ -28,6 +32,16 @@ enum Command {
     Check(check::Args),
     /// Show what a running queuepace sees, and why it does what it does
     Status(status::Args),
+    /// Show what it did, and why
+    History(history::Args),
+    /// Print a link to the dashboard that lets it read and change; the link holds the token
+    Dashboard(dashboard::Args),
+    /// Have it start and stop no worker of a pool
+    Pause(control::Pause),
+    /// End a pause or an override
+    Resume(control::Resume),
+    /// Set a pool's count for a while
+    Scale(control::Scale),
     /// Drain the workers that queuepace started, and leave each service at the count it had
     Down(down::Args),
     /// Show the count that a pool's policy gives for supposed values; needs no broker
@@ -36,6 +50,8 @@ enum Command {
     Simulate(simulate::Args),
     /// Print the JSON Schema of the settings file, for editors
     Schema(schema::Args),
+    /// Print the completions for a shell
+    Completions(completions::Args),
 }
 
 /// Exits with 0 when done, 1 on a failure, and 2 on wrong usage or settings.
@@ -53,9 +69,15 @@ async fn execute(command: Command) -> Result<()> {
         Command::Run(args) => run::run(args).await,
         Command::Check(args) => check::run(args).await,
         Command::Status(args) => status::run(args).await,
+        Command::History(args) => history::run(args).await,
+        Command::Dashboard(args) => dashboard::run(args),
+        Command::Pause(args) => control::pause(args).await,
+        Command::Resume(args) => control::resume(args).await,
+        Command::Scale(args) => control::scale(args).await,
+        Command::Completions(args) => completions::run(args),
         Command::Down(args) => down::run(args).await,
         Command::WhatIf(args) => what_if::run(args),
-        Command::Simulate(args) => simulate::run(args),
+        Command::Simulate(args) => simulate::run(args).await,
         Command::Schema(args) => schema::run(args),
     }
 }

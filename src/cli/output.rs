@@ -1,6 +1,6 @@
 //! Results on standard output, for a person or as JSON.
 
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -16,14 +16,39 @@ pub struct Output {
 impl Output {
     pub fn print<T: Serialize>(&self, result: &T, text: impl FnOnce(&T) -> String) -> Result<()> {
         let text = if self.json { serde_json::to_string_pretty(result)? } else { text(result) };
-        match writeln!(std::io::stdout(), "{text}") {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            outcome => Ok(outcome?),
-        }
+        print(&text)
+    }
+}
+
+pub fn print(text: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// Keeps a name from moving the cursor or beginning a line.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+#[derive(Clone, Copy)]
+pub enum Colour {
+    Red = 31,
+    Yellow = 33,
+}
+
+/// A line in colour, on a terminal that wants it.
+pub fn paint(line: &str, colour: Option<Colour>) -> String {
+    let wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    match colour.filter(|_| wanted && std::io::stdout().is_terminal()) {
+        Some(colour) => format!("\x1b[{}m{line}\x1b[0m", colour as u8),
+        None => line.into(),
     }
 }
 
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = rows.map(|row| row.map(|cell| plain(&cell)));
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));

@@ -1,4 +1,4 @@
-use std::io::IsTerminal;
+use std::{io::IsTerminal, sync::Arc};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -11,13 +11,13 @@ use tracing_subscriber::EnvFilter;
 use super::{client::State, project};
 use crate::{
     config::Flags,
-    daemon,
-    report::{self, Access},
+    daemon::{self, Origin, Setup},
+    report::{self, Access, History},
 };
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Decide and log, but start and stop nothing
+    /// Decide and record, but start and stop nothing
     #[arg(long)]
     dry_run: bool,
     /// How to write the log; QUEUEPACE_LOG=debug makes it longer
@@ -36,7 +36,9 @@ enum LogFormat {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let settings = args.flags.load()?;
+    let hangup = signal(SignalKind::hangup())?;
+    let origin = Origin { file: args.flags.file()?, flags: args.flags };
+    let settings = origin.flags.load_with(origin.file.as_ref(), |name| std::env::var(name).ok())?;
     let project = project::name(&settings).await?;
     let access = Access::new(&settings.http, &args.state.dir())?;
     let address = settings.http.listen();
@@ -47,14 +49,19 @@ pub async fn run(args: Args) -> Result<()> {
     let api = format!("http://{}", listener.local_addr()?);
     tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
 
+    let (dry_run, folder) = (args.dry_run, args.state.dir().of_project(&project, args.dry_run));
+    let history = Arc::new(History::open(folder.join("history.db"), settings.keep));
+    let setup =
+        Setup { settings, origin, project, dry_run, folder, history: history.clone(), hangup };
     let (ask, requests) = mpsc::channel(64);
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        outcome = daemon::run(settings, project, args.dry_run, requests) => outcome?,
-        outcome = report::serve(listener, access, ask) => outcome?,
+        outcome = daemon::run(setup, requests) => outcome?,
+        outcome = report::serve(listener, access, history.clone(), ask) => outcome?,
         outcome = tokio::signal::ctrl_c() => outcome?,
         _ = terminate.recv() => {}
     }
+    history.close();
     tracing::info!("stopped; the workers keep running until `queuepace down` drains them");
     Ok(())
 }

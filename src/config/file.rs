@@ -9,6 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::problem::{Invalid, Problem, Within};
 
+#[derive(Clone, PartialEq)]
 pub struct File {
     path: PathBuf,
     text: String,
@@ -24,6 +25,14 @@ impl File {
 
     pub fn new(path: &Path, text: String) -> Self {
         Self { path: path.into(), text }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.text.trim().is_empty()
     }
 
     pub(super) fn folder(&self) -> &Path {

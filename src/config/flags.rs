@@ -92,7 +92,7 @@ impl Flags {
         self.load_with(self.file()?.as_ref(), |name| std::env::var(name).ok())
     }
 
-    pub(super) fn file(&self) -> Result<Option<File>, Invalid> {
+    pub fn file(&self) -> Result<Option<File>, Invalid> {
         let usual = Path::new(USUAL_FILE);
         let use_usual = self.pool.table()?.is_empty() && usual.exists();
         let path = self.config.as_deref().or(use_usual.then_some(usual));

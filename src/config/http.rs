@@ -15,6 +15,9 @@ pub struct Http {
     token: Option<Secret>,
     /// Lets anyone who reaches the port read without the token.
     anonymous_read: Option<Text<bool>>,
+    /// Names with a dot, such as "queuepace.example.com", by which anonymous readers may come.
+    #[serde(default)]
+    hosts: Vec<String>,
 }
 
 impl Http {
@@ -24,6 +27,10 @@ impl Http {
 
     pub fn token(&self) -> Option<&Secret> {
         self.token.as_ref().filter(|token| !token.expose().is_empty())
+    }
+
+    pub fn hosts(&self) -> &[String] {
+        &self.hosts
     }
 
     pub fn anonymous_read(&self) -> bool {

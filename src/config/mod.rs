@@ -3,6 +3,7 @@
 //! Each of the three is first turned into a TOML table with the keys of the file. From there on
 //! there is one path: the table is read into the `*Keys` types, and those are checked.
 
+mod alerts;
 mod broker;
 mod custom;
 mod file;
@@ -19,11 +20,12 @@ mod steps;
 mod values;
 mod workers;
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use alerts::{Alerts, Form, Webhook};
 pub use broker::{Amqp, Broker, Endpoint, Login};
 pub use custom::{Custom, Customs, Names, Origin, Query};
 pub use file::File;
@@ -53,6 +55,9 @@ pub struct Settings {
     /// The most workers of all pools together.
     pub max_workers: Option<u32>,
     pub customs: Customs,
+    pub alerts: Alerts,
+    /// How long the history is kept.
+    pub keep: Duration,
 }
 
 /// The settings file.
@@ -71,6 +76,10 @@ struct SettingsKeys {
     limits: LimitKeys,
     #[serde(default)]
     metrics: BTreeMap<String, custom::CustomKeys>,
+    #[serde(default)]
+    alerts: alerts::AlertKeys,
+    #[serde(default)]
+    history: alerts::HistoryKeys,
 }
 
 /// What all pools share.
@@ -112,6 +121,8 @@ impl Settings {
             http: keys.http,
             max_workers: keys.limits.max_workers.map(|limit| limit.0),
             customs,
+            alerts: keys.alerts.check().within("alerts")?,
+            keep: keys.history.check().within("history")?,
         };
         for (index, pool) in settings.pools.iter().enumerate() {
             if let Some(clash) = settings.pools[..index].iter().find_map(|p| pool.clash_with(p)) {

@@ -35,7 +35,7 @@ impl Settings {
 }
 
 fn stand_in(table: &mut Table) {
-    table.retain(|key, _| !matches!(key, "project" | "http"));
+    table.retain(|key, _| !matches!(key, "project" | "http" | "alerts"));
     table.insert("broker".into(), toml::toml! { url = "amqp://offline" }.into());
     for docker in inner(table, "pools", "docker") {
         let mut sizes = docker.remove("sizes").unwrap_or(Value::Array(Vec::new()));

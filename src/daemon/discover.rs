@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::{mpsc, watch},
+    time::timeout,
+};
 
 use super::Shared;
 use crate::{
@@ -47,20 +50,23 @@ pub async fn with_labelled(docker: &Docker, project: &str, settings: &Settings) 
     Ok(found)
 }
 
-/// Sends the pools whenever they change. While the engine cannot be asked they stay as they are.
-pub(super) async fn follow(shared: Arc<Shared>, given: Settings, changes: mpsc::Sender<Found>) {
-    let mut known = Found { pools: given.pools.clone(), problems: Vec::new() };
+/// Sends the pools whenever they change, with the settings that they were found under. While the
+/// engine cannot be asked they stay as they are.
+pub(super) async fn follow(
+    shared: Arc<Shared>,
+    mut settings: watch::Receiver<Arc<Settings>>,
+    changes: mpsc::Sender<(Arc<Settings>, Result<Found, String>)>,
+) {
+    let mut known = None;
     loop {
+        let given = settings.borrow_and_update().clone();
         let found = async { with_labelled(shared.docker().await?, &shared.project, &given).await };
-        let found = found.await.unwrap_or_else(|error| {
-            // A pool reports the engine's trouble itself.
-            let problems = known.pools.is_empty().then(|| format!("{error:#}"));
-            Found { pools: known.pools.clone(), problems: Vec::from_iter(problems) }
-        });
-        if found != known && changes.send(found.clone()).await.is_err() {
+        let found = (given.clone(), found.await.map_err(|error| format!("{error:#}")));
+        if known.replace(found.clone()) != known && changes.send(found).await.is_err() {
             return;
         }
-        known = found;
-        sleep(POLL).await;
+        if let Ok(Err(_)) = timeout(POLL, settings.changed()).await {
+            return;
+        }
     }
 }

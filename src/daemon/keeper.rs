@@ -53,8 +53,9 @@ impl Keeper {
         Self { orders, sight, task }
     }
 
-    pub fn order(&self, order: Order) {
-        self.orders.send_if_modified(|last| last.replace(order) != Some(order));
+    /// Without an order the workers are only listed.
+    pub fn order(&self, order: Option<Order>) {
+        self.orders.send_if_modified(|last| std::mem::replace(last, order) != order);
     }
 
     pub fn sight(&self) -> Sight {

@@ -3,18 +3,27 @@
 //! The loop itself never waits for I/O. The broker has one task and each pool's workers have
 //! another, so a slow engine call for one pool delays no other.
 
+mod alarms;
+mod change;
 mod discover;
 mod gauge;
+mod holds;
 mod keeper;
+mod memo;
 mod notices;
 mod outside;
 mod pool;
+mod reload;
+mod roster;
+mod tally;
+mod upkeep;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use chrono::Utc;
 use tokio::{
+    signal::unix::Signal,
     sync::{OnceCell, mpsc, watch},
     time::{Instant, sleep_until},
 };
@@ -24,13 +33,18 @@ use crate::{
     config::{self, Settings},
     decide::share,
     model::{Now, Time, Warning},
-    report::{Request, Status},
+    report::{History, Journal, PoolStatus, Request, Status},
     workers::Docker,
 };
+use alarms::Alarms;
 pub use discover::{Found, with_labelled};
+use holds::Holds;
+use memo::MemoFile;
 use notices::Notices;
 use outside::Outside;
-use pool::Pool;
+use pool::{Knowledge, Pool};
+pub use reload::Origin;
+use roster::Roster;
 
 /// A broker that has sent no round for this long is taken for lost.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -41,6 +55,7 @@ struct Shared {
     dry_run: bool,
     management: Management,
     docker: OnceCell<Docker>,
+    journal: Journal,
 }
 
 impl Shared {
@@ -54,41 +69,76 @@ struct Daemon {
     started: Instant,
     pools: BTreeMap<String, Pool>,
     outside: Outside,
-    max_workers: Option<u32>,
+    settings: watch::Sender<Arc<Settings>>,
     queues: watch::Sender<Queues>,
     /// Warnings that belong to no pool.
     notices: Notices,
     /// Why the broker is lost, while it is.
     outage: Option<String>,
     label_problems: Vec<String>,
+    /// The settings file, and why it was refused, while it is.
+    file: Option<PathBuf>,
+    refusal: Option<String>,
+    holds: Holds,
+    alarms: Alarms,
+    roster: Roster,
+    memo: MemoFile,
+    /// What earlier runs learned of pools that have not appeared yet, and when ours was saved.
+    recalled: BTreeMap<String, Knowledge>,
+    saved: Time,
+}
+
+/// All that a daemon starts with.
+pub struct Setup {
+    pub settings: Settings,
+    pub origin: Origin,
+    pub project: String,
+    pub dry_run: bool,
+    /// The project's part of the state folder.
+    pub folder: PathBuf,
+    pub history: Arc<History>,
+    pub hangup: Signal,
 }
 
 /// Scales the pools and answers `requests` until it is dropped. That leaves the workers running.
-pub async fn run(
-    settings: Settings,
-    project: String,
-    dry_run: bool,
-    mut requests: mpsc::Receiver<Request>,
-) -> Result<()> {
+pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<()> {
+    let Setup { settings, origin, project, dry_run, folder, history, hangup } = setup;
+    let (memo_file, memo) = MemoFile::open(folder.join("state.json"))?;
+    let recalled = upkeep::recall(&history).await;
     let broker = Broker::new(&settings.broker)?;
-    let management = broker.management();
-    let shared = Arc::new(Shared { project, dry_run, management, docker: OnceCell::new() });
+    let (management, journal) = (broker.management(), Journal::new(&project, history));
+    let shared =
+        Arc::new(Shared { project, dry_run, management, docker: OnceCell::new(), journal });
+    let found = Found { pools: settings.pools.clone(), problems: Vec::new() };
     let mut daemon = Daemon {
         shared: shared.clone(),
         started: Instant::now(),
         pools: BTreeMap::new(),
         outside: Outside::new(shared.clone())?,
-        max_workers: settings.max_workers,
+        settings: watch::Sender::new(settings.into()),
         queues: watch::Sender::default(),
         notices: Notices::default(),
         outage: None,
         label_problems: Vec::new(),
+        file: origin.path(),
+        refusal: None,
+        holds: Holds::default(),
+        alarms: Alarms::new(memo.alerts),
+        roster: Roster::new(memo.pools),
+        memo: memo_file,
+        recalled,
+        saved: Time::START,
     };
-    daemon.configure(Found { pools: settings.pools.clone(), problems: Vec::new() });
+    let now = daemon.now();
+    memo.holds.into_iter().for_each(|(pool, hold)| daemon.holds.set(now, &pool, Some(hold)));
+    daemon.direct_reports();
+    daemon.configure(found);
     let (send_round, mut rounds) = mpsc::channel(1);
     tokio::spawn(broker.poll(daemon.queues.subscribe(), send_round));
     let (send_found, mut found) = mpsc::channel(1);
-    tokio::spawn(discover::follow(shared, settings, send_found));
+    tokio::spawn(discover::follow(shared, daemon.settings.subscribe(), send_found));
+    let (send_reload, mut reloads) = mpsc::channel(1);
+    tokio::spawn(reload::follow(origin, daemon.settings.subscribe(), hangup, send_reload));
 
     let mut due = Instant::now() + SILENCE;
     loop {
@@ -99,8 +149,12 @@ pub async fn run(
                 round.ok()
             }
             () = sleep_until(due) => None,
-            Some(found) = found.recv() => {
-                daemon.configure(found);
+            Some(reload) = reloads.recv() => {
+                daemon.reload(reload);
+                continue;
+            }
+            Some((given, found)) = found.recv() => {
+                daemon.discovered(&given, found);
                 continue;
             }
             Some(request) = requests.recv() => {
@@ -118,13 +172,29 @@ impl Daemon {
         Now { time: Time::START + self.started.elapsed().as_secs_f64(), wall: Utc::now() }
     }
 
+    fn discovered(&mut self, given: &Settings, found: Result<Found, String>) {
+        match found {
+            Ok(found) => {
+                if let Some(file) = &self.file {
+                    self.roster.update(file, &given.pools, &found.pools, &self.shared);
+                    self.save_memo();
+                }
+                self.configure(found);
+            }
+            // A pool reports the engine's trouble itself.
+            Err(problem) => {
+                self.label_problems = Vec::from_iter(self.pools.is_empty().then_some(problem))
+            }
+        }
+    }
+
     fn configure(&mut self, found: Found) {
         let mut before = std::mem::take(&mut self.pools);
         for settings in found.pools {
             let pool = self.adopt(before.remove(&settings.name), settings);
             self.pools.insert(pool.settings.name.clone(), pool);
         }
-        for name in before.keys() {
+        for name in before.keys().filter(|name| !self.roster.entries.contains_key(*name)) {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
         self.outside.configure(&self.pools);
@@ -136,7 +206,7 @@ impl Daemon {
         self.label_problems = found.problems;
     }
 
-    fn adopt(&self, known: Option<Pool>, settings: config::Pool) -> Pool {
+    fn adopt(&mut self, known: Option<Pool>, settings: config::Pool) -> Pool {
         match known {
             Some(pool) if pool.settings == settings => pool,
             Some(pool) if pool.settings.queues == settings.queues => {
@@ -144,21 +214,27 @@ impl Daemon {
             }
             _ => {
                 tracing::info!(pool = settings.name, queues = ?settings.queues, "scaling");
-                Pool::new(settings, &self.shared)
+                let mut pool = Pool::new(settings, &self.shared);
+                self.recalled
+                    .remove(&pool.settings.name)
+                    .into_iter()
+                    .for_each(|it| pool.recall(it));
+                pool
             }
         }
     }
 
     fn step(&mut self, round: Option<&Round>) {
         let now = self.now();
+        self.end_holds(now);
         // All are measured first, as a rule may look at another pool.
         self.pools.values_mut().for_each(|pool| pool.measure(now, round));
         self.outside.measure(now, round);
         let mut plans = Vec::from_iter(self.pools.values().map(|pool| {
             let (samples, warnings) = self.outside.read(&pool.settings, &self.pools);
-            (pool.propose(now, &samples), warnings)
+            (pool.propose(now, &samples, self.holds.of(&pool.settings.name)), warnings)
         }));
-        if let Some(limit) = self.max_workers {
+        if let Some(limit) = self.settings.borrow().max_workers {
             let pools = self.pools.values().zip(&mut plans);
             let claims = pools.filter_map(|(pool, (wish, _))| Some(pool.claim(wish.as_mut()?)));
             let mut claims = Vec::from_iter(claims);
@@ -170,8 +246,11 @@ impl Daemon {
         }
         let warnings = (self.outage.clone().map(Warning::Broker).into_iter())
             .chain(round.into_iter().flat_map(Round::warnings))
-            .chain(self.label_problems.iter().cloned().map(Warning::Labels));
-        self.notices.update(None, warnings.collect());
+            .chain(self.label_problems.iter().cloned().map(Warning::Labels))
+            .chain(self.problems().map(Warning::Upkeep));
+        let warnings = warnings.collect();
+        self.notices.update(&self.shared.journal, None, warnings);
+        self.keep_up(now, round.is_none());
     }
 
     fn answer(&mut self, request: Request) {
@@ -180,16 +259,26 @@ impl Daemon {
             Request::Admission(pool, reply) => {
                 _ = reply.send(self.pools.get(&pool).map(Pool::admission));
             }
+            Request::Hold(pool, hold, reply) => self.hold(pool, hold, reply),
             Request::Push(push, reply) => drop(reply.send(self.outside.feeds.push(push))),
         }
     }
 
     fn status(&self) -> Status {
         // What is wrong with the broker is wrong for each pool.
-        let of_broker = || self.notices.all().filter(|w| !matches!(w, Warning::Labels(_)));
+        let of_broker =
+            || self.notices.all().filter(|w| !matches!(w, Warning::Labels(_) | Warning::Upkeep(_)));
+        let pools = self.pools.iter().map(|(name, pool)| PoolStatus {
+            hold: self.holds.of(name),
+            alerts: self.alarms.of(name),
+            ..pool.status(of_broker())
+        });
         Status {
             project: self.shared.project.clone(),
-            pools: self.pools.values().map(|pool| pool.status(of_broker())).collect(),
+            at: Utc::now(),
+            dry_run: self.shared.dry_run,
+            pools: pools.collect(),
+            removed: self.roster.draining(),
             warnings: self.notices.all().map(Warning::to_string).collect(),
         }
     }

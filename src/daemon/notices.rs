@@ -1,17 +1,20 @@
-use crate::model::Warning;
+use crate::{
+    model::Warning,
+    report::{Event, Journal, Kind},
+};
 
-/// The warnings in force. Each is logged when it begins and when it ends.
+/// The warnings in force. Each is recorded when it begins and when it ends.
 #[derive(Default)]
 pub(super) struct Notices(Vec<Warning>);
 
 impl Notices {
-    pub fn update(&mut self, pool: Option<&str>, warnings: Vec<Warning>) {
+    pub fn update(&mut self, journal: &Journal, pool: Option<&str>, warnings: Vec<Warning>) {
         let is_in = |list: &[Warning], warning: &Warning| list.iter().any(|w| w.same_as(warning));
         for warning in self.0.iter().filter(|warning| !is_in(&warnings, warning)) {
-            tracing::info!(pool, "over: {warning}");
+            journal.record(Event::new(Kind::WarningOver, pool, warning));
         }
         for warning in warnings.iter().filter(|warning| !is_in(&self.0, warning)) {
-            tracing::warn!(pool, "{warning}");
+            journal.record(Event::new(Kind::Warning, pool, warning));
         }
         self.0 = warnings;
     }

@@ -3,27 +3,33 @@
 use std::{cell::RefCell, sync::Arc};
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::{
     Shared,
+    alarms::Sign,
+    change::Change,
     gauge::Gauge,
+    holds::impose,
     keeper::{Keeper, Sight},
     notices::Notices,
+    tally::Tally,
 };
 use crate::{
     broker::Round,
     config,
-    decide::{Claim, Decider, Situation},
-    measure::Meter,
+    decide::{Claim, Decider, Experience, Situation},
+    measure::{Learned, Meter},
     model::{
-        Admission, Decision, Fleet, Metric, Metrics, Now, Order, Sample, Source, Warning,
+        Admission, Decision, Fleet, Metric, Metrics, Now, Order, Reason, Sample, Source, Warning,
         WorkerWarning,
     },
-    report::PoolStatus,
+    report::{Alert, Event, Hold, Kind, Outcome, PoolStatus, Record},
 };
 
 pub(super) struct Pool {
     pub settings: config::Pool,
+    shared: Arc<Shared>,
     keeper: Keeper,
     gauge: Gauge,
     sight: Sight,
@@ -32,6 +38,17 @@ pub(super) struct Pool {
     /// `None` until the engine has listed the workers.
     decision: Option<Decision>,
     notices: Notices,
+    tally: Tally,
+    /// The last change of the count, until it has an outcome.
+    change: Option<Change>,
+}
+
+/// What a pool has learned, and of which queues.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Knowledge {
+    queues: Vec<String>,
+    meter: Learned,
+    decider: Experience,
 }
 
 impl Pool {
@@ -44,6 +61,21 @@ impl Pool {
             sight: Sight::default(),
             decision: None,
             notices: Notices::default(),
+            shared: shared.clone(),
+            tally: Tally::default(),
+            change: None,
+        }
+    }
+
+    pub fn knowledge(&self) -> Knowledge {
+        let (meter, decider) = (self.gauge.meter.learned(), self.decider.borrow().experience());
+        Knowledge { queues: self.settings.queues.clone(), meter, decider }
+    }
+
+    pub fn recall(&mut self, knowledge: Knowledge) {
+        if knowledge.queues == self.settings.queues {
+            self.gauge.meter.recall(knowledge.meter);
+            self.decider.get_mut().recall(knowledge.decider);
         }
     }
 
@@ -53,6 +85,7 @@ impl Pool {
         self.settings.policy = settings.policy.clone();
         self.settings.customs = settings.customs.clone();
         self.settings.priority = settings.priority;
+        self.settings.cost_per_hour = settings.cost_per_hour;
         if self.settings != settings {
             self.keeper = Keeper::spawn(settings.clone(), shared.clone());
         }
@@ -74,14 +107,28 @@ impl Pool {
         self.sight.listing.is_some() && !self.gauge.is_awaited()
     }
 
-    pub fn propose(&self, now: Now, outside: &[(Metric, Sample)]) -> Option<Decision> {
+    pub fn propose(
+        &self,
+        now: Now,
+        outside: &[(Metric, Sample)],
+        hold: Option<Hold>,
+    ) -> Option<Decision> {
         let listing = self.sight.listing.as_ref().filter(|_| self.is_ready())?;
-        Some(self.decider.borrow_mut().propose(Situation {
+        let mut decision = self.decider.borrow_mut().propose(Situation {
             outside,
             stopped: listing.stopped,
             queue_missing: self.gauge.queue_missing(),
             ..Situation::new(now, listing.fleet(), self.metrics())
-        }))
+        });
+        if let Some(hold) = hold {
+            impose(hold, &mut decision, listing.fleet(), self.gauge.meter.metrics().auto_delete);
+        }
+        Some(decision)
+    }
+
+    /// Stops acting at once, without waiting for the next round.
+    pub fn pause(&self) {
+        self.keeper.order(None);
     }
 
     pub fn claim<'a>(&self, decision: &'a mut Decision) -> Claim<'a> {
@@ -105,6 +152,7 @@ impl Pool {
             self.decider.get_mut().commit(now.time, decision.desired);
             self.order(decision, fleet);
         }
+        self.record(now);
         let sla = self.decision.as_ref().and_then(|decision| decision.sla);
         let decider = self.decider.borrow();
         let coarse = sla.is_some_and(|sla| sla.limit() < 1.0)
@@ -124,30 +172,95 @@ impl Pool {
                     .flat_map(|(decision, metrics)| decider.warnings(decision, metrics)),
             );
         let warnings = warnings.collect();
-        self.notices.update(Some(&self.settings.name), warnings);
+        self.notices.update(&self.shared.journal, Some(&self.settings.name), warnings);
     }
 
     fn order(&mut self, decision: Decision, fleet: Fleet) {
         let metrics = self.metrics();
-        self.keeper.order(Order {
+        let paused = matches!(decision.reasons[..], [Reason::Paused { .. }, ..]);
+        let order = Order {
             count: decision.desired,
             max: decision.max,
             working: metrics.map_or(fleet.running, |metrics| metrics.working),
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
             blind: metrics.is_none(),
-        });
-        let (from, to) =
-            (self.decision.as_ref().map_or(fleet.size(), |d| d.desired), decision.desired);
-        if from != to {
-            let reasons = decision.reasons.iter().join("; ");
-            tracing::info!(pool = self.settings.name, from, to, "{reasons}");
+        };
+        self.keeper.order((!paused).then_some(order));
+        let from = self.decision.as_ref().map_or(fleet.size(), |last| last.desired);
+        if from != decision.desired && !paused {
+            self.announce(from, &decision);
         }
         let before =
             self.decision.as_ref().map_or(&self.settings.policy.usual.name, |d| &d.profile);
         if *before != decision.profile {
-            tracing::info!(pool = self.settings.name, profile = &*decision.profile, "now in force");
+            let text = format!("profile `{}` is now in force", decision.profile);
+            self.shared.journal.record(Event::new(Kind::Profile, Some(&self.settings.name), text));
         }
         self.decision = Some(decision);
+    }
+
+    fn announce(&mut self, from: u32, decision: &Decision) {
+        self.follow_change(true);
+        let totals = &mut self.tally.totals;
+        *if decision.desired > from { &mut totals.scaled_out } else { &mut totals.scaled_in } += 1;
+        let reasons = decision.reasons.iter().map(Reason::to_string).collect();
+        let mut event = Event::scale(&self.settings.name, from, decision.desired, reasons);
+        match &self.sight.listing {
+            Some(listing) if !self.shared.dry_run => {
+                self.change = Some(Change::begin(event.clone(), listing));
+            }
+            _ => event.outcome = Some(Outcome::DryRun),
+        }
+        self.shared.journal.record(event);
+    }
+
+    fn follow_change(&mut self, cut_short: bool) {
+        let under_way = self.change.as_ref().zip(self.sight.listing.as_ref());
+        if let Some(event) = under_way.and_then(|(change, now)| change.end(now, cut_short)) {
+            self.shared.journal.history.write(Record::Event(event.into()));
+            self.change = None;
+        }
+    }
+
+    fn record(&mut self, now: Now) {
+        self.follow_change(false);
+        let (metrics, fleet) = (self.gauge.fresh().map(Meter::metrics), self.fleet());
+        let records =
+            self.tally.add(&self.settings.name, now, metrics, fleet, self.decision.as_ref());
+        records.into_iter().for_each(|record| self.shared.journal.history.write(record));
+    }
+
+    /// A lost broker has one alert for all pools.
+    pub fn sign(&self, alert: Alert, broker_lost: bool) -> Sign {
+        let warned = |is: fn(&Warning) -> bool| {
+            self.notices.all().find(|warning| is(warning)).map(Warning::to_string)
+        };
+        let trouble = match (alert, self.decision.as_ref().zip(self.metrics())) {
+            (Alert::WorkersFailing, _) => warned(
+                |warning| matches!(warning, Warning::Workers(warning) if warning.is_failure()),
+            ),
+            (Alert::MetricsLost, _) if broker_lost => return Sign::Unknown,
+            (Alert::MetricsLost, _) => {
+                warned(|warning| matches!(warning, Warning::Broker(_) | Warning::Metric(_)))
+            }
+            (_, None) => return Sign::Unknown,
+            (Alert::SlaMissed, Some((decision, metrics))) => decision.sla.and_then(|sla| {
+                let (late, all) = self.tally.missed(sla, metrics)?;
+                Some(format!("{late:.0} of {all:.0} messages in five minutes are late for {sla}"))
+            }),
+            (Alert::AtMax, Some((decision, _))) => (decision.reasons.iter())
+                .any(|reason| matches!(reason, Reason::Max { .. } | Reason::Shared { .. }))
+                .then(|| decision.reasons.iter().join("; ")),
+        };
+        trouble.map_or(Sign::Fine, Sign::Trouble)
+    }
+
+    /// The maximum in force.
+    pub fn max(&self) -> u32 {
+        let policy = &self.settings.policy;
+        let in_force = |name| policy.profiles().find(|profile| profile.name == name);
+        let profile = self.decision.as_ref().and_then(|last| in_force(last.profile.clone()));
+        profile.unwrap_or(&policy.usual).max
     }
 
     fn fleet(&self) -> Option<Fleet> {
@@ -169,6 +282,11 @@ impl Pool {
     pub fn status<'a>(&'a self, shared_warnings: impl Iterator<Item = &'a Warning>) -> PoolStatus {
         let meter = self.gauge.fresh();
         let warnings = shared_warnings.chain(self.notices.all());
-        PoolStatus::new(&self.settings, meter, self.fleet(), self.decision.as_ref(), warnings)
+        let workers = self.sight.listing.iter().flat_map(|listing| &listing.workers);
+        PoolStatus {
+            containers: workers.map(Into::into).collect(),
+            totals: self.tally.totals,
+            ..PoolStatus::new(&self.settings, meter, self.fleet(), self.decision.as_ref(), warnings)
+        }
     }
 }

@@ -22,6 +22,7 @@ pub use advice::advice;
 pub use doctor::Doctor;
 pub use share::{Claim, share};
 pub use sla::Experience;
+pub use times::Times;
 pub use what_if::what_if;
 
 use crate::{

@@ -6,7 +6,7 @@ const LONGEST: Seconds = 1e7;
 /// The critical times of one grain, in buckets under 1% wide, so that more messages take no more
 /// room. Each bucket has the age of its oldest message.
 #[derive(Default)]
-pub(super) struct Times {
+pub struct Times {
     buckets: Vec<Cohort>,
     count: f64,
 }

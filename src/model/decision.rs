@@ -67,6 +67,14 @@ pub enum Reason {
     MissingQueue,
     AutoDelete,
     Stopped,
+    /// This and the next are an operator's doing. `wanted` is what the policy asks for.
+    Paused {
+        wanted: u32,
+    },
+    Override {
+        count: u32,
+        wanted: u32,
+    },
     /// No worker has got to work yet, or one is overdue.
     Unproven {
         wanted: u32,
@@ -136,6 +144,10 @@ impl fmt::Display for Reason {
             Self::MissingQueue => write!(f, "a queue does not exist: one worker may declare it"),
             Self::AutoDelete => write!(f, "the queue is auto-delete, so it keeps one worker"),
             Self::Stopped => write!(f, "the service was stopped, and stays so until it is started"),
+            Self::Paused { wanted } => write!(f, "paused by an operator; {wanted} wanted"),
+            Self::Override { count, wanted } => {
+                write!(f, "an operator set {count}, in place of {wanted}")
+            }
             Self::Unproven { wanted } => {
                 write!(f, "{wanted} wanted, once those that were started get to work")
             }

@@ -21,6 +21,8 @@ pub enum Warning {
     UnackedWithheld,
     /// A service's labels are wrong; the text has the cause and the remedy.
     Labels(String),
+    /// The settings file, the history or a webhook fails; the text has the cause and the remedy.
+    Upkeep(String),
     Trouble(Trouble),
     Overload(Overload),
     Workers(WorkerWarning),
@@ -30,7 +32,11 @@ impl Warning {
     /// Whether both tell of the same trouble, though their measurements may differ.
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
-            Self::Broker(_) | Self::Labels(_) | Self::Metric(_) | Self::Workers(_) => self == other,
+            Self::Broker(_)
+            | Self::Labels(_)
+            | Self::Upkeep(_)
+            | Self::Metric(_)
+            | Self::Workers(_) => self == other,
             Self::Trouble(ours) => {
                 matches!(other, Self::Trouble(theirs) if discriminant(ours) == discriminant(theirs))
             }
@@ -42,7 +48,7 @@ impl Warning {
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Broker(problem) | Self::Labels(problem) | Self::Metric(problem) => f.write_str(problem),
+            Self::Broker(problem) | Self::Labels(problem) | Self::Upkeep(problem) | Self::Metric(problem) => f.write_str(problem),
             Self::DepthAlone(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"

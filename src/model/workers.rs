@@ -134,6 +134,14 @@ pub enum WorkerWarning {
     },
 }
 
+impl WorkerWarning {
+    /// Whether it keeps workers from getting to work, and is not only about how they stop.
+    pub fn is_failure(&self) -> bool {
+        use WorkerWarning::*;
+        !matches!(self, IgnoresSignal { .. } | DiesOnSignal { .. } | Killed { .. } | WaitsForDrain)
+    }
+}
+
 impl fmt::Display for WorkerWarning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         const RETRY: &str = "one worker at a time is tried, with a growing pause";

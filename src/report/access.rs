@@ -9,14 +9,28 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use axum::http::{HeaderMap, Method, header};
+use axum::http::{HeaderMap, Method, header, uri::Authority};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest, Sha256};
 
 use crate::config::{Http, Secret};
+
+const LONGEST_NAME: usize = 200;
 
 /// Where queuepace keeps what outlives it.
 pub struct StateDir(pub PathBuf);
 
 impl StateDir {
+    /// A project's own folder. A dry run has another, so that it changes nothing for the real one.
+    pub fn of_project(&self, project: &str, dry_run: bool) -> PathBuf {
+        const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
+        let mut name = utf8_percent_encode(project, UNSAFE).to_string();
+        if name.len() > LONGEST_NAME {
+            name = Sha256::digest(project).iter().map(|byte| format!("{byte:02x}")).collect();
+        }
+        self.0.join(if dry_run { "dry-runs" } else { "projects" }).join(name)
+    }
+
     fn token_file(&self) -> PathBuf {
         self.0.join("token")
     }
@@ -51,6 +65,7 @@ pub struct Access {
     token: Secret,
     loopback: bool,
     anonymous_read: bool,
+    hosts: Vec<String>,
 }
 
 impl Access {
@@ -60,23 +75,26 @@ impl Access {
             token: token.map_or_else(|| state.make_token(), Ok)?,
             loopback: http.listen().ip().is_loopback(),
             anonymous_read: http.anonymous_read(),
+            hosts: http.hosts().into(),
         })
     }
 
     pub(super) fn allows(&self, method: &Method, headers: &HeaderMap) -> bool {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         let token = text(header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
-        // A web page can point its own host name at loopback, so the name must be a local one too.
-        let local = self.loopback && text(header::HOST).is_some_and(is_local);
+        let host = text(header::HOST).and_then(|host| host.parse::<Authority>().ok());
         token.is_some_and(|token| self.token == token.into())
-            || method.is_safe() && (local || self.anonymous_read)
+            || method.is_safe() && host.is_some_and(|host| self.is_open_at(host.host()))
     }
-}
 
-fn is_local(host: &str) -> bool {
-    let Ok(authority) = host.parse::<axum::http::uri::Authority>() else { return false };
-    let name = authority.host().trim_matches(['[', ']']);
-    name == "localhost" || name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    /// A web page can point its own host name at us, so the name must be one that it cannot have.
+    fn is_open_at(&self, host: &str) -> bool {
+        let address = host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+        let local = host == "localhost" || address.is_some_and(|address| address.is_loopback());
+        let listed = self.hosts.iter().any(|name| name.eq_ignore_ascii_case(host));
+        self.loopback && local
+            || self.anonymous_read && (address.is_some() || !host.contains('.') || listed)
+    }
 }
 
 #[cfg(test)]
@@ -93,9 +111,14 @@ mod tests {
             (true, false, Method::POST, "localhost", "Bearer right", true),
             (false, false, Method::GET, "localhost", "", false),
             (false, true, Method::GET, "queuepace", "", true),
+            (false, true, Method::GET, "10.0.0.7:7467", "", true),
+            (false, true, Method::GET, "Listed.example", "", true),
+            (false, true, Method::GET, "rebound.example", "", false),
+            (false, true, Method::GET, "rebound.", "", false),
             (false, true, Method::PUT, "queuepace", "", false),
         ] {
-            let access = Access { token: "right".into(), loopback, anonymous_read };
+            let hosts = vec!["listed.example".into()];
+            let access = Access { token: "right".into(), loopback, anonymous_read, hosts };
             let headers = [(header::HOST, host), (header::AUTHORIZATION, token)];
             let headers = headers.map(|(name, value)| (name, value.parse().unwrap()));
             let result = access.allows(&method, &headers.into_iter().collect());

@@ -5,17 +5,19 @@ use std::sync::Arc;
 use axum::{
     Json, Router,
     extract::{self, Path, State},
-    http::StatusCode,
-    middleware::{Next, from_fn_with_state},
+    http::{HeaderValue, StatusCode},
+    middleware::{Next, from_fn_with_state, map_response},
     response::{IntoResponse, Response},
-    routing::{get, put},
+    routing::{get, post, put},
 };
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
 };
 
-use super::{Access, Request, Status};
+use super::{
+    Access, Action, Denial, History, Request, Status, Terms, dashboard, prometheus, queries,
+};
 use crate::{
     model::Admission,
     sources::{Push, Refusal},
@@ -23,15 +25,42 @@ use crate::{
 
 type Daemon = mpsc::Sender<Request>;
 
-pub async fn serve(listener: TcpListener, access: Access, daemon: Daemon) -> std::io::Result<()> {
+pub async fn serve(
+    listener: TcpListener,
+    access: Access,
+    history: Arc<History>,
+    daemon: Daemon,
+) -> std::io::Result<()> {
     let routes = Router::new()
         .route("/api/v1/pools", get(pools))
         .route("/api/v1/pools/{name}/admission", get(admission))
         .route("/api/v1/metrics/{name}", put(push).post(push))
+        .route("/api/v1/pools/{name}/{action}", post(control))
+        .route("/metrics", get(metrics))
+        .merge(queries::routes(history))
         .layer(from_fn_with_state(Arc::new(access), guard))
         .route("/healthz", get(health))
+        .merge(dashboard::routes())
+        .layer(map_response(confine))
         .with_state(daemon);
     axum::serve(listener, routes).await
+}
+
+/// Lets a browser run our own files alone, and show or read an answer only on our own origin.
+async fn confine(mut response: Response) -> Response {
+    const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+        connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+        require-trusted-types-for 'script'";
+    for (name, value) in [
+        ("content-security-policy", POLICY),
+        ("cross-origin-resource-policy", "same-origin"),
+        ("x-content-type-options", "nosniff"),
+        ("referrer-policy", "no-referrer"),
+        ("cache-control", "no-store"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
 }
 
 async fn guard(
@@ -72,6 +101,31 @@ async fn admission(
             let text = "a message that is sent now would miss the SLA\n";
             (StatusCode::TOO_MANY_REQUESTS, headers, text).into_response()
         }
+    })
+}
+
+async fn metrics(State(daemon): State<Daemon>) -> Result<impl IntoResponse, StatusCode> {
+    let text = prometheus::text(&ask(&daemon, Request::Status).await?);
+    Ok(([("content-type", "text/plain; version=0.0.4; charset=utf-8")], text))
+}
+
+async fn control(
+    State(daemon): State<Daemon>,
+    Path((pool, action)): Path<(String, Action)>,
+    body: String,
+) -> Result<Response, StatusCode> {
+    let terms = serde_json::from_str(if body.trim().is_empty() { "{}" } else { &body })
+        .map_err(|error| format!("the body is wrong: {error}"));
+    let outcome = match terms.and_then(|terms: Terms| terms.check(action)) {
+        Ok(hold) => ask(&daemon, |reply| Request::Hold(pool, hold, reply)).await?,
+        Err(remedy) => Err(Denial::Wrong(remedy)),
+    };
+    Ok(match outcome {
+        Ok(receipt) => Json(receipt).into_response(),
+        Err(denial @ Denial::NoPool(_)) => {
+            (StatusCode::NOT_FOUND, format!("{denial}\n")).into_response()
+        }
+        Err(denial) => (StatusCode::BAD_REQUEST, format!("{denial}\n")).into_response(),
     })
 }
 

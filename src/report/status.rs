@@ -1,17 +1,23 @@
 //! The one snapshot behind every view. Times are in seconds, and `None` is unknown.
 
+use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
+use super::{Alert, Hold};
 use crate::{
     config,
     measure::Meter,
-    model::{Decision, Fleet, Seconds, Source, Warning},
+    model::{Decision, Fleet, Seconds, Source, Warning, Worker, WorkerState},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     pub project: String,
+    pub at: DateTime<Utc>,
+    pub dry_run: bool,
     pub pools: Vec<PoolStatus>,
+    /// Pools that left the settings and are being drained.
+    pub removed: Vec<String>,
     /// Those that belong to no one pool.
     pub warnings: Vec<String>,
 }
@@ -22,6 +28,8 @@ pub struct PoolStatus {
     pub queues: Vec<String>,
     /// The one in force, as are `min`, `max` and `profile`.
     pub sla: Option<String>,
+    pub sla_percentile: Option<f64>,
+    pub sla_limit: Option<Seconds>,
     pub min: u32,
     pub max: u32,
     pub desired: Option<u32>,
@@ -40,6 +48,42 @@ pub struct PoolStatus {
     pub profile: String,
     pub reasons: Vec<String>,
     pub warnings: Vec<String>,
+    /// Those that are on.
+    pub alerts: Vec<Alert>,
+    pub hold: Option<Hold>,
+    pub containers: Vec<Container>,
+    pub cost_per_hour: Option<f64>,
+    pub totals: Totals,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Container {
+    pub name: String,
+    pub state: String,
+    pub weight: u32,
+}
+
+impl From<&Worker> for Container {
+    fn from(worker: &Worker) -> Self {
+        let state = match worker.state {
+            WorkerState::Starting => "starting",
+            WorkerState::Running => "running",
+            WorkerState::Draining => "draining",
+        };
+        Self { name: worker.name.clone(), state: state.into(), weight: worker.weight }
+    }
+}
+
+/// Since queuepace started. Estimated counts need not be whole.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub arrived: f64,
+    /// Those that finished while an SLA was in force.
+    pub finished: f64,
+    pub late: f64,
+    pub worker_seconds: Seconds,
+    pub scaled_out: u32,
+    pub scaled_in: u32,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,6 +124,8 @@ impl PoolStatus {
             name: pool.name.clone(),
             queues: pool.queues.clone(),
             sla: sla.map(|sla| sla.to_string()),
+            sla_percentile: sla.map(|sla| sla.percentile()),
+            sla_limit: sla.map(|sla| sla.limit()),
             min: decision.map_or(usual.min, |decision| decision.min),
             max: decision.map_or(usual.max, |decision| decision.max),
             desired: decision.map(|decision| decision.desired),
@@ -101,6 +147,11 @@ impl PoolStatus {
             profile: decision.map_or(&usual.name, |decision| &decision.profile).to_string(),
             reasons: decision.iter().flat_map(|d| &d.reasons).map(ToString::to_string).collect(),
             warnings: warnings.map(ToString::to_string).collect(),
+            alerts: Vec::new(),
+            hold: None,
+            containers: Vec::new(),
+            cost_per_hour: pool.cost_per_hour,
+            totals: Totals::default(),
         }
     }
 }

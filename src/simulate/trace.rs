@@ -63,6 +63,12 @@ impl Trace {
         Self { form: Form::Counts, rows, start: None }
     }
 
+    /// From pairs of an offset and the number of messages up to the next offset.
+    pub fn recorded(start: DateTime<Utc>, counts: impl Iterator<Item = (Seconds, f64)>) -> Self {
+        let rows = counts.map(|(at, value)| Row { at, value }).collect();
+        Self { start: Some(start), ..Self::counts(rows) }
+    }
+
     /// How long the row at `index` lasts. The last one lasts as long as the one before it.
     fn interval(&self, index: usize) -> Seconds {
         let index = index.min(self.rows.len().saturating_sub(2));

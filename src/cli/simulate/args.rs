@@ -6,8 +6,9 @@ use chrono::{DateTime, Utc};
 use chrono_tz::Tz;
 use clap::value_parser;
 
+use super::past::Past;
 use crate::{
-    cli::output::Output,
+    cli::{client::Remote, output::Output},
     config::{Date, Flags, Headroom, Invalid, Policy},
     model::{Seconds, Sla, parse_duration},
     simulate::{Counting, Load, Pattern, Replay, Setup, Trace},
@@ -26,6 +27,8 @@ pub struct Args {
     pub rules: Rules,
     #[command(flatten)]
     pub output: Output,
+    #[command(flatten)]
+    pub remote: Remote,
     /// Draw arrivals, critical time and workers as an SVG
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub plot: Option<PathBuf>,
@@ -40,6 +43,9 @@ pub struct Traffic {
     /// A CSV with `offset_s,work` or `offset_s,count`, or a list of timestamps
     #[arg(long, value_name = "FILE", conflicts_with_all = ["pattern", "rate"])]
     trace: Option<PathBuf>,
+    /// The arrivals that a running queuepace has recorded for the pool, such as 7d
+    #[arg(long, value_name = "TIME", conflicts_with_all = ["trace", "pattern", "rate"], value_parser = parse_duration)]
+    pub history: Option<Duration>,
     /// Made-up traffic, without a trace
     #[arg(long, default_value = "bursts")]
     pattern: Pattern,
@@ -58,9 +64,9 @@ pub struct Traffic {
     /// The date and time of the start, for schedules [default: the trace's, or now]
     #[arg(long, value_name = "TIME")]
     at: Option<Date>,
-    /// How long a message takes, on average
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_duration)]
-    service_time: Duration,
+    /// How long a message takes, on average [default: as measured with --history, else 1s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    service_time: Option<Duration>,
     /// How much that varies: the sigma of a lognormal, unless the trace has `work`
     #[arg(long, value_name = "SIGMA", default_value = "0.5", value_parser = amount)]
     spread: f64,
@@ -72,15 +78,15 @@ pub struct Traffic {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Workers")]
 pub struct Workers {
-    /// How long a worker takes to start
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = parse_duration)]
-    startup: Duration,
+    /// How long a worker takes to start [default: as measured with --history, else 3s]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    startup: Option<Duration>,
     /// How many the engine starts in a second [default: any number]
     #[arg(long, value_name = "N", value_parser = amount)]
     starts_per_second: Option<f64>,
-    /// How many messages a worker handles at once
-    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u16).range(1..))]
-    concurrency: u16,
+    /// How many messages a worker handles at once [default: as measured with --history, else 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
+    concurrency: Option<u16>,
     /// How many messages a worker holds, begun or not [default: its concurrency]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     prefetch: Option<u16>,
@@ -126,22 +132,25 @@ fn amount(text: &str) -> Result<f64, &'static str> {
 
 impl Traffic {
     /// The messages, and the date and time at which they begin.
-    pub fn load(&self) -> Result<(Load, DateTime<Utc>), Invalid> {
+    pub fn load(&self, past: Option<&Past>) -> Result<(Load, DateTime<Utc>), Invalid> {
         let from = self.from.as_secs_f64();
         let length = self.duration.map(|length| length.as_secs_f64());
-        let trace = match &self.trace {
-            Some(path) => fs::read_to_string(path)
+        let trace = match (past, &self.trace) {
+            (Some(past), _) => past.trace.clone(),
+            (_, Some(path)) => fs::read_to_string(path)
                 .map_err(|error| format!("cannot read it as UTF-8 text: {error}"))
                 .and_then(|text| Trace::parse(&text))
                 .map_err(|cause| Invalid(format!("{}: {cause}", path.display())))?,
-            None => {
+            _ => {
                 let usual: Seconds = if self.pattern == Pattern::Daily { 86_400.0 } else { 3600.0 };
                 let end = from + length.unwrap_or(usual);
                 self.pattern.trace(self.rate, end, self.seed).map_err(Invalid)?
             }
         };
         let (scale, spread, seed) = (self.scale, self.spread, self.seed);
-        let service_time = self.service_time.as_secs_f64();
+        let service_time = (self.service_time.map(|time| time.as_secs_f64()))
+            .or(past.and_then(|past| past.pool.service_time))
+            .unwrap_or(1.0);
         let replay = Replay { from, length, scale, service_time, spread, seed };
         let load = trace.replay(&replay).map_err(Invalid)?;
         let recorded = trace.start.map(|start| start + self.from);
@@ -151,8 +160,10 @@ impl Traffic {
 }
 
 impl Workers {
-    pub fn setup(&self) -> Result<Setup, Invalid> {
-        let (concurrency, prefetch) = (self.concurrency, self.prefetch.unwrap_or(self.concurrency));
+    pub fn setup(&self, past: Option<&Past>) -> Result<Setup, Invalid> {
+        let concurrency = self.concurrency.or(past.and_then(Past::concurrency)).unwrap_or(1);
+        let prefetch = self.prefetch.unwrap_or(concurrency);
+        let measured = past.and_then(|past| past.pool.startup_time);
         if prefetch < concurrency {
             return Err(Invalid(format!(
                 "a worker cannot handle {concurrency} messages at once when it holds {prefetch}: \
@@ -160,7 +171,7 @@ impl Workers {
             )));
         }
         Ok(Setup {
-            startup: self.startup.as_secs_f64(),
+            startup: self.startup.map(|time| time.as_secs_f64()).or(measured).unwrap_or(3.0),
             start_gap: self.starts_per_second.filter(|rate| *rate > 0.0).map_or(0.0, f64::recip),
             concurrency: concurrency.into(),
             prefetch: prefetch.into(),
@@ -170,12 +181,20 @@ impl Workers {
 }
 
 impl Rules {
+    pub fn pool(&self) -> Option<&String> {
+        self.pool.as_ref().or(self.pool_flag.as_ref())
+    }
+
     /// The policy, and the price of a worker-hour.
-    pub fn policy(&self) -> Result<(Policy, Option<f64>), Invalid> {
-        let name = self.pool.as_ref().or(self.pool_flag.as_ref());
-        let (mut policy, price) = if name.is_some() || self.config.is_some() {
-            let settings =
-                Flags { config: self.config.clone(), ..Flags::default() }.load_offline()?;
+    pub fn policy(&self, past: Option<&Past>) -> Result<(Policy, Option<f64>), Invalid> {
+        let name = past.map(|past| &past.pool.name).or(self.pool());
+        let flags = Flags { config: self.config.clone(), ..Flags::default() };
+        let (mut policy, price) = if let Some(past) = past
+            && flags.file()?.is_none()
+        {
+            (past.policy(self.sla)?, past.pool.cost_per_hour)
+        } else if name.is_some() || self.config.is_some() {
+            let settings = flags.load_offline()?;
             let pool = match (name, &settings.pools[..]) {
                 (Some(name), _) => settings.pool(name)?,
                 (None, [only]) => only,

@@ -1,4 +1,5 @@
 mod args;
+mod past;
 mod summary;
 
 use std::{
@@ -20,15 +21,22 @@ use crate::{
     model::{Builtin, Metric, Rounded, Span},
     simulate::{self, Load, Outcome, Plot, Queuepace, World},
 };
+use past::Past;
 use summary::{Run, Summary};
 
 /// A run that ends sooner shows no progress.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-pub fn run(args: Args) -> Result<()> {
-    let (policy, price) = args.rules.policy()?;
-    let setup = args.workers.setup()?;
-    let (load, start) = args.traffic.load()?;
+pub async fn run(args: Args) -> Result<()> {
+    let past = match args.traffic.history {
+        Some(length) => {
+            Some(Past::fetch(&args.remote.client(None), args.rules.pool(), length).await?)
+        }
+        None => None,
+    };
+    let (policy, price) = args.rules.policy(past.as_ref())?;
+    let setup = args.workers.setup(past.as_ref())?;
+    let (load, start) = args.traffic.load(past.as_ref())?;
     let sla = policy.usual.sla;
     let mut series = args.series.as_deref().map(Series::create).transpose()?;
     let mut plot = args.plot.as_ref().map(|_| Plot::new(load.length, sla));

@@ -1,0 +1,88 @@
+//! `pause`, `resume` and `scale`.
+
+use anyhow::Result;
+use itertools::Itertools;
+use serde_json::json;
+
+use super::{
+    client::Remote,
+    output::{Output, plain},
+};
+use crate::report::{Action, Receipt, Terms};
+
+#[derive(clap::Args)]
+pub struct Pause {
+    /// [default: every pool]
+    pool: Option<String>,
+    /// Resume by itself after this long, such as 1h [default: never]
+    #[arg(long = "for", value_name = "TIME")]
+    length: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+pub struct Resume {
+    /// [default: every pool]
+    pool: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+pub struct Scale {
+    pool: String,
+    workers: u32,
+    /// Hand back to the policy after this long, such as 1h
+    #[arg(long = "for", value_name = "TIME")]
+    length: String,
+    /// Let the count pass the pool's max and limits.max_workers
+    #[arg(long)]
+    above_max: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+struct Common {
+    #[command(flatten)]
+    remote: Remote,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn pause(Pause { pool, length, common }: Pause) -> Result<()> {
+    common.send(pool, Action::Pause, Terms { length, ..Terms::default() }).await
+}
+
+pub async fn resume(Resume { pool, common }: Resume) -> Result<()> {
+    common.send(pool, Action::Resume, Terms::default()).await
+}
+
+pub async fn scale(Scale { pool, workers, length, above_max, common }: Scale) -> Result<()> {
+    let terms = Terms { workers: Some(workers), length: Some(length), above_max };
+    common.send(Some(pool), Action::Scale, terms).await
+}
+
+impl Common {
+    async fn send(self, pool: Option<String>, action: Action, terms: Terms) -> Result<()> {
+        let client = self.remote.client(None);
+        let pools = match pool {
+            Some(pool) => vec![pool],
+            None => client.status().await?.pools.into_iter().map(|pool| pool.name).collect(),
+        };
+        let mut receipts = Vec::new();
+        for pool in pools {
+            receipts.push(client.control(&pool, action, &terms).await?);
+        }
+        for warning in receipts.iter().filter_map(|receipt| receipt.warning.as_ref()).unique() {
+            eprintln!("warning: {warning}");
+        }
+        self.output.print(&json!({ "pools": receipts }), |_| receipts.iter().map(line).join("\n"))
+    }
+}
+
+fn line(Receipt { pool, hold, .. }: &Receipt) -> String {
+    let state = hold.map_or("scaled by its policy".into(), |hold| hold.to_string());
+    format!("{}: {state}", plain(pool))
+}

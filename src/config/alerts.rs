@@ -1,0 +1,99 @@
+//! Who is told of trouble, and how long it is remembered.
+
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use url::Url;
+
+use super::{
+    problem::{Problem, Within},
+    values::{Parse, Secret, Text, one_of},
+};
+
+const AFTER: Duration = Duration::from_secs(30);
+const KEEP: Duration = Duration::from_hours(30 * 24);
+const LEAST_KEPT: Duration = Duration::from_hours(1);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Alerts {
+    /// How long trouble must last before its alert begins.
+    pub after: Duration,
+    pub webhooks: Vec<Webhook>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Webhook {
+    pub url: Secret,
+    pub form: Form,
+    /// It gets each change of a count too.
+    pub scaling: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    Json,
+    Slack,
+}
+
+/// Alerts for a missed SLA, a pool at its maximum, lost metrics and failing workers.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AlertKeys {
+    /// How long trouble must last before its alert begins. Default: 30s.
+    after: Option<Text<Duration>>,
+    #[serde(default)]
+    webhook: Vec<WebhookKeys>,
+}
+
+/// An address that gets a POST when an alert begins and when it is over.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct WebhookKeys {
+    url: Secret,
+    /// "json" or "slack". Default: json.
+    format: Option<Text<Form>>,
+    /// Sends each change of a count too. Default: false.
+    scaling: Option<Text<bool>>,
+}
+
+/// The record of events and metrics in the state folder.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct HistoryKeys {
+    /// How long it is kept. Default: 30d.
+    keep: Option<Text<Duration>>,
+}
+
+impl AlertKeys {
+    pub fn check(self) -> Result<Alerts, Problem> {
+        let webhooks = (self.webhook.into_iter().enumerate())
+            .map(|(index, keys)| keys.check().within(index).within("webhook"));
+        let after = self.after.map_or(AFTER, |after| after.0);
+        Ok(Alerts { after, webhooks: webhooks.collect::<Result<_, _>>()? })
+    }
+}
+
+impl WebhookKeys {
+    fn check(self) -> Result<Webhook, Problem> {
+        if !Url::parse(self.url.expose()).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
+        {
+            return Err(Problem::at("url", "this is not a web address: begin it with https://"));
+        }
+        let form = self.format.map_or(Form::Json, |form| form.0);
+        Ok(Webhook { url: self.url, form, scaling: self.scaling == Some(Text(true)) })
+    }
+}
+
+impl HistoryKeys {
+    pub fn check(self) -> Result<Duration, Problem> {
+        let keep = Some(self.keep.map_or(KEEP, |keep| keep.0)).filter(|keep| *keep >= LEAST_KEPT);
+        keep.ok_or_else(|| Problem::at("keep", "this is under an hour: write it like 12h or 30d"))
+    }
+}
+
+impl Parse for Form {
+    fn parse(text: &str) -> Result<Self, String> {
+        one_of(text, &[("json", Self::Json), ("slack", Self::Slack)])
+    }
+}

@@ -1,0 +1,122 @@
+//! Remembers the pools of the settings file, and drains each one that leaves it.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::{sync::watch, task::JoinHandle, time::sleep};
+
+use super::Shared;
+use crate::{
+    config::{Pool, Target},
+    model::Count,
+    report::{Event, Kind},
+};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+/// All that it takes to drain a pool.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    /// A run with other settings leaves this file's pools alone.
+    file: PathBuf,
+    service: Option<String>,
+    drain_seconds: u64,
+}
+
+pub(super) struct Roster {
+    pub entries: BTreeMap<String, Entry>,
+    drains: BTreeMap<String, Drain>,
+}
+
+struct Drain {
+    task: JoinHandle<()>,
+    problem: watch::Receiver<Option<String>>,
+}
+
+impl Roster {
+    pub fn new(entries: BTreeMap<String, Entry>) -> Self {
+        Self { entries, drains: BTreeMap::new() }
+    }
+
+    /// `all` has the pools of labels too, which may take over a service that left the file.
+    pub fn update(&mut self, file: &Path, given: &[Pool], all: &[Pool], shared: &Arc<Shared>) {
+        self.entries.retain(|name, entry| {
+            let lives_on = |pool: &Pool| match &entry.service {
+                Some(_) => service(pool) == entry.service,
+                None => pool.name == *name,
+            };
+            !all.iter().any(lives_on)
+        });
+        self.entries.extend(given.iter().map(|pool| {
+            let drain_seconds = pool.drain_timeout.as_secs();
+            (pool.name.clone(), Entry { file: file.into(), service: service(pool), drain_seconds })
+        }));
+        let left = |name: &String| all.iter().all(|pool| pool.name != *name);
+        self.drains.retain(|name, _| left(name) && self.entries.contains_key(name));
+        for (name, entry) in self.entries.iter().filter(|(name, it)| it.file == file && left(name))
+        {
+            let start = || Drain::spawn(name.clone(), entry.clone(), shared.clone());
+            self.drains.entry(name.clone()).or_insert_with(start);
+        }
+    }
+
+    /// Forgets the pools that are drained, and returns their names.
+    pub fn reap(&mut self) -> Vec<String> {
+        let done = self.drains.extract_if(.., |_, drain| drain.task.is_finished());
+        done.map(|(name, _)| name).inspect(|name| drop(self.entries.remove(name))).collect()
+    }
+
+    pub fn draining(&self) -> Vec<String> {
+        self.drains.keys().cloned().collect()
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = String> {
+        self.drains.values().filter_map(|drain| drain.problem.borrow().clone())
+    }
+}
+
+pub(super) fn service(pool: &Pool) -> Option<String> {
+    match &pool.target {
+        Target::Compose { service } => Some(service.clone()),
+        _ => None,
+    }
+}
+
+impl Drain {
+    fn spawn(pool: String, entry: Entry, shared: Arc<Shared>) -> Self {
+        let (tell, problem) = watch::channel(None);
+        let task = tokio::spawn(async move {
+            let note = |text| shared.journal.record(Event::new(Kind::Settings, Some(&pool), text));
+            if shared.dry_run {
+                return note("removed from the settings, so its workers would be drained".into());
+            }
+            note("removed from the settings, so its workers are drained".into());
+            let (service, limit) =
+                (entry.service.as_deref(), Duration::from_secs(entry.drain_seconds));
+            loop {
+                let drained = async {
+                    shared.docker().await?.release(&shared.project, &pool, service, limit).await
+                };
+                match drained.await {
+                    Ok(count) => return note(format!("drained {}", Count(count, "worker"))),
+                    Err(error) => tell.send_replace(Some(format!(
+                        "the removed pool `{pool}` cannot be drained yet: {error:#}"
+                    ))),
+                };
+                sleep(RETRY).await;
+            }
+        });
+        Self { task, problem }
+    }
+}
+
+impl Drop for Drain {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
