@@ -1,5 +1,5 @@
 # `docker compose up` sends a trickle with bursts, and queuepace scales the workers to keep the SLA.
-# Look at it with `docker compose exec queuepace queuepace status`.
+# `docker compose exec queuepace queuepace dashboard` prints a link to watch it.
 
 services:
   rabbitmq:
@@ -17,8 +17,13 @@ services:
     build: { context: ., target: queuepace }
     environment:
       QUEUEPACE_BROKER: &broker amqp://demo:demo-password@rabbitmq
+      QUEUEPACE_LISTEN: 0.0.0.0:7467
+    ports:
+      - 127.0.0.1:${DASHBOARD_PORT-7467}:7467
     volumes:
       - /var/run/docker.sock:/var/run/docker.sock
+      # The history, pauses and the token.
+      - state:/var/lib/queuepace
     depends_on: &broker-is-up
       rabbitmq: { condition: service_healthy }
 
@@ -51,3 +56,6 @@ services:
     # The worker's build makes this image; the producer only runs it.
     pull_policy: never
     depends_on: *broker-is-up
+
+volumes:
+  state:

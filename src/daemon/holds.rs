@@ -13,7 +13,10 @@ pub(super) struct Holds(BTreeMap<String, (Hold, Option<Time>)>);
 
 impl Holds {
     pub fn set(&mut self, now: Now, pool: &str, hold: Option<Hold>) {
-        let Some(hold) = hold else { return drop(self.0.remove(pool)) };
+        let Some(hold) = hold else {
+            self.0.remove(pool);
+            return;
+        };
         let end = hold.until.map(|until| now.time + (until - now.wall).as_seconds_f64());
         self.0.insert(pool.into(), (hold, end));
     }
