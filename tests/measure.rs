@@ -116,6 +116,51 @@ fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
 }
 
 #[test]
+fn scheduled_tasks_are_no_backlog_until_they_are_due() {
+    let mut bench = Bench::new();
+    bench.flow(15, 0, 0);
+    (bench.reading.scheduled, bench.stats.unacked) = (30, Some(30));
+    bench.flow(1, 30, 0);
+    bench.flow(120, 0, 0);
+    let metrics = bench.meter.metrics();
+    assert!(metrics.is_idle() && metrics.oldest_age == Some(0.0), "{metrics:?}");
+    assert_eq!((metrics.scheduled, metrics.arrival_rate), (30, Some(0.0)));
+
+    (bench.reading.scheduled, bench.reading.in_hand) = (0, 30);
+    bench.flow(3, 0, 0);
+    let metrics = bench.meter.metrics();
+    assert!(metrics.backlog() == 30 && metrics.oldest_age < Some(4.0), "{metrics:?}");
+}
+
+#[test]
+fn a_task_that_was_acked_early_is_in_flight_until_it_ends() {
+    let mut bench = Bench::new();
+    bench.flow(15, 0, 0);
+    bench.reading.in_hand = 2;
+    bench.flow(1, 2, 2);
+    bench.flow(59, 0, 0);
+    assert_eq!(bench.meter.metrics().in_flight, Some(2.0));
+
+    bench.reading.in_hand = 0;
+    bench.flow(2, 0, 0);
+    let metrics = bench.meter.metrics();
+    assert!(metrics.is_idle() && (55.0..65.0).contains(&metrics.service.unwrap().mean));
+}
+
+#[test]
+fn reports_that_all_run_far_longer_than_the_queue_shows_point_at_the_publisher_s_clock() {
+    for (critical_time, warns) in [(0.5, false), (300.0, true)] {
+        let mut bench = Bench::new();
+        for _ in 0..60 {
+            bench.counters.delivered += 1;
+            bench.counters.finished += 1;
+            bench.read(&[Report { critical_time, service_time: Some(0.1) }]);
+        }
+        assert_eq!(bench.meter.warning().is_some_and(|it| it.to_string().contains("clock")), warns);
+    }
+}
+
+#[test]
 fn a_purge_swallows_no_later_traffic() {
     let mut bench = Bench::new();
     bench.reading.ready = 100_000;

@@ -1,6 +1,6 @@
 //! The AMQP connection, and fresh depth from passive declares.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use futures_util::future::try_join_all;
@@ -11,22 +11,22 @@ use lapin::{
 };
 use tokio::time::timeout;
 
-use super::{QueueFault, Queues};
+use super::QueueFault;
 use crate::{config::Amqp, model::Reading};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
 /// A channel answers one request at a time, so a distant broker is asked on several.
 const CHANNELS: usize = 32;
 
-const ACCESS_REFUSED: u16 = 403;
-const NOT_FOUND: u16 = 404;
+pub(super) const ACCESS_REFUSED: u16 = 403;
+pub(super) const NOT_FOUND: u16 = 404;
 const RESOURCE_LOCKED: u16 = 405;
 const NOT_ALLOWED: u16 = 530;
 
 type Depth = (String, Result<Reading, QueueFault>);
 
 pub(super) struct Session {
-    pub connection: Connection,
+    pub connection: Arc<Connection>,
     address: Amqp,
     channels: Vec<Option<Channel>>,
 }
@@ -54,10 +54,18 @@ impl Session {
             .await
             .map_err(|_| unreachable(address, &"no answer in time"))?
             .map_err(|error| explain(address, &error))?;
-        Ok(Self { connection, address: address.clone(), channels: vec![None; CHANNELS] })
+        Ok(Self {
+            connection: connection.into(),
+            address: address.clone(),
+            channels: vec![None; CHANNELS],
+        })
     }
 
-    pub async fn depths(&mut self, queues: &Queues) -> Result<Vec<Depth>> {
+    pub fn vhost(&self) -> &str {
+        &self.address.vhost
+    }
+
+    pub async fn depths(&mut self, queues: &[String]) -> Result<Vec<Depth>> {
         let Self { connection, address, channels } = self;
         let lost = |cause: &dyn std::fmt::Display| {
             anyhow!("lost the broker at {address} ({cause}): workers stay while we reconnect")
@@ -65,7 +73,7 @@ impl Session {
         if !connection.status().connected() {
             return Err(lost(&"the connection closed"));
         }
-        let (connection, vhost) = (&*connection, &address.vhost);
+        let (connection, vhost) = (&**connection, &address.vhost);
         let lanes =
             channels.iter_mut().enumerate().take(queues.len()).map(|(lane, channel)| async move {
                 let mut depths = Vec::new();
@@ -110,7 +118,7 @@ async fn depth(
     Ok(Err(QueueFault::Refused { queue, reply, remedy }))
 }
 
-fn refusal(error: &lapin::Error) -> Option<(u16, String)> {
+pub(super) fn refusal(error: &lapin::Error) -> Option<(u16, String)> {
     match error.kind() {
         ErrorKind::ProtocolError(reply) => Some((reply.get_id(), reply.get_message().to_string())),
         _ => None,

@@ -25,8 +25,8 @@ pub(crate) fn client() -> Result<Client> {
 #[derive(Clone)]
 pub(super) struct Api {
     name: &'static str,
-    /// What to do when it does not answer.
-    remedy: &'static str,
+    /// What to do when it does not answer, and when it refuses the login.
+    remedies: [&'static str; 2],
     client: Client,
     endpoints: Arc<[Endpoint]>,
     /// The one that answered last.
@@ -36,11 +36,11 @@ pub(super) struct Api {
 impl Api {
     pub fn new(
         name: &'static str,
-        remedy: &'static str,
+        remedies: [&'static str; 2],
         client: Client,
         endpoints: &[Endpoint],
     ) -> Self {
-        Self { name, remedy, client, endpoints: endpoints.into(), preferred: Arc::default() }
+        Self { name, remedies, client, endpoints: endpoints.into(), preferred: Arc::default() }
     }
 
     /// Fetches and parses a resource; `parse` gets `None` for one that does not exist.
@@ -51,7 +51,7 @@ impl Api {
         parse: impl Fn(Option<&str>) -> Result<T>,
     ) -> Result<T> {
         let (count, first) = (self.endpoints.len(), self.preferred.load(Relaxed));
-        let mut failures = Vec::new();
+        let (mut failures, mut refused) = (Vec::new(), false);
         for index in (0..count).map(|step| (first + step) % count) {
             let endpoint = &self.endpoints[index];
             match self.fetch(endpoint, path, query).await.and_then(|body| parse(body.as_deref())) {
@@ -59,10 +59,13 @@ impl Api {
                     self.preferred.store(index, Relaxed);
                     return Ok(value);
                 }
-                Err(error) => failures.push(format!("{} ({})", endpoint.url, error.root_cause())),
+                Err(error) => {
+                    refused |= error.downcast_ref() == Some(&StatusCode::UNAUTHORIZED);
+                    failures.push(format!("{} ({})", endpoint.url, error.root_cause()));
+                }
             }
         }
-        let Self { name, remedy, .. } = self;
+        let (name, remedy) = (self.name, self.remedies[usize::from(refused)]);
         Err(match count {
             0 => anyhow!("the {name} is switched off"),
             _ => anyhow!("cannot read the {name} at {}: {remedy}", failures.join(" or ")),
@@ -88,7 +91,7 @@ impl Api {
             StatusCode::SERVICE_UNAVAILABLE if is_json => Ok(Some(response.text().await?)),
             // Any web server says 404, but only the API says it in JSON.
             StatusCode::NOT_FOUND if is_json => Ok(None),
-            status => Err(anyhow!("{status}")),
+            status => Err(anyhow!(status)),
         }
     }
 }

@@ -7,16 +7,21 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Queues, api::Api, stats::Deliveries};
+use super::{
+    Queues,
+    api::Api,
+    stats::Deliveries,
+    wanted::{DEAD, DELAYED},
+};
 use crate::{
     config,
-    model::{Consumer, Stats},
+    model::{Consumer, Reading, Stats},
 };
 
 /// Up to this many queues are asked for one by one; more are cheaper from the list.
 const FEW: usize = 8;
-const COLUMNS: &str =
-    "name,type,auto_delete,arguments,messages_unacknowledged,head_message_timestamp,message_stats";
+const COLUMNS: &str = "name,type,auto_delete,exclusive,arguments,effective_policy_definition,\
+    consumers,messages_ready,messages_unacknowledged,head_message_timestamp,message_stats";
 
 #[derive(Clone)]
 pub struct Management {
@@ -26,13 +31,19 @@ pub struct Management {
 
 #[derive(Deserialize)]
 pub(super) struct Queue {
-    name: String,
+    pub name: String,
     #[serde(rename = "type")]
     kind: Option<String>,
     #[serde(default)]
     auto_delete: bool,
     #[serde(default)]
+    pub exclusive: bool,
+    #[serde(default)]
     arguments: Value,
+    #[serde(default)]
+    effective_policy_definition: Value,
+    consumers: Option<u32>,
+    messages_ready: Option<u64>,
     messages_unacknowledged: Option<u64>,
     /// A number, or else null or an empty string.
     #[serde(default)]
@@ -49,6 +60,9 @@ struct ConsumerDetails {
     channel_details: Value,
     /// 0 for no limit.
     prefetch_count: Option<u32>,
+    ack_required: Option<bool>,
+    #[serde(default)]
+    queue: Value,
 }
 
 #[derive(Deserialize)]
@@ -80,6 +94,25 @@ impl Queue {
         self.kind.as_deref() == Some("stream")
     }
 
+    /// Whether its time runs out unless somebody uses it, and we can see it without doing so.
+    pub fn may_expire(&self) -> bool {
+        let limits = [&self.arguments["x-expires"], &self.effective_policy_definition["expires"]];
+        limits.iter().any(|limit| !limit.is_null())
+            && self.depth().is_some_and(|depth| depth.consumers == 0)
+    }
+
+    /// As it was some seconds ago.
+    pub fn depth(&self) -> Option<Reading> {
+        let (ready, consumers) = self.messages_ready.zip(self.consumers)?;
+        Some(Reading { ready, consumers, ..Reading::default() })
+    }
+
+    /// Dramatiq's queues are known by where they send dead messages.
+    fn delay_queue(&self) -> Option<String> {
+        let dead = self.arguments["x-dead-letter-routing-key"].as_str()?;
+        (dead.strip_suffix(DEAD)? == self.name).then(|| format!("{}{DELAYED}", self.name))
+    }
+
     pub fn stats(&self) -> Stats {
         Stats {
             counters: self.message_stats.and_then(|counts| counts.counters(false)),
@@ -91,15 +124,22 @@ impl Queue {
                 .filter_map(|consumer| consumer.prefetch_count)
                 .map(|limit| if limit == 0 { u32::MAX } else { limit })
                 .max(),
+            auto_ack: match &self.consumer_details[..] {
+                [] => self.message_stats.is_some_and(Deliveries::auto_ack),
+                consumers => consumers.iter().any(|it| it.ack_required == Some(false)),
+            },
+            polls: self.message_stats.and_then(Deliveries::polls),
         }
     }
 }
 
 impl Management {
     pub(super) fn new(settings: &config::Broker, client: reqwest::Client) -> Self {
-        let remedy = "enable the rabbitmq_management plugin and give the user the `monitoring` \
-                      tag, or set management_url";
-        let api = Api::new("management API", remedy, client, &settings.management);
+        let remedies = [
+            "enable the rabbitmq_management plugin, or set management_url",
+            "give the user the `monitoring` tag, or put another login in management_url",
+        ];
+        let api = Api::new("management API", remedies, client, &settings.management);
         Self { api, vhost: settings.amqp.vhost.clone() }
     }
 
@@ -136,8 +176,15 @@ impl Management {
     }
 
     pub(super) async fn queues(&self, names: &Queues) -> Result<HashMap<String, Queue>> {
-        let queues = if names.len() <= FEW { self.each(names).await? } else { self.all().await? };
-        let wanted = queues.into_iter().filter(|queue| names.contains(&queue.name));
+        let queues = if are_few(names) {
+            let mut queues = self.each(&names.names).await?;
+            let delayed = Vec::from_iter(queues.iter().filter_map(Queue::delay_queue));
+            queues.extend(self.each(&delayed).await?);
+            queues
+        } else {
+            self.all().await?
+        };
+        let wanted = queues.into_iter().filter(|queue| names.concern(&queue.name));
         Ok(wanted.map(|queue| (queue.name.clone(), queue)).collect())
     }
 
@@ -149,23 +196,48 @@ impl Management {
         Ok(alarms.reduce(|all, next| format!("{all}, {next}")))
     }
 
+    /// Whether the user may see other users' channels.
+    pub(super) async fn sees_all(&self) -> Result<bool> {
+        let user: Option<Value> = self.get(&["api", "whoami"], &[]).await?;
+        let tags = user.unwrap_or_default()["tags"].to_string();
+        Ok(tags.contains("monitoring") || tags.contains("administrator"))
+    }
+
+    async fn consumer_details(&self, names: &Queues) -> Result<Vec<ConsumerDetails>> {
+        if are_few(names) {
+            let queues = self.each(&names.names).await?;
+            return Ok(queues.into_iter().flat_map(|queue| queue.consumer_details).collect());
+        }
+        let all: Option<Vec<ConsumerDetails>> =
+            self.get(&["api", "consumers", &self.vhost], &[]).await?;
+        let mut all = all.unwrap_or_default();
+        all.retain(|consumer| consumer.queue["name"].as_str().is_some_and(|it| names.contains(it)));
+        Ok(all)
+    }
+
     /// Where the consumers of these queues connect from, and what each holds.
     pub async fn consumers(&self, names: &[String]) -> Result<Vec<Consumer>> {
-        let path = ["api", "vhosts", &self.vhost, "channels"];
+        let (path, names) =
+            (["api", "vhosts", &self.vhost, "channels"], names.iter().cloned().collect());
         let channels =
             self.get::<Vec<Channel>>(&path, &[("columns", "name,messages_unacknowledged")]);
-        let (queues, channels) = tokio::try_join!(self.each(names), channels)?;
+        let (consumers, channels) = tokio::try_join!(self.consumer_details(&names), channels)?;
         let held: HashMap<_, _> = (channels.into_iter().flatten())
             .map(|channel| (channel.name, channel.messages_unacknowledged))
             .collect();
-        let consumers =
-            queues.iter().flat_map(|queue| &queue.consumer_details).filter_map(|consumer| {
-                let channel = &consumer.channel_details;
-                Some(Consumer {
-                    address: channel["peer_host"].as_str()?.parse().ok()?,
-                    unacked: held.get(channel["name"].as_str()?).copied().flatten(),
-                })
-            });
+        let consumers = consumers.iter().filter_map(|consumer| {
+            let channel = &consumer.channel_details;
+            let unacked = held.get(channel["name"].as_str()?).copied().flatten();
+            Some(Consumer {
+                address: channel["peer_host"].as_str()?.parse().ok()?,
+                // One that never acks shows none, however busy it is.
+                unacked: unacked.filter(|_| consumer.ack_required != Some(false)),
+            })
+        });
         Ok(consumers.collect())
     }
+}
+
+fn are_few(queues: &Queues) -> bool {
+    queues.patterns.is_empty() && queues.names.len() <= FEW
 }

@@ -3,16 +3,14 @@
 
 mod amqp;
 mod api;
+mod depths;
 mod management;
 mod prometheus;
-mod reports;
 mod stats;
+mod taps;
+mod wanted;
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use backon::{BackoffBuilder, ExponentialBuilder};
@@ -23,19 +21,20 @@ use tokio::{
 
 pub(crate) use api::client;
 pub use management::Management;
+pub use taps::Notice;
+pub use wanted::{Queues, Wanted, is_pattern};
 
 use crate::{
     config,
-    model::{Reading, Report, Warning},
+    model::{Reading, Report, Tap, Warning},
 };
 use amqp::Session;
-use reports::Reports;
+use depths::Depths;
 use stats::{Latest, Sources};
+use taps::Taps;
 
 /// Often enough that a pool at zero has a container running within a second of a message.
 const POLL: Duration = Duration::from_millis(250);
-
-pub type Queues = BTreeSet<String>;
 
 /// One look at every watched queue.
 #[derive(Default)]
@@ -43,6 +42,9 @@ pub struct Round {
     pub queues: HashMap<String, Result<Reading, QueueFault>>,
     /// By queue.
     pub reports: HashMap<String, Vec<Report>>,
+    pub notices: Vec<Notice>,
+    /// Why new queues that match a pattern cannot be found just now.
+    outdated: Option<String>,
     /// Why no HTTP API answers, if none does.
     pub depth_alone: Option<String>,
     /// What the broker is short of and where, while it blocks publishers.
@@ -50,10 +52,33 @@ pub struct Round {
 }
 
 impl Round {
+    /// The queues that these names and patterns stand for, each once.
+    pub fn of<'a>(&'a self, wanted: &[String]) -> Vec<(&'a str, &'a Result<Reading, QueueFault>)> {
+        let mut found =
+            Vec::from_iter(wanted.iter().filter_map(|it| self.queues.get_key_value(it)));
+        for pattern in wanted.iter().filter(|it| is_pattern(it)) {
+            found.extend(self.queues.iter().filter(|(name, reading)| {
+                let is_there = matches!(reading, Ok(_) | Err(QueueFault::Refused { .. }));
+                is_there && wanted::matches(pattern, name)
+            }));
+        }
+        found.sort_unstable_by_key(|(name, _)| *name);
+        found.dedup_by_key(|(name, _)| *name);
+        found.into_iter().map(|(name, reading)| (name.as_str(), reading)).collect()
+    }
+
     /// What is wrong for every pool.
     pub fn warnings(&self) -> impl Iterator<Item = Warning> {
+        let outdated = (self.outdated.as_ref())
+            .map(|cause| format!("new queues that match a pattern are not found: {cause}"));
         let depth_alone = self.depth_alone.clone().map(Warning::DepthAlone);
-        depth_alone.into_iter().chain(self.alarm.clone().map(Warning::Alarm))
+        let alarm = self.alarm.clone().map(Warning::Alarm);
+        [depth_alone, outdated.map(Warning::Broker), alarm].into_iter().flatten()
+    }
+
+    fn new(queues: HashMap<String, Result<Reading, QueueFault>>, latest: &Latest) -> Self {
+        let (depth_alone, outdated) = (latest.silence(), latest.outdated());
+        Self { queues, depth_alone, outdated, alarm: latest.alarm.clone(), ..Self::default() }
     }
 }
 
@@ -71,6 +96,8 @@ pub enum QueueFault {
     Stream(String),
     #[error("the broker refuses to show queue `{queue}` ({reply}): {remedy}")]
     Refused { queue: String, reply: String, remedy: &'static str },
+    #[error("only the management API can tell which queues match `{pattern}`: {cause}")]
+    Unlisted { pattern: String, cause: String },
 }
 
 pub struct Broker {
@@ -88,18 +115,27 @@ impl Broker {
     }
 
     /// Reads the queues once. The second part says what a missing API or permission would add.
-    pub async fn inspect(&self, queues: &Queues) -> Result<(Round, Vec<String>)> {
+    /// A tap that was asked for and cannot be opened is among the round's notices.
+    pub async fn inspect(&self, wanted: &Wanted) -> Result<(Round, Vec<String>)> {
         let mut session = Session::connect(&self.settings.amqp).await?;
-        let (latest, mut notes) = self.sources.once(queues).await;
-        if let Err(error) = Reports::open(&session, queues).await {
-            notes.push(format!("{error:#}"));
+        let (latest, mut notes) = self.sources.once(&wanted.queues).await;
+        let queues = Depths::default().read(&mut session, wanted, &latest).await?;
+        let mut round = Round::new(queues, &latest);
+        for tap in wanted.taps.keys().cloned() {
+            let Err(error) = taps::open(&session.connection, &tap).await else { continue };
+            if tap == Tap::Reports {
+                notes.push(error.to_string());
+            } else {
+                let warning = Warning::Broker(error.to_string());
+                round.notices.push(Notice { tap, queue: None, warning });
+            }
         }
-        Ok((read(&mut session, queues, &latest).await?, notes))
+        Ok((round, notes))
     }
 
     /// Sends a round after each poll, and the reason whenever the broker is lost, until nobody
     /// listens. It reconnects by itself.
-    pub async fn poll(self, queues: watch::Receiver<Queues>, rounds: mpsc::Sender<Result<Round>>) {
+    pub async fn poll(self, queues: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>) {
         let pauses = ExponentialBuilder::new()
             .with_min_delay(POLL)
             .with_max_delay(Duration::from_secs(2))
@@ -134,48 +170,29 @@ impl Broker {
 
 async fn follow(
     mut session: Session,
-    mut queues: watch::Receiver<Queues>,
+    mut queues: watch::Receiver<Wanted>,
     latest: &mut watch::Receiver<Latest>,
     rounds: &mpsc::Sender<Result<Round>>,
 ) -> Result<()> {
     let mut ticks = interval(POLL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut names, mut reports) = (Queues::new(), None);
+    let (mut wanted, mut depths, mut taps) = <(Wanted, Depths, Taps)>::default();
     queues.mark_changed();
     loop {
         ticks.tick().await;
         if queues.has_changed()? {
-            names = queues.borrow_and_update().clone();
-            // Reports are optional, and `check` says what keeps them away.
-            reports = Reports::open(&session, &names).await.ok();
+            wanted = queues.borrow_and_update().clone();
+            taps.configure(&session.connection, &wanted.taps);
             // A queue's kind is worth a short wait: no worker should be started for a stream.
-            let known = latest.wait_for(|latest| latest.asked_about(&names));
+            let known = latest.wait_for(|latest| latest.asked_about(&wanted.queues));
             drop(timeout(Duration::from_secs(2), known).await);
         }
         // Statistics are taken before the depth, so that they never count what it has yet to show.
         let stats = latest.borrow().clone();
-        let mut round = read(&mut session, &names, &stats).await?;
-        round.reports = reports.as_ref().map(Reports::take).unwrap_or_default();
+        let mut round = Round::new(depths.read(&mut session, &wanted, &stats).await?, &stats);
+        taps.fill(&mut round);
         if rounds.send(Ok(round)).await.is_err() {
             return Ok(());
         }
     }
-}
-
-async fn read(session: &mut Session, queues: &Queues, latest: &Latest) -> Result<Round> {
-    let depths = session.depths(queues).await?.into_iter().map(|(queue, depth)| {
-        let reading = depth.and_then(|depth| match latest.is_stream(&queue) {
-            true => Err(QueueFault::Stream(queue.clone())),
-            false => {
-                Ok(Reading { stats: latest.stats(&queue), alarm: latest.alarm.is_some(), ..depth })
-            }
-        });
-        (queue, reading)
-    });
-    Ok(Round {
-        queues: depths.collect(),
-        depth_alone: latest.silence(),
-        alarm: latest.alarm.clone(),
-        ..Round::default()
-    })
 }

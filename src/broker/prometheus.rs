@@ -14,8 +14,11 @@ pub(super) struct Prometheus {
 
 impl Prometheus {
     pub fn new(settings: &config::Broker, client: reqwest::Client) -> Self {
-        let remedy = "enable the rabbitmq_prometheus plugin, or set prometheus_url";
-        let api = Api::new("Prometheus plugin", remedy, client, &settings.prometheus);
+        let remedies = [
+            "enable the rabbitmq_prometheus plugin, or set prometheus_url",
+            "put its login in prometheus_url",
+        ];
+        let api = Api::new("Prometheus plugin", remedies, client, &settings.prometheus);
         Self { api, vhost: settings.amqp.vhost.clone() }
     }
 
@@ -37,7 +40,7 @@ fn parse(text: &str, vhost: &str, names: &Queues) -> Result<HashMap<String, Stat
     let mut queues: HashMap<String, (Stats, Deliveries)> = HashMap::new();
     for line in text.lines() {
         let Some((metric, labels, value)) = sample(line) else { continue };
-        let queue = label(labels, "queue").filter(|queue| names.contains(queue));
+        let queue = label(labels, "queue").filter(|queue| names.concern(queue));
         let Some(queue) = queue.filter(|_| label(labels, "vhost").as_deref() == Some(vhost)) else {
             continue;
         };
@@ -49,14 +52,19 @@ fn parse(text: &str, vhost: &str, names: &Queues) -> Result<HashMap<String, Stat
             "messages_delivered_total" => &mut counts.deliver_no_ack,
             "get_ack_total" => &mut counts.get,
             "get_total" => &mut counts.get_no_ack,
+            "get_empty_total" => &mut counts.get_empty,
             "messages_redelivered_total" => &mut counts.redeliver,
             "messages_acked_total" => &mut counts.ack,
             _ => continue,
         };
         *field = Some(value);
     }
-    let stats =
-        |(stats, counts): (Stats, Deliveries)| Stats { counters: counts.counters(true), ..stats };
+    let stats = |(stats, counts): (Stats, Deliveries)| Stats {
+        counters: counts.counters(true),
+        polls: counts.polls(),
+        auto_ack: counts.auto_ack(),
+        ..stats
+    };
     Ok(queues.into_iter().map(|(name, queue)| (name, stats(queue))).collect())
 }
 
@@ -101,8 +109,8 @@ rabbitmq_detailed_queue_messages_redelivered_total{vhost="/",queue="a\"} 1,b\\"}
 rabbitmq_detailed_queue_messages_acked_total{vhost="/",queue="a\"} 1,b\\"} 5"#;
         let name = r#"a"} 1,b\"#;
         let counters = Some(Counters { delivered: 7, finished: 5, redelivered: 1, live: true });
-        let queues = parse(text, "/", &Queues::from([name.into()])).unwrap();
+        let queues = parse(text, "/", &Queues::from_iter([name.into()])).unwrap();
         assert_eq!(queues[name], Stats { counters, unacked: Some(2), ..Stats::default() });
-        assert!(parse("<html>", "/", &Queues::new()).is_err());
+        assert!(parse("<html>", "/", &Queues::default()).is_err());
     }
 }

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::{
-    Queues, api,
+    Queues, Wanted, api,
     management::{Management, Queue},
     prometheus::Prometheus,
 };
@@ -24,6 +24,8 @@ const PROMETHEUS_POLL: Duration = Duration::from_millis(500);
 const MANAGEMENT_POLL: Duration = Duration::from_secs(1);
 /// For an API that does not answer, and for the management API when its counters are not needed.
 const SLOW_POLL: Duration = Duration::from_secs(5);
+/// Each time this many queues are in an answer, the pause before the next grows by its usual length.
+const MANY: usize = 250;
 /// An answer that is older than its API's next one should be by this much says nothing of now.
 const OVERDUE: Duration = Duration::from_secs(3);
 
@@ -34,11 +36,24 @@ pub(super) struct Deliveries {
     pub deliver_no_ack: Option<u64>,
     pub get: Option<u64>,
     pub get_no_ack: Option<u64>,
+    pub get_empty: Option<u64>,
     pub redeliver: Option<u64>,
     pub ack: Option<u64>,
 }
 
 impl Deliveries {
+    /// Whether most messages went to consumers that do not ack.
+    pub fn auto_ack(self) -> bool {
+        self.deliver_no_ack.unwrap_or(0) > self.deliver.unwrap_or(0)
+    }
+
+    pub fn polls(self) -> Option<u64> {
+        [self.get, self.get_no_ack, self.get_empty]
+            .into_iter()
+            .flatten()
+            .reduce(u64::saturating_add)
+    }
+
     /// The counters appear together at the first delivery.
     pub fn counters(self, live: bool) -> Option<Counters> {
         let sum =
@@ -87,8 +102,29 @@ impl Latest {
     }
 
     /// How a queue was declared stays true while the API is away, unlike its statistics.
-    fn declared(&self, queue: &str) -> Option<&Queue> {
+    pub fn declared(&self, queue: &str) -> Option<&Queue> {
         self.last_good.as_ref()?.queues.as_ref().ok()?.get(queue)
+    }
+
+    pub fn listed(&self) -> impl Iterator<Item = &Queue> {
+        self.last_good.iter().flat_map(|answer| answer.queues.iter().flat_map(HashMap::values))
+    }
+
+    pub fn lists(&self) -> bool {
+        self.last_good.is_some()
+    }
+
+    /// Whether the queues that match the patterns are known, or why not. `None` until it has asked.
+    pub fn listing(&self, wanted: &Wanted) -> Option<Result<(), String>> {
+        let covers = |answer: &&Arc<Answer<Queue>>| answer.about.patterns == wanted.queues.patterns;
+        let answer = self.last_good.iter().chain(&self.management).find(covers)?;
+        Some(answer.queues.as_ref().map(drop).map_err(ToString::to_string))
+    }
+
+    /// Why the queues that match patterns are those of some time ago, if they are.
+    pub fn outdated(&self) -> Option<String> {
+        self.last_good.as_ref().filter(|answer| !answer.about.patterns.is_empty())?;
+        Some(self.management.as_ref()?.queues.as_ref().err()?.to_string())
     }
 
     pub fn asked_about(&self, queues: &Queues) -> bool {
@@ -99,7 +135,7 @@ impl Latest {
         self.declared(queue).is_some_and(Queue::is_stream)
     }
 
-    fn described(&self, queue: &str) -> Option<&Queue> {
+    pub fn described(&self, queue: &str) -> Option<&Queue> {
         self.management.as_ref()?.get(queue)
     }
 
@@ -112,6 +148,9 @@ impl Latest {
             (Some(live), Some(late)) => Stats {
                 counters: live.counters.or(late.counters),
                 unacked: live.unacked.or(late.unacked),
+                // The consumers themselves tell best, once they are listed.
+                auto_ack: late.auto_ack || live.auto_ack && late.prefetch.is_none(),
+                polls: live.polls.or(late.polls),
                 ..late
             },
             (live, late) => live.or(late)?,
@@ -147,23 +186,36 @@ impl Sources {
             self.management.alarm(),
         );
         let gains = [
-            (described.as_ref().err(), "shows which workers are idle, and each queue's kind"),
+            (
+                described.as_ref().err(),
+                "shows which workers are idle, each queue's kind, and which queues match a pattern",
+            ),
             (scraped.as_ref().err(), "has live counters, where the management API's are 5 s late"),
         ];
         let notes = gains.map(|(error, gain)| Some(format!("{}. It {gain}", error?)));
+        let narrow = self.management.sees_all().await.is_ok_and(|sees| !sees).then(|| {
+            "the user lacks the `monitoring` tag, which shows whether workers that log in as \
+             another user are idle"
+                .into()
+        });
         let prometheus = Answer::new(queues.clone(), scraped, SLOW_POLL);
         let mut latest = Latest { prometheus, alarm: alarm.ok().flatten(), ..Latest::default() };
         latest.describe(Answer::new(queues.clone(), described, SLOW_POLL));
-        (latest, notes.into_iter().flatten().collect())
+        (latest, notes.into_iter().chain([narrow]).flatten().collect())
     }
 
-    pub async fn follow(&self, queues: watch::Receiver<Queues>, latest: watch::Sender<Latest>) {
+    pub async fn follow(&self, queues: watch::Receiver<Wanted>, latest: watch::Sender<Latest>) {
         let management = every(queues.clone(), |names| async {
             let answer = self.management.queues(&names).await;
             let is_live =
                 |name: &String| latest.borrow().scraped(name).is_some_and(|s| s.counters.is_some());
-            let needed = answer.is_ok() && !names.iter().all(is_live);
-            let next = if needed { MANAGEMENT_POLL } else { SLOW_POLL };
+            let is_known = |(name, queue): (&String, &Queue)| is_live(name) && !queue.may_expire();
+            let next = match &answer {
+                Ok(all) if all.len() < names.names.len() || !all.iter().all(is_known) => {
+                    pause(MANAGEMENT_POLL, all.len())
+                }
+                _ => SLOW_POLL,
+            };
             latest.send_modify(|latest| latest.describe(Answer::new(names, answer, next)));
             next
         });
@@ -175,7 +227,7 @@ impl Sources {
         let prometheus = every(queues, |names| async {
             let alone = latest.borrow().management.as_ref().is_some_and(|a| a.queues.is_err());
             let answer = self.prometheus.queues(&names, alone).await;
-            let next = if answer.is_ok() { PROMETHEUS_POLL } else { SLOW_POLL };
+            let next = answer.as_ref().map_or(SLOW_POLL, |all| pause(PROMETHEUS_POLL, all.len()));
             latest.send_modify(|latest| latest.prometheus = Answer::new(names, answer, next));
             next
         });
@@ -183,13 +235,17 @@ impl Sources {
     }
 }
 
+fn pause(usual: Duration, queues: usize) -> Duration {
+    (usual * (1 + queues / MANY) as u32).min(SLOW_POLL)
+}
+
 /// Calls `ask` again after the pause that it returns, or at once when the queues change.
 async fn every<F: Future<Output = Duration>>(
-    mut queues: watch::Receiver<Queues>,
+    mut queues: watch::Receiver<Wanted>,
     ask: impl Fn(Queues) -> F,
 ) {
     loop {
-        let names = queues.borrow_and_update().clone();
+        let names = queues.borrow_and_update().queues.clone();
         if let Ok(Err(_closed)) = timeout(ask(names).await, queues.changed()).await {
             return;
         }
@@ -204,9 +260,9 @@ mod tests {
     fn how_a_queue_was_declared_outlasts_a_failed_request_and_its_statistics_do_not() {
         let described = r#"{"orders": {"name": "orders", "type": "stream", "auto_delete": true,
                                        "messages_unacknowledged": 3}}"#;
-        let answer = |queues| Answer::new(Queues::new(), queues, SLOW_POLL);
+        let answer = |queues| Answer::new(Queues::default(), queues, SLOW_POLL);
         let scraped = HashMap::from([("orders".into(), Stats::default())]);
-        let prometheus = Answer::new(Queues::new(), Ok(scraped), SLOW_POLL);
+        let prometheus = Answer::new(Queues::default(), Ok(scraped), SLOW_POLL);
         let mut latest = Latest { prometheus, ..Latest::default() };
 
         latest.describe(answer(Ok(serde_json::from_str(described).unwrap())));

@@ -1,14 +1,15 @@
 use anyhow::{Result, bail};
 use chrono::Utc;
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::{output::Output, project};
 use crate::{
-    broker::{Broker, Queues},
+    broker::{Broker, Wanted, is_pattern},
     config::{Custom, Customs, Flags, Invalid, Origin, Pool, Settings},
     daemon::with_labelled,
     decide::advice,
-    model::{Amount, Count},
+    model::{Amount, Count, Reading, Warning},
     sources::Prometheus,
     workers::Docker,
 };
@@ -89,20 +90,27 @@ impl Findings {
     }
 
     async fn broker(&mut self, settings: &Settings, pools: &[Pool]) -> Result<()> {
-        let own = pools.iter().flat_map(|pool| pool.queues.clone());
-        let queues: Queues = own.chain(pools.iter().flat_map(Pool::watched_queues)).collect();
-        let (round, notes) = Broker::new(&settings.broker)?.inspect(&queues).await?;
+        let (round, notes) =
+            Broker::new(&settings.broker)?.inspect(&Wanted::for_pools(pools)).await?;
         self.passed.push(format!("the broker at {} accepts the login", settings.broker.amqp));
         self.warnings.extend(notes);
-        for queue in &queues {
-            match &round.queues[queue] {
-                Ok(reading) => self.passed.push(format!(
-                    "queue `{queue}` has {} ready and {}",
-                    reading.ready,
-                    Count(reading.consumers, "consumer"),
-                )),
-                Err(fault) => self.errors.push(fault.to_string()),
-            }
+        self.warnings.extend(round.alarm.clone().map(|it| Warning::Alarm(it).to_string()));
+        self.errors.extend(round.notices.iter().map(|notice| notice.warning.to_string()));
+        let own = pools.iter().flat_map(|pool| pool.queues.clone());
+        for queue in own.chain(pools.iter().flat_map(Pool::watched_queues)).unique() {
+            let found = round.of(std::slice::from_ref(&queue)).into_iter();
+            let (readings, faults): (Vec<_>, Vec<_>) =
+                found.map(|(_, reading)| reading.clone()).partition_result();
+            self.errors.extend(faults.iter().map(ToString::to_string));
+            let subject = match is_pattern(&queue) {
+                true => {
+                    format!("`{queue}` matches {}, with", Count(readings.len() as u32, "queue"))
+                }
+                false => format!("queue `{queue}` has"),
+            };
+            let Some(all) = readings.into_iter().reduce(Reading::plus) else { continue };
+            let consumers = Count(all.consumers, "consumer");
+            self.passed.push(format!("{subject} {} ready and {consumers}", all.ready));
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ mod run;
 mod schema;
 mod simulate;
 mod status;
+mod watch;
 mod what_if;
 
 use std::process::ExitCode;
@@ -28,6 +29,8 @@ use crate::config::Invalid;
 enum Command {
     /// Scale the pools
     Run(run::Args),
+    /// Show the backlog, rates and critical time of every queue; needs no Docker and no file
+    Watch(watch::Args),
     /// Check the settings, then the broker, the permissions and the images
     Check(check::Args),
     /// Show what a running queuepace sees, and why it does what it does
@@ -67,6 +70,7 @@ async fn execute(command: Command) -> Result<()> {
     rustls::crypto::ring::default_provider().install_default().expect("this is the first provider");
     match command {
         Command::Run(args) => run::run(args).await,
+        Command::Watch(args) => watch::run(args).await,
         Command::Check(args) => check::run(args).await,
         Command::Status(args) => status::run(args).await,
         Command::History(args) => history::run(args).await,

@@ -36,7 +36,7 @@ pub struct Flags {
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "One pool, without a file")]
 pub struct PoolFlags {
-    /// The queue that the workers consume; repeat it for several
+    /// The queue that the workers consume; repeat it for several, or use *
     #[arg(long, value_name = "NAME")]
     pub queue: Vec<String>,
     /// Such as "p95 < 5s": 95% of messages are finished within 5 s of being sent
@@ -57,6 +57,15 @@ pub struct PoolFlags {
     /// How long a new worker may take to get to work [default: 2m]
     #[arg(long, value_name = "TIME")]
     pub start_timeout: Option<String>,
+    /// Take exact times from the audit copies of NServiceBus or Rebus that go to this exchange
+    #[arg(long, value_name = "NAME")]
+    pub audit_exchange: Option<String>,
+    /// The routing key of those copies [default: audit]
+    #[arg(long, value_name = "KEY")]
+    pub audit_key: Option<String>,
+    /// Take exact times from Celery's events
+    #[arg(long)]
+    pub celery_events: bool,
     /// Scale this Compose service
     #[arg(long, value_name = "NAME", conflicts_with = "image")]
     pub service: Option<String>,
@@ -189,6 +198,9 @@ impl PoolFlags {
             ("max", one(&self.max)),
             ("drain_timeout", one(&self.drain_timeout)),
             ("start_timeout", one(&self.start_timeout)),
+            ("audit_exchange", one(&self.audit_exchange)),
+            ("audit_key", one(&self.audit_key)),
+            ("celery_events", self.celery_events.then_some(true.into())),
             ("docker", nested(docker)),
             ("compose", nested(given([("service", one(&self.service))]))),
         ]))

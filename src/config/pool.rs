@@ -12,7 +12,7 @@ use super::{
     values::{Strings, Text},
     workers::{ComposeKeys, DockerKeys, Target},
 };
-use crate::model::{Metric, Sla};
+use crate::model::{Metric, Sla, Tap};
 
 /// The longest name that AMQP can carry, in bytes.
 pub(super) const LONGEST_QUEUE_NAME: usize = 255;
@@ -20,7 +20,10 @@ pub(super) const LONGEST_QUEUE_NAME: usize = 255;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub name: String,
+    /// Names, and patterns with `*`.
     pub queues: Vec<String>,
+    /// Where its exact times come from, besides the workers' own reports.
+    pub tap: Option<Tap>,
     pub policy: Policy,
     /// The custom metrics that its rules use.
     pub customs: Customs,
@@ -36,8 +39,14 @@ pub struct Pool {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct PoolKeys {
-    /// The queue, or a list of them. Default: the pool's name.
+    /// The queue, or a list of them; `*` matches any text. Default: the pool's name.
     queue: Option<Strings>,
+    /// The exchange that NServiceBus or Rebus sends audit copies to, for the exact critical time.
+    audit_exchange: Option<String>,
+    /// The routing key of those copies, which is the audit queue's name. Default: audit.
+    audit_key: Option<String>,
+    /// Takes the exact critical time from Celery's events. Default: false.
+    celery_events: Option<Text<bool>>,
     /// Such as "p95 < 5s": 95% of messages are finished within 5 s of being sent.
     sla: Option<Text<Option<Sla>>>,
     /// Such as "30%": aims this far under the SLA's limit, and pays for it. Default: 0%.
@@ -90,6 +99,8 @@ impl PoolKeys {
                 format!("name at least one queue, in 1 to {LONGEST_QUEUE_NAME} bytes each");
             return Err(Problem::at("queue", remedy));
         }
+        let celery = self.celery_events.is_some_and(|on| on.0);
+        let tap = tap(self.audit_exchange, self.audit_key, celery)?;
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
         let terms = Terms { sla, headroom, min, max, default, scale_in_when, track, step };
         let usual_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
@@ -106,6 +117,7 @@ impl PoolKeys {
         Ok(Pool {
             name: name.into(),
             queues: queues.into_iter().unique().collect(),
+            tap,
             policy,
             customs,
             priority: self.priority.map_or(0, |priority| priority.0),
@@ -114,6 +126,33 @@ impl PoolKeys {
             start_timeout: timeout(self.start_timeout, 2),
             cost_per_hour: self.cost_per_hour.map(|cost| cost.0),
         })
+    }
+}
+
+fn tap(
+    exchange: Option<String>,
+    key: Option<String>,
+    celery: bool,
+) -> Result<Option<Tap>, Problem> {
+    for (name, given) in [("audit_exchange", &exchange), ("audit_key", &key)] {
+        if given.as_ref().is_some_and(|it| it.is_empty() || it.len() > LONGEST_QUEUE_NAME) {
+            return Err(Problem::at(
+                name,
+                format!("give a name of 1 to {LONGEST_QUEUE_NAME} bytes"),
+            ));
+        }
+    }
+    match (exchange, key) {
+        (Some(_), _) if celery => {
+            Err(Problem::at("celery_events", "a pool has audit copies or events: leave one out"))
+        }
+        (Some(exchange), key) => {
+            Ok(Some(Tap::Audit { exchange, key: key.unwrap_or("audit".into()) }))
+        }
+        (None, Some(_)) => {
+            Err(Problem::at("audit_key", "set audit_exchange too, or leave this out"))
+        }
+        (None, None) => Ok(celery.then_some(Tap::Celery)),
     }
 }
 

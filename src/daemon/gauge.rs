@@ -3,18 +3,21 @@
 use itertools::Itertools;
 
 use crate::{
-    broker::{QueueFault, Queues, Round},
+    broker::{QueueFault, Round, is_pattern},
     config,
-    measure::Meter,
-    model::{Fleet, Now, Reading, Warning},
+    measure::{Meter, Sum},
+    model::{Fleet, Now, Tap, Warning},
 };
 
 #[derive(Default)]
-pub(super) struct Gauge {
+pub struct Gauge {
     pub meter: Meter,
+    sum: Sum,
     state: State,
     /// What kept any of the queues from being read in the last round.
     faults: Vec<QueueFault>,
+    /// What else the last round had to say of them.
+    notices: Vec<Warning>,
 }
 
 #[derive(Default, PartialEq)]
@@ -26,28 +29,44 @@ enum State {
     Unread,
 }
 
-/// What the broker must watch for these pools, and for the other queues that rules look at.
-pub(super) fn watched<'a>(
-    pools: impl Iterator<Item = &'a config::Pool>,
-    others: impl Iterator<Item = &'a String>,
-) -> Queues {
-    pools.flat_map(|pool| &pool.queues).chain(others).cloned().collect()
-}
-
 impl Gauge {
     pub fn read(&mut self, pool: &config::Pool, now: Now, round: Option<&Round>, fleet: Fleet) {
+        self.read_queues(&pool.queues, pool.tap.as_ref(), now, round, fleet);
+    }
+
+    pub fn read_queues(
+        &mut self,
+        queues: &[String],
+        tap: Option<&Tap>,
+        now: Now,
+        round: Option<&Round>,
+        fleet: Fleet,
+    ) {
         let Some(round) = round else {
-            (self.state, self.faults) = (State::Unread, Vec::new());
+            (self.state, self.faults, self.notices) = (State::Unread, Vec::new(), Vec::new());
             return;
         };
-        let results = pool.queues.iter().filter_map(|queue| round.queues.get(queue)).cloned();
-        let readings: Vec<Reading>;
+        let results = (round.of(queues).into_iter())
+            .map(|(queue, result)| result.clone().map(|reading| (queue, reading)));
+        let readings: Vec<_>;
         (readings, self.faults) = results.partition_result();
+        let reading = match queues {
+            [queue] if !is_pattern(queue) => readings.first().map(|(_, reading)| *reading),
+            _ => self.sum.read(now.time, &readings),
+        };
+
+        let notices = round.notices.iter().filter(|notice| match &notice.queue {
+            Some(queue) => readings.iter().any(|(ours, _)| ours == queue),
+            None => Some(&notice.tap) == tap,
+        });
+        let notices = notices.map(|notice| notice.warning.clone());
+        self.notices = notices.unique_by(std::mem::discriminant).collect();
+
         // A missing queue is an empty one. Any other that cannot be read may hold anything.
         let whole = self.faults.iter().all(|fault| matches!(fault, QueueFault::Missing { .. }));
-        self.state = match readings.into_iter().reduce(Reading::plus).filter(|_| whole) {
+        self.state = match reading.filter(|_| whole) {
             Some(reading) => {
-                let reports = pool.queues.iter().filter_map(|queue| round.reports.get(queue));
+                let reports = readings.iter().filter_map(|(queue, _)| round.reports.get(*queue));
                 self.meter.read(now, &reading, fleet, &reports.flatten().copied().collect_vec());
                 State::Fresh
             }
@@ -59,6 +78,10 @@ impl Gauge {
     /// The meter, if its last reading is of the last round.
     pub fn fresh(&self) -> Option<&Meter> {
         (self.state == State::Fresh).then_some(&self.meter)
+    }
+
+    pub fn fault(&self) -> Option<&QueueFault> {
+        self.faults.first()
     }
 
     pub fn is_awaited(&self) -> bool {
@@ -73,6 +96,7 @@ impl Gauge {
         self.faults
             .iter()
             .map(|fault| Warning::Broker(fault.to_string()))
+            .chain(self.notices.iter().cloned())
             .chain(self.meter.warning())
     }
 }

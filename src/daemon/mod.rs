@@ -29,7 +29,7 @@ use tokio::{
 };
 
 use crate::{
-    broker::{Broker, Management, Queues, Round},
+    broker::{Broker, Management, Round, Wanted},
     config::{self, Settings},
     decide::share,
     model::{Now, Time, Warning},
@@ -38,6 +38,7 @@ use crate::{
 };
 use alarms::Alarms;
 pub use discover::{Found, with_labelled};
+pub use gauge::Gauge;
 use holds::Holds;
 use memo::MemoFile;
 use notices::Notices;
@@ -70,7 +71,7 @@ struct Daemon {
     pools: BTreeMap<String, Pool>,
     outside: Outside,
     settings: watch::Sender<Arc<Settings>>,
-    queues: watch::Sender<Queues>,
+    queues: watch::Sender<Wanted>,
     /// Warnings that belong to no pool.
     notices: Notices,
     /// Why the broker is lost, while it is.
@@ -198,8 +199,7 @@ impl Daemon {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
         self.outside.configure(&self.pools);
-        let queues =
-            gauge::watched(self.pools.values().map(|pool| &pool.settings), self.outside.queues());
+        let queues = Wanted::for_pools(self.pools.values().map(|pool| &pool.settings));
         if *self.queues.borrow() != queues {
             self.queues.send_replace(queues);
         }

@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::{Shared, pool::Pool};
+use super::{Shared, gauge::Gauge, pool::Pool};
 use crate::{
     broker::Round,
     config,
     measure::Meter,
     model::{Builtin, Fleet, Metric, Now, Sample, Usage, Warning},
-    sources::{Feed, Feeds, Latest},
+    sources::{Feed, Feeds},
 };
 
 const USAGE_INTERVAL: Duration = Duration::from_secs(2);
@@ -21,8 +21,7 @@ pub(super) struct Outside {
     pub feeds: Feeds,
     /// By pool.
     usage: BTreeMap<String, Feed<Vec<Usage>>>,
-    /// Each with whether its last reading is of the last round.
-    queues: BTreeMap<String, (Meter, Latest<()>)>,
+    queues: BTreeMap<String, Gauge>,
 }
 
 impl Outside {
@@ -36,7 +35,7 @@ impl Outside {
 
         let mut known = std::mem::take(&mut self.queues);
         for queue in pools().flat_map(config::Pool::watched_queues).unique() {
-            let entry = known.remove(&queue).unwrap_or((Meter::default(), Ok(None)));
+            let entry = known.remove(&queue).unwrap_or_default();
             self.queues.insert(queue, entry);
         }
 
@@ -59,22 +58,9 @@ impl Outside {
         })
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = &String> {
-        self.queues.keys()
-    }
-
     pub fn measure(&mut self, now: Now, round: Option<&Round>) {
-        for (queue, (meter, state)) in &mut self.queues {
-            *state = match round.and_then(|round| Some((round, round.queues.get(queue)?))) {
-                Some((round, Ok(reading))) => {
-                    let reports = round.reports.get(queue).map_or(&[][..], Vec::as_slice);
-                    meter.read(now, reading, Fleet::default(), reports);
-                    Ok(Some(()))
-                }
-                Some((_, Err(fault))) => Err(fault.to_string()),
-                // A lost broker has a warning of its own.
-                None => Ok(None),
-            };
+        for (queue, gauge) in &mut self.queues {
+            gauge.read_queues(std::slice::from_ref(queue), None, now, round, Fleet::default());
         }
     }
 
@@ -107,8 +93,12 @@ impl Outside {
         let (name, builtin) = match metric {
             Metric::Custom(name, _) => return Ok(Sample::of(self.feeds.latest(name)?)),
             Metric::Queue(queue, builtin) => {
-                let (meter, state) = &self.queues[&**queue];
-                return Ok(builtin.sample(state.clone()?.map(|()| meter.metrics()), &[]));
+                // A lost broker has a warning of its own.
+                let gauge = &self.queues[&**queue];
+                return match gauge.fault() {
+                    Some(fault) => Err(fault.to_string()),
+                    None => Ok(builtin.sample(gauge.fresh().map(Meter::metrics), &[])),
+                };
             }
             Metric::Own(builtin) => (pool.name.as_str(), builtin),
             Metric::Pool(name, builtin) => (&**name, builtin),

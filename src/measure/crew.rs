@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Fleet, Seconds, Startup, Time};
+use crate::model::{Fleet, Reading, Seconds, Startup, Time};
 
 /// How long the fleet must stand still before consumers are shared out among its workers anew.
 const SETTLE: Seconds = 5.0;
@@ -24,8 +24,9 @@ pub(super) struct Crew {
     /// The fleet, and since when it has been so.
     fleet: Option<(Fleet, Time)>,
     seen_consumer: bool,
-    /// The workers finish messages without ever subscribing.
+    /// The workers ask for messages without ever subscribing.
     polling: bool,
+    last: Reading,
 }
 
 struct Ask {
@@ -47,19 +48,19 @@ impl Default for Crew {
             fleet: None,
             seen_consumer: false,
             polling: false,
+            last: Reading::default(),
         }
     }
 }
 
 impl Crew {
-    pub fn read(&mut self, now: Time, fleet: Fleet, consumers: u32, finishing: bool) {
+    pub fn read(&mut self, now: Time, fleet: Fleet, reading: &Reading, finishing: bool) {
         let before = self.fleet.map(|(before, _)| before);
         let since = self.fleet.filter(|_| before == Some(fleet)).map_or(now, |(_, since)| since);
         self.fleet = Some((fleet, since));
-        self.seen_consumer |= consumers > 0;
-        self.polling = !self.seen_consumer && (self.polling || finishing && fleet.running > 0);
+        self.notice_polling(fleet, reading, finishing);
 
-        let (consumers, containers) = (f64::from(consumers), f64::from(fleet.containers));
+        let (consumers, containers) = (f64::from(reading.consumers), f64::from(fleet.containers));
         let patience = match (self.coming.is_empty(), self.startup) {
             (true, _) => SETTLE,
             (false, startup) => startup.map_or(30.0, |startup| SETTLE + 3.0 * startup.first),
@@ -87,6 +88,19 @@ impl Crew {
         (self.working, self.last_read) = (working, now);
         self.coming
             .resize_with((fleet.size() - working) as usize, || Ask { at: now, timed: false });
+    }
+
+    /// The broker counts polls, even those that find nothing. Without that count, messages that
+    /// leave a queue which has never had a consumer are the only sign.
+    fn notice_polling(&mut self, fleet: Fleet, reading: &Reading, finishing: bool) {
+        let last = std::mem::replace(&mut self.last, *reading);
+        let polls = |reading: &Reading| Some(reading.stats?.polls.unwrap_or(0));
+        let polled = polls(&last).zip(polls(reading)).is_some_and(|(last, now)| now > last);
+        let taken = finishing || reading.stats.is_none() && reading.ready < last.ready;
+        self.seen_consumer |= reading.consumers > 0;
+        let sign = fleet.running > 0 && (polled || taken && !self.seen_consumer);
+        let subscribed = f64::from(reading.consumers) > self.other_consumers;
+        self.polling = !subscribed && (self.polling || sign);
     }
 
     fn arrive(&mut self, now: Time) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hdrhistogram::Histogram;
 
-use crate::model::{Cohort, Report, Seconds, Service, Source, Time};
+use crate::model::{Cohort, Report, Seconds, Service, Source, Time, Warning};
 
 const SLOTS: usize = 10;
 const SLOT: Seconds = 30.0;
@@ -18,6 +18,11 @@ const DRAWS: f64 = 2.0;
 const STRATA: [(f64, f64); 3] = [(0.0, 0.9), (0.9, 0.09), (0.99, 0.01)];
 /// Steps of this length cover the quantiles more evenly than any other.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
+/// Reports have stopped when this many messages were begun after the last, this long ago.
+const SILENCE: (f64, Seconds) = (3.0, 10.0);
+/// Reports that all exceed twice the estimate by this much tell of time outside the queue.
+const UNEXPLAINED: Seconds = 10.0;
+const ENOUGH: u64 = (10.0 / COUNT_UNIT) as u64;
 
 #[derive(Default)]
 pub(super) struct Critical {
@@ -29,6 +34,8 @@ pub(super) struct Critical {
     draw: f64,
     /// How many messages were lately reported, and how many were seen in all.
     coverage: (f64, f64),
+    /// How many were seen since the last report, and when the first of them was.
+    unreported: (f64, Time),
 }
 
 impl Critical {
@@ -70,6 +77,14 @@ impl Critical {
         let keep = 1.0 / (1.0 + seen / (100.0 + 10.0 * self.coverage.0.sqrt()));
         let (reported, all) = self.coverage;
         self.coverage = ((reported + reports.len() as f64) * keep, (all + seen) * keep);
+        if !reports.is_empty() || self.unreported.0 == 0.0 {
+            self.unreported = (0.0, now);
+        }
+        self.unreported.0 += if reports.is_empty() { seen } else { 0.0 };
+        let patience = SILENCE.1 + service.map_or(0.0, |service| 3.0 * service.mean);
+        if self.unreported.0 >= SILENCE.0 && now - self.unreported.1 > patience {
+            self.coverage = (0.0, 0.0);
+        }
         if self.source() == Source::Reported {
             finished.clear();
             finished.extend(exact);
@@ -80,6 +95,15 @@ impl Critical {
     pub fn source(&self) -> Source {
         let (reported, all) = self.coverage;
         if reported > all / 2.0 { Source::Reported } else { Source::Estimate }
+    }
+
+    /// A publisher's slow clock makes no time impossible, only all of them too long.
+    pub fn warning(&self) -> Option<Warning> {
+        let (_, latest) = self.reported.slots.iter().rfind(|(_, slot)| slot.len() >= ENOUGH)?;
+        let slowest = self.estimated.slots.iter().map(|(_, slot)| slot.max()).max()?;
+        let [quickest, slowest] = [latest.min(), slowest].map(|time| time as f64 * TIME_UNIT);
+        (quickest > 2.0 * slowest + UNEXPLAINED)
+            .then_some(Warning::ReportsRunLong { by: quickest - slowest })
     }
 
     pub fn percentiles<const N: usize>(

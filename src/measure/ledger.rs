@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Counters, STATS_INTERVAL, Seconds, Stats, Time};
+use crate::model::{Counters, Reading, STATS_INTERVAL, Seconds, Stats, Time};
 
 /// How late even live counters can be, given how often they are read.
 const LIVE_LAG: Seconds = 1.0;
@@ -31,10 +31,57 @@ pub(super) struct Ledger {
     unused: bool,
     /// Recent moments, with our count of messages in flight and the gauge's.
     checks: VecDeque<(Time, f64, f64)>,
+    amends: Amends,
+    /// A consumer may hold any number of messages that the broker has counted as finished.
+    pub auto_ack: bool,
+}
+
+/// Where the workers' own word differs from the broker's.
+#[derive(Default)]
+struct Amends {
+    /// Unacked and not yet due. They count as delivered when they are.
+    scheduled: f64,
+    /// Acked and not yet finished.
+    running: f64,
+    /// What has yet to be taken off the deliveries and off the finishes.
+    owed: [f64; 2],
+    last_move: Time,
+}
+
+impl Amends {
+    fn apply(&mut self, now: Time, counted: Progress, reading: &Reading) -> Progress {
+        let moved = counted.delivered + counted.finished > 0.0;
+        if moved {
+            self.last_move = now;
+        } else if counted.lag.is_some_and(|lag| now - self.last_move < lag) {
+            // The counters will soon tell of the same messages.
+            return Progress { in_flight: self.in_flight(counted.in_flight), ..counted };
+        }
+        let scheduled = (reading.scheduled as f64).min(counted.in_flight);
+        let running = (reading.in_hand as f64 - (counted.in_flight - scheduled)).max(0.0);
+        let delivered = counted.delivered - (scheduled - self.scheduled) - self.owed[0];
+        let finished = counted.finished - (running - self.running) - self.owed[1];
+        (self.scheduled, self.running) = (scheduled, running);
+        self.owed = [delivered, finished].map(|count| (-count).max(0.0));
+        let in_flight = self.in_flight(counted.in_flight);
+        let [delivered, finished] =
+            [delivered, finished].map(|count| counted.lag.map_or(0.0, |_| count.max(0.0)));
+        Progress { delivered, finished, in_flight, ..counted }
+    }
+
+    fn in_flight(&self, counted: f64) -> f64 {
+        (counted - self.scheduled).max(0.0) + self.running
+    }
 }
 
 impl Ledger {
-    pub fn read(&mut self, now: Time, stats: Option<Stats>) -> Progress {
+    pub fn read(&mut self, now: Time, reading: &Reading) -> Progress {
+        self.auto_ack = reading.consumers > 0 && reading.stats.is_some_and(|stats| stats.auto_ack);
+        let counted = self.count(now, reading.stats);
+        self.amends.apply(now, counted, reading)
+    }
+
+    fn count(&mut self, now: Time, stats: Option<Stats>) -> Progress {
         let gauge = stats.and_then(|stats| stats.unacked).map(|count| count as f64);
         let counters = stats.and_then(|stats| stats.counters);
         let before = std::mem::replace(&mut self.counters, counters);
@@ -102,7 +149,7 @@ impl Ledger {
     }
 
     pub fn in_flight(&self) -> Option<f64> {
-        self.in_flight
+        self.in_flight.filter(|_| !self.auto_ack).map(|counted| self.amends.in_flight(counted))
     }
 }
 

@@ -7,6 +7,7 @@ mod ledger;
 mod line;
 mod rate;
 mod service;
+mod sum;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,7 @@ use flow::Flow;
 use ledger::Ledger;
 use rate::Rate;
 use service::Learner;
+pub use sum::Sum;
 
 /// After a longer gap between readings, nothing is concluded about what happened in it.
 const LONGEST_GAP: Seconds = 10.0;
@@ -76,8 +78,8 @@ impl Meter {
             self.flow.resume(time, reading.ready);
             (self.watched_since, self.last_busy, self.last_progress) = (time, time, time);
         }
-        let progress = self.ledger.read(time, reading.stats);
-        self.crew.read(time, fleet, reading.consumers, progress.finished > 0.0);
+        let progress = self.ledger.read(time, reading);
+        self.crew.read(time, fleet, reading, progress.finished > 0.0);
         self.date_old_backlog(now, reading);
         reports.iter().filter_map(|r| r.service_time).for_each(|s| self.learner.reported(s));
 
@@ -134,7 +136,7 @@ impl Meter {
             (metrics.auto_delete, metrics.single_active) = (stats.auto_delete, stats.single_active);
             metrics.prefetch = stats.prefetch;
         }
-        (metrics.scheduled, metrics.alarm) = (reading.scheduled, reading.alarm);
+        (metrics.scheduled, metrics.alarm) = (reading.scheduled + reading.delayed, reading.alarm);
     }
 
     /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only
@@ -173,10 +175,13 @@ impl Meter {
     }
 
     pub fn warning(&self) -> Option<Warning> {
+        if self.ledger.auto_ack {
+            return Some(Warning::AutoAck);
+        }
         // A new queue has no statistics for its first seconds.
         let withheld = self.metrics.unacked_withheld && self.metrics.is_settled();
         let set_aside =
             self.set_aside.map(|claimed_age| Warning::TimestampSetAside { claimed_age });
-        set_aside.or(withheld.then_some(Warning::UnackedWithheld))
+        set_aside.or(withheld.then_some(Warning::UnackedWithheld)).or(self.critical.warning())
     }
 }

@@ -14,8 +14,12 @@ pub struct Reading {
     pub consumers: u32,
     /// The latest word from an HTTP API, if one answers.
     pub stats: Option<Stats>,
-    /// Messages that workers hold and that are not yet due. `stats` leaves them out.
+    /// Unacked messages that the workers say are not yet due.
     pub scheduled: u64,
+    /// Due messages that the workers say they have not finished, acked or not.
+    pub in_hand: u64,
+    /// Messages in a queue beside this one, which only a worker moves here when they are due.
+    pub delayed: u64,
     /// The broker blocks publishers, as it is short of memory or disk.
     pub alarm: bool,
 }
@@ -32,6 +36,10 @@ pub struct Stats {
     pub single_active: bool,
     /// The most messages that a consumer may hold; `u32::MAX` for no limit.
     pub prefetch: Option<u32>,
+    /// A consumer takes messages without acknowledging them.
+    pub auto_ack: bool,
+    /// How often a client has asked for one message, as workers that never subscribe do.
+    pub polls: Option<u64>,
 }
 
 /// Totals that only grow, until the broker restarts or the queue is declared anew.
@@ -53,6 +61,19 @@ pub struct Report {
     pub service_time: Option<Seconds>,
 }
 
+/// Where reports come from.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tap {
+    /// The workers publish them.
+    Reports,
+    /// The audit copies that are sent to this exchange with this routing key.
+    Audit {
+        exchange: String,
+        key: String,
+    },
+    Celery,
+}
+
 impl Reading {
     /// Two queues as one. What is unknown of either is unknown of both.
     pub fn plus(self, other: Self) -> Self {
@@ -61,6 +82,8 @@ impl Reading {
             consumers: self.consumers + other.consumers,
             stats: self.stats.zip(other.stats).map(|(ours, theirs)| ours.plus(theirs)),
             scheduled: self.scheduled + other.scheduled,
+            in_hand: self.in_hand + other.in_hand,
+            delayed: self.delayed + other.delayed,
             alarm: self.alarm || other.alarm,
         }
     }
@@ -83,6 +106,8 @@ impl Stats {
             auto_delete: self.auto_delete || other.auto_delete,
             single_active: self.single_active && other.single_active,
             prefetch: self.prefetch.max(other.prefetch),
+            auto_ack: self.auto_ack || other.auto_ack,
+            polls: [self.polls, other.polls].into_iter().flatten().reduce(u64::saturating_add),
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::{fmt, mem::discriminant};
 
-use super::{Overload, Seconds, Span, Trouble, WorkerWarning};
+use super::{Count, Overload, Seconds, Span, Trouble, WorkerWarning};
 
 /// Something that a person should look at. It lasts as long as its cause.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,6 +16,21 @@ pub enum Warning {
         claimed_age: Seconds,
     },
     CoarseEstimate,
+    /// This many reports were of no use; the cause is that of the last.
+    ReportsDropped {
+        count: u32,
+        cause: &'static str,
+    },
+    ClocksDisagree {
+        ahead: String,
+        behind: String,
+        by: Seconds,
+    },
+    /// Even the quickest reported message took this much longer than any that we saw.
+    ReportsRunLong {
+        by: Seconds,
+    },
+    AutoAck,
     /// A metric that a rule needs is missing; the text has its name, the cause and the remedy.
     Metric(String),
     UnackedWithheld,
@@ -68,6 +83,29 @@ impl fmt::Display for Warning {
             Self::UnackedWithheld => f.write_str(
                 "the broker's API leaves out the queue's unacked count, so busy workers cannot be \
                  told from idle ones: enable its metrics collector or the rabbitmq_prometheus plugin",
+            ),
+            Self::ReportsDropped { count, cause } => write!(
+                f,
+                "{} of critical time had to be dropped, and the last one {cause}: \
+                 see docs/frameworks.md for the format",
+                Count(*count, "report"),
+            ),
+            Self::ClocksDisagree { ahead, behind, by } => write!(
+                f,
+                "the clock of {ahead} is at least {} ahead of that of {behind}, which can falsify \
+                 the reported critical time: synchronise the clocks",
+                Span(*by),
+            ),
+            Self::ReportsRunLong { by } => write!(
+                f,
+                "every reported critical time is {} or more above what the queue shows: the \
+                 publisher's clock is behind the workers', or messages are held up before the queue",
+                Span(*by),
+            ),
+            Self::AutoAck => f.write_str(
+                "a consumer takes messages with automatic acks, so the broker cannot show what it \
+                 has yet to do, and workers go only after a long quiet: ack each message after its \
+                 work, and set a prefetch",
             ),
             Self::CoarseEstimate => f.write_str(
                 "an SLA under a second is finer than the estimate of critical time can see: \

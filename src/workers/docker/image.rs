@@ -22,9 +22,12 @@ const DOCKER_HUB: &str = "https://index.docker.io/v1/";
 
 impl Api {
     /// `None` if the engine does not have the image.
+    pub async fn image(&self, image: &str) -> Result<Option<bollard::models::ImageInspect>> {
+        find(self.client.inspect_image(image, None::<InspectImageOptions>)).await
+    }
+
     pub async fn image_id(&self, image: &str) -> Result<Option<String>> {
-        let found = find(self.client.inspect_image(image, None::<InspectImageOptions>)).await?;
-        Ok(found.and_then(|image| image.id))
+        Ok(self.image(image).await?.and_then(|image| image.id))
     }
 
     pub async fn pull(&self, image: &str) -> Result<()> {

@@ -1,0 +1,102 @@
+//! What is to be watched on the broker.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{config, model::Tap};
+
+/// The beginning of the names of our own queues.
+pub(super) const OURS: &str = "queuepace.";
+/// Dramatiq keeps a queue's delayed messages in one with this ending, and its dead ones in that.
+pub(super) const DELAYED: &str = ".DQ";
+pub(super) const DEAD: &str = ".XQ";
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Wanted {
+    pub(super) queues: Queues,
+    /// Each source of exact times, and the queues that it is asked about.
+    pub(super) taps: BTreeMap<Tap, Queues>,
+    /// Patterns also match queues that could have no pool, such as exclusive ones.
+    pub(super) any_kind: bool,
+}
+
+impl Wanted {
+    /// The queues of these pools, and those that their rules look at.
+    pub fn for_pools<'a>(pools: impl IntoIterator<Item = &'a config::Pool>) -> Self {
+        let mut wanted = Self::default();
+        for pool in pools {
+            wanted.queues.extend(pool.queues.iter().cloned().chain(pool.watched_queues()));
+            if let Some(tap) = &pool.tap {
+                wanted.taps.entry(tap.clone()).or_default().extend(pool.queues.iter().cloned());
+            }
+        }
+        wanted.taps.insert(Tap::Reports, wanted.queues.clone());
+        wanted
+    }
+
+    /// These queues, to be looked at only.
+    pub fn for_show(queues: Queues) -> Self {
+        Self { taps: [(Tap::Reports, queues.clone())].into(), queues, any_kind: true }
+    }
+}
+
+/// Queues by name, and by patterns in which `*` stands for any text.
+#[derive(Clone, Default, PartialEq)]
+pub struct Queues {
+    pub(super) names: BTreeSet<String>,
+    pub(super) patterns: BTreeSet<String>,
+}
+
+impl Queues {
+    pub fn contains(&self, queue: &str) -> bool {
+        self.names.contains(queue) || self.patterns.iter().any(|pattern| matches(pattern, queue))
+    }
+
+    /// Whether it is one of them, or has the delayed messages of one.
+    pub(super) fn concern(&self, queue: &str) -> bool {
+        self.contains(queue) || queue.strip_suffix(DELAYED).is_some_and(|main| self.contains(main))
+    }
+}
+
+impl Extend<String> for Queues {
+    fn extend<T: IntoIterator<Item = String>>(&mut self, queues: T) {
+        for queue in queues {
+            if is_pattern(&queue) { &mut self.patterns } else { &mut self.names }.insert(queue);
+        }
+    }
+}
+
+impl FromIterator<String> for Queues {
+    fn from_iter<T: IntoIterator<Item = String>>(queues: T) -> Self {
+        let mut all = Self::default();
+        all.extend(queues);
+        all
+    }
+}
+
+pub fn is_pattern(queue: &str) -> bool {
+    queue.contains('*')
+}
+
+pub(super) fn matches(pattern: &str, queue: &str) -> bool {
+    let Some((start, pattern)) = pattern.split_once('*') else { return pattern == queue };
+    let (middle, end) = pattern.rsplit_once('*').unwrap_or(("", pattern));
+    let Some(rest) = queue.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) else {
+        return false;
+    };
+    middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_star_stands_for_any_text_and_nothing_else_is_special() {
+        for (pattern, queue) in [("a.*", "a."), ("a.*", "a.b.c"), ("*", "x"), ("a*b*c", "abxbc")] {
+            assert!(matches(pattern, queue), "{pattern} {queue}");
+        }
+        for (pattern, queue) in [("a.*", "ab"), ("a*a", "a"), ("a*b*c", "acb"), ("[a]*", "a")] {
+            assert!(!matches(pattern, queue), "{pattern} {queue}");
+        }
+    }
+}
