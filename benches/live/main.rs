@@ -6,6 +6,7 @@ mod controller;
 #[path = "../suite/keda.rs"]
 #[expect(dead_code, reason = "the suite searches more settings")]
 mod keda;
+mod reports;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
@@ -17,11 +18,12 @@ use itertools::Itertools;
 use support::scenarios::{self, WakeUp, count_workers_during, trickle_with_bursts};
 use support::*;
 
-const BENCHMARKS: [(&str, fn()); 7] = [
+const BENCHMARKS: [(&str, fn()); 8] = [
     ("wake-up", wake_up),
     ("sla", sla),
     ("accuracy", accuracy),
     ("cost", cost),
+    ("reports", reports::intake),
     ("reaction", controller::reaction),
     ("steady", controller::steady),
     ("trace", controller::trace),

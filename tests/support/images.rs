@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use super::{ROOT, output};
+use super::{ROOT, output, tool};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_queuepace");
 
@@ -14,14 +14,28 @@ pub fn worker() -> &'static str {
     static IMAGE: LazyLock<String> = LazyLock::new(|| {
         let examples = ["worker", "producer", "test-relay", "test-awkward"].map(example);
         let shell = ["sh", "cat", "env", "ls", "sleep", "touch"].map(PathBuf::from);
-        pack("examples", &[&examples[..], &shell].concat())
+        pack("examples", &["--stage", "examples"], &[&examples[..], &shell].concat())
     });
     &IMAGE
 }
 
 /// Has the entry point and environment that the Dockerfile gives it.
 pub fn queuepace() -> &'static str {
-    static IMAGE: LazyLock<String> = LazyLock::new(|| pack("queuepace", &[BINARY.into()]));
+    static IMAGE: LazyLock<String> =
+        LazyLock::new(|| pack("queuepace", &["--stage", "queuepace"], &[BINARY.into()]));
+    &IMAGE
+}
+
+/// Has `python3` with Celery, Dramatiq and pika.
+pub fn python() -> &'static str {
+    static IMAGE: LazyLock<String> = LazyLock::new(|| {
+        let tools = format!("{ROOT}/target/tools");
+        let (python, tree) = (tool("python3"), format!("{tools}/python-image"));
+        // The image is packed anew whenever the tools are.
+        let stamp = std::fs::read_to_string(format!("{tools}/stamp")).unwrap();
+        let settings = format!("ENV PYTHONHOME=/usr/local TOOLS={:?}", stamp.trim());
+        pack("python", &["--tree", &tree, "--change", &settings], &[python])
+    });
     &IMAGE
 }
 
@@ -43,11 +57,11 @@ pub fn example(name: &str) -> PathBuf {
     FOLDER.join(name)
 }
 
-fn pack(stage: &str, programs: &[PathBuf]) -> String {
+fn pack(name: &str, options: &[&str], programs: &[PathBuf]) -> String {
     let mut checkout = DefaultHasher::new();
     BINARY.hash(&mut checkout);
-    let tag = format!("queuepace-test-{stage}:{:08x}", checkout.finish() as u32);
+    let tag = format!("queuepace-test-{name}:{:08x}", checkout.finish() as u32);
     let script = Path::new(ROOT).join("scripts/pack-image");
-    output(Command::new(script).args([&tag, "--stage", stage]).args(programs));
+    output(Command::new(script).arg(&tag).args(options).args(programs));
     tag
 }

@@ -56,6 +56,13 @@ impl Queue {
         block_on(self.channel().queue_declare(name.into(), durable, arguments)).unwrap();
     }
 
+    /// Publishes one message of any kind, on this queue's connection.
+    pub fn publish(&self, exchange: &str, key: &str, body: &[u8], properties: BasicProperties) {
+        let (channel, options) = (self.channel(), Default::default());
+        block_on(channel.basic_publish(exchange.into(), key.into(), options, body, properties))
+            .unwrap();
+    }
+
     /// What the example worker needs to serve this queue, as `KEY=VALUE`.
     pub fn worker_env(&self) -> [String; 3] {
         [
@@ -148,7 +155,7 @@ impl Queue {
     }
 
     /// Connects again if the broker was restarted.
-    fn channel(&self) -> Channel {
+    pub fn channel(&self) -> Channel {
         let mut link = self.link.lock().unwrap();
         link.take_if(|(_, channel)| !channel.status().connected());
         let connect = async {

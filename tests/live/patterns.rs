@@ -1,0 +1,72 @@
+//! One pool for many queues, and queues that come and go.
+
+use lapin::options::QueueDeclareOptions;
+use lapin::types::{AMQPValue, FieldTable};
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+#[test]
+fn a_pattern_counts_seven_hundred_queues_and_one_that_appears_later() {
+    let rig = Rig::new();
+    let other = rig.queue("ordersX");
+    other.send(5, ms(1));
+    for name in (0..700).map(|number| format!("orders.{number}")) {
+        let durable = QueueDeclareOptions::durable();
+        block_on(other.channel().queue_declare(name.as_str().into(), durable, <_>::default()))
+            .unwrap();
+        other.publish("", &name, b"{}", <_>::default());
+    }
+    let later = rig.undeclared_queue("orders.later");
+    let pool = rig.pool(&later, "queue = 'orders.*'\nsla = '1h'\nmax = 0", "");
+    let queuepace = rig.run_file(&pool);
+    queuepace.until("all are counted", |pool| pool.backlog == Some(700.0));
+
+    rig.queue("orders.later").send(3, ms(1));
+    queuepace.until("the new one is counted", |pool| pool.backlog == Some(703.0));
+
+    rig.broker.api(Method::DELETE, &format!("queues/{}/orders.7", rig.vhost), Value::Null).unwrap();
+    let pool = queuepace.until("the lost one is not", |pool| pool.backlog == Some(702.0));
+    assert!(!pool.warns("exist"), "{pool:?}");
+}
+
+#[test]
+fn a_pattern_s_pool_wakes_for_any_of_its_queues_and_needs_the_management_api() {
+    let rig = Rig::new();
+    let (_idle, queue) = (rig.queue("orders.eu"), rig.queue("orders.us"));
+    let queuepace = rig.run_file(&rig.pool(&queue, "queue = 'orders.*'\nsla = '10s'", ""));
+    queuepace.until_idle();
+
+    queue.send(20, ms(500));
+
+    queue.all_done_once();
+    queuepace.until("it is measured", |pool| pool.p95().is_some() && pool.backlog == Some(0.0));
+    eventually("the pool is back at zero", || rig.workers().is_empty());
+    let outcome = rig.queuepace("check", &["--management-url=off"]);
+    assert!(outcome.code == Some(1) && outcome.stderr.contains("match `orders.*`"), "{outcome:?}");
+}
+
+#[test]
+fn a_watched_queue_still_expires_by_its_argument_or_by_a_policy() {
+    let rig = Rig::new();
+    let policy = json!({ "pattern": "^by-policy$", "definition": { "expires": 20_000 } });
+    rig.broker.put(&format!("policies/{}/expiry", rig.vhost), policy);
+    let (by_policy, by_argument) = (rig.queue("by-policy"), rig.undeclared_queue("by-argument"));
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-expires".into(), AMQPValue::LongInt(20_000));
+    let (name, durable) = ("by-argument".into(), QueueDeclareOptions::durable());
+    block_on(by_argument.channel().queue_declare(name, durable, arguments)).unwrap();
+    let queues = [by_policy, by_argument];
+    queues.iter().for_each(|queue| queue.send(2, ms(1)));
+
+    let pools = queues.each_ref().map(|queue| rig.pool(queue, "sla = '1h'\nmax = 0", ""));
+    let queuepace = rig.run_file(&pools.concat());
+
+    for queue in &queues {
+        queuepace.until_pool(&queue.name, "it is seen", |pool| pool.ready == Some(2.0));
+    }
+    for queue in &queues {
+        queuepace.until_pool(&queue.name, "it expires", |pool| pool.warns("does not exist"));
+    }
+}
