@@ -20,9 +20,12 @@ use scenario::{Scenario, read_csv};
 
 #[derive(Parser)]
 struct Args {
-    /// Holds suite.csv, reference.csv and traces/
+    /// Holds suite.csv and reference.csv
     #[arg(default_value = "benches/suite/generated")]
     folder: PathBuf,
+    /// Holds the traces [default: FOLDER/traces]
+    #[arg(long)]
+    traces: Option<PathBuf>,
     /// Only the scenarios whose name has this in it
     #[arg(long, default_value = "")]
     only: String,
@@ -39,6 +42,12 @@ struct Args {
     bench: bool,
 }
 
+impl Args {
+    fn traces(&self) -> PathBuf {
+        self.traces.clone().unwrap_or_else(|| self.folder.join("traces"))
+    }
+}
+
 fn main() -> Result<()> {
     let args = Args::parse();
     let mut suite: Vec<Scenario> = read_csv(&args.folder.join("suite.csv"))?;
@@ -46,7 +55,7 @@ fn main() -> Result<()> {
     if args.search {
         let mut output = csv::Writer::from_writer(std::io::stdout());
         for scenario in &suite {
-            output.serialize(baselines::search(&scenario.draw(&args.folder, 1)?)?)?;
+            output.serialize(baselines::search(&scenario.draw(&args.traces(), 1)?)?)?;
             output.flush()?;
         }
         return Ok(());
@@ -64,7 +73,7 @@ fn main() -> Result<()> {
 fn costs(args: &Args, pairs: &[(&Scenario, &Reference)]) -> Result<()> {
     let runs = pairs.par_iter().map(|(scenario, _)| {
         let seeds = (1..=args.seeds).into_par_iter();
-        seeds.map(|seed| Ok(scenario.draw(&args.folder, seed)?.queuepace())).collect()
+        seeds.map(|seed| Ok(scenario.draw(&args.traces(), seed)?.queuepace())).collect()
     });
     let runs: Vec<Vec<Outcome>> = runs.collect::<Result<_>>()?;
     println!(
@@ -107,7 +116,7 @@ fn tails(args: &Args, pairs: &[(&Scenario, &Reference)]) -> Result<()> {
         let (plain, tuned) =
             (reference.keda_settings.parse()?, reference.keda_tuned_settings.parse()?);
         let seeds = (1..=args.seeds).into_par_iter().map(|seed| {
-            let (draw, workers) = (scenario.draw(&args.folder, seed)?, reference.fixed_workers);
+            let (draw, workers) = (scenario.draw(&args.traces(), seed)?, reference.fixed_workers);
             let keda = |settings| baselines::keda(&draw, settings, false);
             Ok([
                 draw.queuepace(),

@@ -17,7 +17,7 @@ pub const MAX_WORKERS: u32 = 500;
 #[derive(Clone, Deserialize)]
 pub struct Scenario {
     pub name: String,
-    /// A file in `traces/`, or a built-in pattern at one message a second.
+    /// A file among the traces, or a built-in pattern at one message a second.
     trace: String,
     from_s: Seconds,
     to_s: Seconds,
@@ -61,13 +61,13 @@ impl Scenario {
         }
     }
 
-    pub fn draw(&self, folder: &Path, seed: u64) -> Result<Draw<'_>> {
+    pub fn draw(&self, traces: &Path, seed: u64) -> Result<Draw<'_>> {
         let (trace, scale) = match Pattern::from_str(&self.trace, false) {
             Ok(pattern) => {
                 (pattern.trace(self.rate_scale, self.to_s, seed).map_err(anyhow::Error::msg)?, 1.0)
             }
             Err(_) => {
-                let path = folder.join("traces").join(format!("{}.csv", self.trace));
+                let path = traces.join(format!("{}.csv", self.trace));
                 let named = |cause| anyhow!("{}: {cause}", path.display());
                 let text = fs::read_to_string(&path).map_err(|error| named(error.to_string()))?;
                 (Trace::parse(&text).map_err(named)?, self.rate_scale)
