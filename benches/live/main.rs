@@ -3,6 +3,7 @@
 //!     scripts/test-setup && cargo bench --bench live -- [NAME]...
 
 mod controller;
+mod history;
 #[path = "../suite/keda.rs"]
 #[expect(dead_code, reason = "the suite searches more settings")]
 mod keda;
@@ -18,12 +19,13 @@ use itertools::Itertools;
 use support::scenarios::{self, WakeUp, count_workers_during, trickle_with_bursts};
 use support::*;
 
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 9] = [
     ("wake-up", wake_up),
     ("sla", sla),
     ("accuracy", accuracy),
     ("cost", cost),
     ("reports", reports::intake),
+    ("history", history::a_month_of_100_pools),
     ("reaction", controller::reaction),
     ("steady", controller::steady),
     ("trace", controller::trace),

@@ -3,13 +3,17 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod alerts;
 mod bad_input;
 mod brokers;
 mod compose;
+mod control;
+mod dashboard;
 mod docker;
 mod examples;
 mod first_look;
 mod frameworks;
+mod history;
 mod measuring;
 mod operating;
 mod patterns;

@@ -29,6 +29,8 @@ impl Compose<'_> {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(&self.program);
         command.current_dir(self.rig.folder()).args(["--project-name", &self.rig.project]);
+        // Empty, so that Docker picks a free port.
+        command.env("DASHBOARD_PORT", "");
         command.args(shell_words::split(arguments).unwrap());
         command
     }

@@ -5,6 +5,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod broker;
+mod browser;
 mod compose;
 mod daemon;
 mod docker;
@@ -21,6 +22,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, PASSWORD, USER};
+pub use browser::Browser;
 pub use compose::Compose;
 pub use daemon::{Daemon, Outcome, Pool};
 pub use docker::{Container, docker, remove_at_exit};

@@ -131,6 +131,27 @@ impl Rig {
         outcome
     }
 
+    /// Runs a command line, split as a shell does, against a running queuepace.
+    #[track_caller]
+    pub fn tell(&self, daemon: &Daemon, line: &str) -> Outcome {
+        let words = shell_words::split(&format!("{line} --url {}", daemon.url)).unwrap();
+        self.queuepace(&words[0], &words[1..])
+    }
+
+    /// The same for one that must succeed, with `--json`.
+    #[track_caller]
+    pub fn ask(&self, daemon: &Daemon, line: &str) -> Value {
+        let outcome = self.tell(daemon, &format!("{line} --json"));
+        serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{line}: {outcome:?}"))
+    }
+
+    /// Where the project's history is kept. The folder is made.
+    pub fn history_file(&self) -> PathBuf {
+        let folder = self.folder().join("state/projects").join(&self.project);
+        fs::create_dir_all(&folder).unwrap();
+        folder.join("history.db")
+    }
+
     /// Starts `queuepace run` with [`flags`](Self::flags).
     pub fn run(&self, queue: &Queue, more: &str) -> Daemon {
         let mut command = self.command("run");

@@ -1,0 +1,107 @@
+//! The size of a long history, and how fast a running queuepace answers from it.
+
+use std::{path::Path, time::Instant};
+
+use chrono::{DateTime, Utc};
+use itertools::Itertools;
+use queuepace::report::{Event, Outcome, Point, Record, STEP, history::Store};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use crate::support::*;
+
+const POOLS: usize = 100;
+const DAY: i64 = 86_400;
+const TRIES: usize = 11;
+
+pub fn a_month_of_100_pools() {
+    let rig = Rig::new();
+    let names = (0..POOLS).map(|number| format!("pool-{number}")).collect_vec();
+    fill(&rig.history_file(), &names);
+    let bytes = rig.history_file().metadata().unwrap().len();
+    println!("{POOLS} pools for 30 days, each with 20 messages a second and 96 changes a day");
+    println!("the file: {:.0} MB", bytes as f64 / 1e6);
+
+    let pools = names.iter().map(|name| rig.pool(&rig.queue(name), "sla = '30s'", "")).join("");
+    let queuepace = rig.run_file(&pools);
+    eventually("all are watched", || queuepace.pools().iter().all(|pool| pool.desired.is_some()));
+    let of_pool = [
+        "series?since=5m",
+        "series?since=1h",
+        "series?since=24h",
+        "series?since=30d",
+        "arrivals?since=7d",
+        "arrivals?since=30d",
+    ];
+    let others = [
+        "pools",
+        "overview",
+        "history",
+        "history?pool=pool-7&since=30d&limit=500",
+        "history?limit=5000",
+        "history?kind=operator",
+    ];
+    let api =
+        others.map(String::from).into_iter().chain(of_pool.map(|it| format!("pools/pool-7/{it}")));
+    for path in
+        ["/", "/metrics"].map(String::from).into_iter().chain(api.map(|it| format!("/api/v1/{it}")))
+    {
+        let time = |_| {
+            let start = Instant::now();
+            queuepace.get(&path).expect("an answer");
+            start.elapsed().as_secs_f64() * 1e3
+        };
+        let times = (0..TRIES).map(time).sorted_by(f64::total_cmp).collect_vec();
+        println!("{path}: median {:.0} ms, worst {:.0} ms", times[TRIES / 2], times[TRIES - 1]);
+    }
+}
+
+/// Writes and thins in order of time, as queuepace does, but only as many points as will be kept.
+fn fill(path: &Path, pools: &[String]) {
+    let (mut store, mut random) = (Store::open(path).unwrap(), ChaCha8Rng::seed_from_u64(1));
+    let now = Utc::now().timestamp();
+    let mut at = (now - 30 * DAY) / 900 * 900;
+    while at < now {
+        let length = match now - at {
+            ..=4500 => STEP,
+            ..=90_000 => 60,
+            _ => 900,
+        };
+        let mut records = Vec::new();
+        for (pool, index) in pools.iter().zip(0..) {
+            let counts = (at..at + length).step_by(STEP as usize);
+            let counts = counts.map(|at| (at, random.random_range(0..80))).collect();
+            let point = Point {
+                at,
+                watched_ms: 1000 * length,
+                worker_ms: 7000 * length,
+                arrived: 20 * length,
+                finished: 20 * length,
+                late: length / 2,
+                critical_ms: Some(random.random_range(500..6000)),
+                limit_ms: Some(5000),
+                backlog: Some(random.random_range(0..1000)),
+                running: Some(7),
+                desired: Some(8),
+            };
+            records.extend([
+                Record::Point(pool.clone(), point),
+                Record::Arrivals(pool.clone(), counts),
+            ]);
+            if at % 900 == 0 {
+                let reason = "310 waiting at 80 ms each: 8 workers to finish them within 5 s";
+                records.push(Record::Event(Box::new(Event {
+                    at: DateTime::from_timestamp(at, 1000 * index).unwrap(),
+                    added: [7, 8].map(|number| format!("shop-{pool}-0123abcd-{number}")).into(),
+                    outcome: Some(Outcome::Reached),
+                    ..Event::scale(pool, 6, 8, vec![reason.into()])
+                })));
+            }
+        }
+        store.write(&records).unwrap();
+        at += length;
+        if at % 7200 == 0 || at >= now {
+            store.tidy(at, secs(30 * DAY as u64)).unwrap();
+        }
+    }
+}
