@@ -64,7 +64,7 @@ fn fill(path: &Path, pools: &[String]) {
     while at < now {
         let length = match now - at {
             ..=4500 => STEP,
-            ..=90_000 => 60,
+            4501..=90_000 => 60,
             _ => 900,
         };
         let mut records = Vec::new();

@@ -47,6 +47,12 @@ impl Warning {
     /// Whether both tell of the same trouble, though their measurements may differ.
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
+            // Each try has another worker's name.
+            Self::Workers(
+                ours @ (WorkerWarning::Crashed { .. } | WorkerWarning::NeverWorked { .. }),
+            ) => {
+                matches!(other, Self::Workers(theirs) if discriminant(ours) == discriminant(theirs))
+            }
             Self::Broker(_)
             | Self::Labels(_)
             | Self::Upkeep(_)
