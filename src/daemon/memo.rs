@@ -92,8 +92,10 @@ fn read(path: &Path) -> Result<Memo> {
 fn write(path: &Path, memo: Memo) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let draft = path.with_extension(format!("{}.new", std::process::id()));
-    let mut file = fs::File::create(&draft)?;
-    file.write_all(&serde_json::to_vec_pretty(&Versioned { format: FORMAT, memo })?)?;
-    file.sync_all()?;
-    fs::rename(draft, path)
+    let written = fs::File::create(&draft).and_then(|mut file| {
+        file.write_all(&serde_json::to_vec_pretty(&Versioned { format: FORMAT, memo })?)?;
+        file.sync_all()?;
+        fs::rename(&draft, path)
+    });
+    written.inspect_err(|_| drop(fs::remove_file(&draft)))
 }

@@ -99,6 +99,8 @@ impl Drain {
             let (service, limit) =
                 (entry.service.as_deref(), Duration::from_secs(entry.drain_seconds));
             loop {
+                // First too, so that a start that was under way is seen.
+                sleep(RETRY).await;
                 let drained = async {
                     shared.docker().await?.release(&shared.project, &pool, service, limit).await
                 };
@@ -108,7 +110,6 @@ impl Drain {
                         "the removed pool `{pool}` cannot be drained yet: {error:#}"
                     ))),
                 };
-                sleep(RETRY).await;
             }
         });
         Self { task, problem }

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::Value;
+
 use crate::support::*;
 
 #[test]
@@ -15,7 +17,9 @@ fn events_arrivals_and_what_was_learned_outlast_a_restart() {
     queuepace.until("the service time is known", |pool| pool.service_time.is_some());
     eventually("the arrivals can be replayed", || {
         let replay = rig.tell(&queuepace, "simulate --history 1h --sla 'p99 < 2s' --json").stdout;
-        replay.contains("\"messages\": 40,") && replay.contains("p99 < 2s")
+        let replay: Value = serde_json::from_str(&replay).unwrap_or_default();
+        // The count is an estimate.
+        matches!(replay["messages"].as_u64(), Some(38..=42)) && replay["sla"] == "p99 < 2s"
     });
     queuepace.stop("TERM");
 
@@ -56,8 +60,9 @@ fn a_damaged_history_is_kept_and_stops_no_scaling() {
 fn a_full_disk_stops_no_scaling_and_no_pause() {
     let rig = Rig::new();
     let (queue, [label, ..]) = (rig.queue("orders"), rig.labels());
+    // The token takes the only page of this disk.
     let run = format!(
-        "run --detach --label {label} --network {} --tmpfs /var/lib/queuepace:size=8k \
+        "run --detach --label {label} --network {} --tmpfs /var/lib/queuepace:size=4k \
          --volume /var/run/docker.sock:/var/run/docker.sock {} run --project {} --broker {}",
         rig.broker.network,
         images::queuepace(),

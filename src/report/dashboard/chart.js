@@ -4,18 +4,18 @@ import { html, svg } from "./dom.js";
 import { look } from "./events.js";
 import { clock, day, moment, number, seconds, span } from "./show.js";
 
-const LEFT = 52, RIGHT = 8, TITLE = 34, AXIS = 26, MARKS = 20;
-const TIME_STEPS = [60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, 86400, 172800, 432000, 864000];
+const LEFT = 52, RIGHT = 8, TITLE = 42, AXIS = 26, MARKS = 20;
+const TIME_STEPS = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 21600, 43200, 86400, 172800, 432000, 864000];
 /** A line goes on over a gap of this many seconds, as estimates come in lumps. */
 const BRIDGED = 8;
 
 // Each line is a key of the points, how it is drawn, and its name.
 const PANELS = [
-  { title: "Critical time", height: 132, show: span, lines: [
+  { title: "Critical time", height: 120, show: span, lines: [
     ["worst_critical_time", "band", "worst"], ["critical_time", "curve"], ["limit", "limit", "SLA"]] },
-  { title: "Backlog", height: 76, show: number, whole: true, lines: [["backlog", "area"]] },
-  { title: "Workers", height: 92, show: number, whole: true, lines: [
-    ["running", "stairs", "running"], ["desired", "wish", "desired"]] },
+  { title: "Backlog", height: 64, show: number, whole: true, lines: [["backlog", "area"]] },
+  { title: "Workers", height: 84, show: number, whole: true, lines: [
+    ["desired", "wish", "desired"], ["running", "stairs", "running"]] },
 ];
 
 /** A round top for an axis, whose half is round too. */
@@ -51,8 +51,9 @@ function line(series, key, style, x, y) {
 const highest = (series, keys) => Math.max(0, ...series.points.flatMap((point) => keys.map((key) => point[key] ?? 0)));
 
 function legend(lines, top, width) {
-  return lines.toReversed().map(([, style, name], index) => {
-    const left = width - RIGHT - 68 - index * 78;
+  let left = width - RIGHT + 14;
+  return lines.toReversed().map(([, style, name]) => {
+    left -= 36 + 6 * name.length;
     return svg(`g.${style}`, svg("path.stroke.key", { d: `M${left},${top - 16}h14` }),
       svg("text", { x: left + 20, y: top - 12 }, name));
   });
@@ -61,7 +62,9 @@ function legend(lines, top, width) {
 function panel({ title, height, show, whole, lines }, top, series, x, width, percentile) {
   // While a step is one reading, its worst is its mean.
   lines = lines.filter(([, style]) => style !== "band" || series.step > 2);
-  const most = ceiling(highest(series, lines.map(([key]) => key)) || 1, whole);
+  const peak = highest(series, lines.map(([key]) => key)) || 1;
+  const unit = whole || peak < 120 ? 1 : peak < 7200 ? 60 : 3600;
+  const most = unit * ceiling(peak / unit, whole);
   const y = (value) => top + height * (1 - value / most);
   const named = lines.map(([key, style, name]) => [key, style, style === "curve" ? percentile : name]);
   return svg("g",
@@ -74,11 +77,11 @@ function panel({ title, height, show, whole, lines }, top, series, x, width, per
 }
 
 function timeAxis({ from, to }, x, width, bottom) {
-  const step = TIME_STEPS.find((step) => (step / (to - from)) * width > 76) ?? TIME_STEPS.at(-1);
+  const step = TIME_STEPS.find((step) => (step / (to - from)) * width > 90) ?? TIME_STEPS.at(-1);
   const zone = new Date().getTimezoneOffset() * 60;
   const ticks = [];
   for (let at = Math.ceil((from - zone) / step) * step + zone; x(at) < width - 20 && at < to; at += step) {
-    const label = (at - zone) % 86400 ? clock(at).slice(0, 5) : day(at);
+    const label = (at - zone) % 86400 ? clock(at).slice(0, step < 60 ? 8 : 5) : day(at);
     ticks.push(svg("text.middle", { x: x(at), y: bottom }, label));
   }
   return svg("g", ticks);
@@ -104,18 +107,25 @@ function tip(series, events, x, pointer, width, percentile) {
       row("Backlog", number(point.backlog)),
       row("Arrivals a second", number(point.arrived / series.step)),
       row("Running / desired", `${number(point.running)} / ${number(point.desired)}`)],
-    near.map(look).map(({ tone, label, text }) => html("p", html(`span.tag.${tone}`, label), ` ${text}`)));
+    near.map(look).map(({ tone, label, text }) => html("p", html(`span.tag.${tone}`, label), " ", text)));
+}
+
+/** A history that is shorter than its range fills the width. */
+function fitted(series) {
+  const first = Math.min(series.points[0]?.at ?? series.from, series.to - 10 * series.step, series.to - 60);
+  return { ...series, from: Math.max(series.from, first) };
 }
 
 /** `pointer` is how far from the left the mouse or finger is, if it is on the chart. */
 export function chart({ series, events, width, pointer, percentile }) {
+  series = fitted(series);
   const x = (at) => LEFT + (width - LEFT - RIGHT) * Math.min(1, Math.max(0, (at - series.from) / (series.to - series.from)));
   let bottom = 0;
   const panels = PANELS.map((each) => {
     bottom += TITLE + each.height;
     return panel(each, bottom - each.height, series, x, width, percentile);
   });
-  const marked = events.filter((event) => ["scale", "operator", "alert"].includes(event.kind));
+  const marked = events.filter((event) => ["scale", "operator", "alert"].includes(event.kind) && seconds(event.at) >= series.from);
   const height = bottom + MARKS + AXIS - 6;
   const label = "Critical time, backlog and workers over time";
   return html("div.chart",
@@ -129,11 +139,12 @@ export function chart({ series, events, width, pointer, percentile }) {
 
 /** Workers, and critical time against the SLA, without axes. */
 export function sparkline(series = { points: [] }) {
-  const x = (at) => (300 * (at - series.from)) / (series.to - series.from);
-  const draw = (keys, styles) => {
+  const { from, to } = fitted(series);
+  const x = (at) => (300 * (at - from)) / (to - from);
+  const draw = (keys, styles, height) => {
     const most = highest(series, keys) || 1;
-    return keys.map((key, index) => line(series, key, styles[index], x, (value) => 55 - (50 * value) / most));
+    return keys.map((key, index) => line(series, key, styles[index], x, (value) => 56 - (height * value) / most));
   };
   return svg("svg.spark", { viewBox: "0 0 300 56", preserveAspectRatio: "none", "aria-hidden": true },
-    draw(["running"], ["stairs"]), draw(["limit", "critical_time"], ["limit", "curve"]));
+    draw(["running"], ["stairs"], 32), draw(["limit", "critical_time"], ["limit", "curve"], 52));
 }

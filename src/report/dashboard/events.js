@@ -26,7 +26,7 @@ function row(event, withPool) {
   return html("li",
     html("time", { datetime: event.at }, moment(seconds(event.at))),
     html(`span.tag.${tone}`, label),
-    html("div", withPool && event.pool && html("b", `${event.pool} `), text,
+    html("div", withPool && event.pool && html("b", event.pool), text,
       detail && html("small", { title: detail }, detail)));
 }
 

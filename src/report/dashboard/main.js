@@ -82,6 +82,7 @@ function point(event) {
   const pointer = box ? Math.round(event.clientX - box.left) : null;
   if (pointer === state.pointer) return;
   state.pointer = pointer;
+  view.style.setProperty("--pointer", `${pointer}px`);
   render();
 }
 

@@ -15,7 +15,7 @@ function heading(pool) {
     pool.sla ? `SLA ${pool.sla}` : "No SLA",
     `${pool.queues.length === 1 ? "queue" : "queues"} ${pool.queues.join(", ")}`,
     `profile ${pool.profile}`,
-    `${pool.min} to ${count(pool.max, "worker")}`];
+    `${pool.min} to ${count(pool.max, "worker")}`.replaceAll(" ", "\u00a0")];
   return html("div.heading",
     html("div", html("div.row", html("h1", pool.name), badge(health(pool))), html("p.muted", facts.join(" · "))),
     html("div.row", pool.hold ? button("resume", "Resume") : button("pause", "Pause"), button("scale", "Override…")));
@@ -41,7 +41,7 @@ function tiles(pool, totals, range) {
     tile(`Critical time, ${name}`, span(value), `${source}, last 5 min`, health(pool).late),
     tile("Backlog", number(pool.backlog), `${number(pool.arrival_rate)}/s in, ${number(pool.completion_rate)}/s out`),
     tile("Workers", number(running), moving.join(", ") || `${number(pool.desired)} desired`),
-    tile(`In time, ${range}`, percent(kept), kept == null ? "no message under an SLA" : `${number(totals.late)} of ${number(totals.finished)} late`,
+    tile(`In time, ${range}`, percent(kept), kept == null ? (pool.sla ? "none has finished" : "there is no SLA") : `${number(totals.late)} of ${number(totals.finished)} late`,
       kept != null && kept < pool.sla_percentile / 100),
     tile(`Worker-hours, ${range}`, ...usage(totals, pool.cost_per_hour)));
 }

@@ -1,5 +1,7 @@
 // Numbers and times as a person reads them. What is unknown is a dash.
 
+import { html } from "./dom.js";
+
 const known = (show) => (value, ...more) => (value == null ? "–" : show(value, ...more));
 
 export const number = known((value) => {
@@ -18,7 +20,9 @@ export const percent = known((share) => `${Math.floor(share * 1e4 + 1e-9) / 100}
 
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** With a capital, and what is between backticks as code. */
+export const sentence = (text) =>
+  (text.charAt(0).toUpperCase() + text.slice(1)).split(/`([^`]*)`/).map((part, index) => (index % 2 ? html("code", part) : part));
 
 export const seconds = (date) => Date.parse(date) / 1000;
 

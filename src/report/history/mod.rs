@@ -160,6 +160,8 @@ impl Writer {
     }
 
     fn try_write(&mut self, records: &[Record]) -> Result<()> {
+        // Whoever removes the file means to begin anew.
+        self.store.take_if(|_| !self.path.exists());
         let store = match &mut self.store {
             Some(store) => store,
             None => self.store.insert(Store::open(&self.path)?),
