@@ -157,8 +157,12 @@ impl Decider {
             queue_missing.then_some((1, Reason::MissingQueue)),
             metrics.is_some_and(|metrics| metrics.auto_delete).then_some((1, Reason::AutoDelete)),
             // A worker that stops gives them back, and they would wake the pool again.
-            (metrics.map(|metrics| metrics.scheduled).filter(|count| *count > 0))
-                .map(|count| (1, Reason::Trouble(Trouble::Scheduled { count }))),
+            // While other messages come, they need a worker with room for them too.
+            metrics.filter(|metrics| metrics.scheduled > 0).map(|metrics| {
+                let in_use = metrics.backlog() > 0 || metrics.completion_rate > Some(0.0);
+                let clogged = if in_use { metrics.clogged } else { 0 };
+                (1 + clogged, Reason::Trouble(Trouble::Scheduled { count: metrics.scheduled }))
+            }),
             early,
         ];
         bound(&mut decision, profile, &votes, floors.into_iter().flatten());

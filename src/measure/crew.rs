@@ -121,6 +121,11 @@ impl Crew {
         self.other_consumers / self.consumers_each
     }
 
+    /// How many workers it takes to hold this many messages and have no room left.
+    pub fn filled_by(&self, messages: u64, prefetch: Option<u32>) -> u32 {
+        prefetch.map_or(0.0, |each| messages as f64 / f64::from(each) / self.consumers_each) as u32
+    }
+
     pub fn coming(&self, now: Time) -> impl Iterator<Item = Seconds> {
         self.coming.iter().map(move |ask| now - ask.at)
     }

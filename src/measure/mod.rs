@@ -136,7 +136,9 @@ impl Meter {
             (metrics.auto_delete, metrics.single_active) = (stats.auto_delete, stats.single_active);
             metrics.prefetch = stats.prefetch;
         }
-        (metrics.scheduled, metrics.alarm) = (reading.scheduled + reading.delayed, reading.alarm);
+        let in_the_way = reading.scheduled + reading.early;
+        metrics.clogged = self.crew.filled_by(in_the_way, metrics.prefetch);
+        (metrics.scheduled, metrics.alarm) = (in_the_way + reading.delayed, reading.alarm);
     }
 
     /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only

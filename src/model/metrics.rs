@@ -42,6 +42,8 @@ pub struct Metrics {
     pub prefetch: Option<u32>,
     pub scheduled: u64,
     pub alarm: bool,
+    /// How many workers' whole prefetch the scheduled messages would take up.
+    pub clogged: u32,
 
     /// The stretches of time whose arrivals became known with this reading, in order.
     pub arrivals: Vec<Slice>,

@@ -18,6 +18,8 @@ pub struct Reading {
     pub scheduled: u64,
     /// Due messages that the workers say they have not finished, acked or not.
     pub in_hand: u64,
+    /// Messages in the queue that are not yet due. `ready` leaves them out.
+    pub early: u64,
     /// Messages in a queue beside this one, which only a worker moves here when they are due.
     pub delayed: u64,
     /// The broker blocks publishers, as it is short of memory or disk.
@@ -83,6 +85,7 @@ impl Reading {
             stats: self.stats.zip(other.stats).map(|(ours, theirs)| ours.plus(theirs)),
             scheduled: self.scheduled + other.scheduled,
             in_hand: self.in_hand + other.in_hand,
+            early: self.early + other.early,
             delayed: self.delayed + other.delayed,
             alarm: self.alarm || other.alarm,
         }

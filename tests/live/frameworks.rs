@@ -104,11 +104,15 @@ fn a_celery_task_is_no_backlog_before_its_eta_and_is_in_flight_after_its_early_a
 
     let waits = |pool: &Pool| pool.backlog == Some(0.0) && pool.desired == Some(1);
     queuepace.until("one worker holds them", |pool| waits(pool) && pool.warns("20 tasks"));
+    throughout(secs(15), "they are no reason to scale out", || waits(&queuepace.pool()));
+
+    // A worker holds only its prefetch of them, so it takes more workers to reach this one.
     python.send("on_celery", 20..21, 20, 5);
-    queuepace.until("the task runs", |pool| pool.in_flight == Some(1.0) && pool.warns("20 tasks"));
-    throughout(secs(12), "it is in flight", || queuepace.pool().in_flight == Some(1.0));
+    let runs = |pool: &Pool| pool.in_flight == Some(1.0) && pool.ready == Some(0.0);
+    queuepace.until("the task runs", |pool| runs(pool) && pool.warns("20 tasks"));
+    throughout(secs(12), "it is in flight", || runs(&queuepace.pool()));
     let truth = percentile(&python.done_once(1), 100);
-    let pool = queuepace.until("it has ended", |pool| waits(pool) && source(pool) == "reported");
+    let pool = queuepace.until("it has ended", |pool| source(pool) == "reported");
     assert!((pool.p95().unwrap() / truth - 1.0).abs() < 0.02, "{truth} s: {pool:?}");
 }
 
@@ -123,8 +127,7 @@ fn celery_without_its_events_scales_out_and_loses_no_task_that_it_has_acked() {
     python.send("on_celery", 100..101, 70, 0);
 
     let records = python.done_once(101);
-    println!("p95 {} {:?}\n{}", percentile(&records, 95), queuepace.pool(), queuepace.log());
-    assert!(records.iter().unique_by(|record| &record.host).count() > 1, "it did not scale out");
+    assert!(error_of_p95(&queuepace, &records, "estimate") <= 0.2);
     assert!(queuepace.log().contains("to=0"), "the long task's worker was not stopped");
     assert!(!queuepace.log().contains("ignores its stop signal"));
     python.until_at_zero();

@@ -15,7 +15,7 @@ use super::{
     inbox::{Inbox, Times},
     reports::one_or_many,
 };
-use crate::model::Seconds;
+use crate::model::{Reading, Seconds};
 
 pub(super) const EXCHANGE: &str = "celeryev";
 pub(super) const KEYS: [&str; 2] = ["task.#", "worker.#"];
@@ -62,6 +62,8 @@ struct Sent {
     queue: String,
     publisher: String,
     due: f64,
+    /// It was sent with an `eta`.
+    timed: bool,
 }
 
 struct Taken {
@@ -70,6 +72,8 @@ struct Taken {
     sent: Option<Sent>,
     eta: Option<f64>,
     started: Option<f64>,
+    /// Its worker has left, so it is back in the queue.
+    returned: bool,
 }
 
 struct Ended {
@@ -86,11 +90,24 @@ struct Worker {
     last_queue: Option<String>,
 }
 
-/// The tasks of one queue that workers have received and not ended.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// The tasks of one queue that have not ended.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Held {
-    pub scheduled: u64,
-    pub due: u64,
+    /// Received by a worker, as are the next.
+    scheduled: u64,
+    due: u64,
+    /// In the queue and not yet due: never received, and given back.
+    early: u64,
+    returned: u64,
+}
+
+impl Held {
+    pub fn amend(&self, reading: &mut Reading) {
+        (reading.scheduled, reading.in_hand) = (self.scheduled, self.due);
+        let returned = self.returned.min(reading.ready);
+        reading.early = self.early.min(reading.ready - returned);
+        reading.ready -= returned + reading.early;
+    }
 }
 
 impl Tasks {
@@ -125,9 +142,11 @@ impl Tasks {
                 self.end(attempt.0, &event, now, inbox);
             }
             ("task-revoked" | "task-rejected", Some(_)) => self.release(|id, _| id == attempt.0),
-            // What is scheduled goes straight to another worker, and is still not due.
+            // The broker's counters do not show that a task goes back, so it stays among the taken.
             ("worker-offline", _) => {
                 self.release(|_, task| task.worker == event.hostname && !task.is_scheduled(now));
+                let own = self.taken.values_mut().filter(|task| task.worker == event.hostname);
+                own.for_each(|task| task.returned = true);
             }
             _ => {}
         }
@@ -136,7 +155,8 @@ impl Tasks {
     fn send(&mut self, attempt: Attempt, event: Event, now: f64, inbox: &mut Inbox) {
         let due = event.eta().map_or(event.timestamp, |eta| eta.max(event.timestamp));
         let Some(queue) = event.queue else { return };
-        let sent = Sent { queue, publisher: event.hostname.into_owned(), due };
+        let sent =
+            Sent { queue, publisher: event.hostname.into_owned(), due, timed: event.eta.is_some() };
         match self.taken.get_mut(&attempt.0).filter(|task| task.retries == attempt.1) {
             Some(task) => task.sent = Some(sent),
             None => match self.ended.remove(attempt) {
@@ -154,7 +174,8 @@ impl Tasks {
         let sent = self.taken.remove(&id).and_then(|task| task.sent).or(self.sent.remove(attempt));
         if self.taken.len() < MOST_TASKS {
             let (worker, eta) = (event.hostname.to_string(), event.eta());
-            self.taken.insert(id, Taken { retries, worker, sent, eta, started: None });
+            self.taken
+                .insert(id, Taken { retries, worker, sent, eta, started: None, returned: false });
         }
     }
 
@@ -202,7 +223,17 @@ impl Tasks {
                 continue;
             };
             let held = queues.entry(queue).or_default();
-            *if task.is_scheduled(now) { &mut held.scheduled } else { &mut held.due } += 1;
+            match (task.is_scheduled(now), task.returned) {
+                (true, returned) => {
+                    held.scheduled += 1;
+                    held.returned += u64::from(returned);
+                }
+                (false, true) => {}
+                (false, false) => held.due += 1,
+            }
+        }
+        for sent in self.sent.values().filter(|sent| sent.timed && sent.due > now) {
+            queues.entry(&sent.queue).or_default().early += 1;
         }
         queues
     }
@@ -236,6 +267,10 @@ impl<T> Recent<T> {
             *older = std::mem::take(newer);
         }
         newer.insert(key, value);
+    }
+
+    fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flat_map(HashMap::values)
     }
 
     fn remove(&mut self, key: Attempt) -> Option<T> {
@@ -299,6 +334,19 @@ mod tests {
         assert_eq!([scene.held(9.0), scene.held(11.0)], [(1, 0), (0, 1)]);
         scene.at("task-started", -10.5).at("task-succeeded", -11.0);
         assert_eq!(scene.1.times(), [(1000, Some(500))]);
+    }
+
+    #[test]
+    fn tasks_in_the_queue_are_no_backlog_until_they_are_due() {
+        let mut scene = Scene::new();
+        scene.hear("task-sent", 5.0, json!({ "eta": "2027-01-04T10:30:15+00:00" }));
+        let read = |scene: &mut Scene, ready| {
+            let mut reading = Reading { ready, ..Reading::default() };
+            scene.0.held(NOW)["orders"].amend(&mut reading);
+            (reading.ready, reading.early)
+        };
+        assert_eq!([read(&mut scene, 1), read(&mut scene, 0)], [(0, 1), (0, 0)]);
+        assert_eq!(read(scene.hear("task-sent", 1.0, json!({ "retries": 1 })), 2), (1, 1));
     }
 
     #[test]

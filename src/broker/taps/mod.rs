@@ -88,7 +88,7 @@ impl Taps {
             for (queue, held) in tasks.held(now) {
                 let reading = round.queues.get_mut(queue).filter(|_| inbox.queues.contains(queue));
                 if let Some(Ok(reading)) = reading {
-                    (reading.scheduled, reading.in_hand) = (held.scheduled, held.due);
+                    held.amend(reading);
                 }
             }
             let closed = problem.clone().map(|problem| (None, Warning::Broker(problem)));
