@@ -201,3 +201,27 @@ fn down_leaves_the_service_at_the_count_it_had(version: &str) {
         assert_eq!((look(), compose.running("worker").len()), (before.clone(), 2));
     }
 }
+
+#[test]
+fn a_pool_that_changes_from_an_image_to_a_service_and_back_replaces_its_workers() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let of_image = rig.pool(&queue, "min = 2\nmax = 2", "");
+    let first = rig.run_file(&of_image);
+    eventually("two work", || queue.consumers() == 2);
+    queue.send(2, secs(10));
+    drop(first);
+    let compose = up(&rig, "v5", &queue, json!({}));
+
+    let second = scale(&rig, 3, 3);
+    eventually("the service's three are all there is", || {
+        (compose.running("worker").len(), rig.workers().len(), queue.consumers()) == (3, 2, 3)
+    });
+    drop(second);
+    let _third = rig.run_file(&of_image);
+
+    eventually("the service is left with its own container", || {
+        (compose.running("worker").len(), rig.workers().len(), queue.consumers()) == (1, 2, 3)
+    });
+    queue.all_done_once();
+}

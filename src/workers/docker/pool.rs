@@ -46,6 +46,8 @@ pub struct DockerPool {
     /// The last listing, and what new workers would be made from.
     containers: Vec<Container>,
     version: Option<String>,
+    /// Whether the pool may still have workers that are not of its service.
+    strays: bool,
 }
 
 impl Docker {
@@ -63,6 +65,7 @@ impl Docker {
             docker: self.clone(),
             project: project.into(),
             settings: pool.clone(),
+            strays: rules.service,
             selector,
             planner: Planner::new(rules, Instant::now()),
             launches: Launches::new(self.starts.clone(), wake.clone()),
@@ -92,6 +95,7 @@ impl Workers for DockerPool {
                 template.version.clone()
             }),
         };
+        containers.splice(..0, self.strays(&containers).await?);
         self.launches.add_to(&mut containers);
         self.planner.observe(Instant::now(), self.version.clone(), containers.clone());
         self.containers = containers;
@@ -105,7 +109,7 @@ impl Workers for DockerPool {
             listing.workers.push(Worker { name, state: WorkerState::Starting, weight });
         }
         if let Target::Compose { service } = &self.settings.target
-            && self.containers.is_empty()
+            && self.version.is_none()
         {
             let (project, service) = (self.project.clone(), service.clone());
             listing.warnings.push(WorkerWarning::NoService { project, service });
@@ -140,6 +144,19 @@ impl Workers for DockerPool {
 impl DockerPool {
     fn tick(&self) -> Duration {
         if self.planner.at_rest() { QUIET_TICK } else { BUSY_TICK }
+    }
+
+    /// The workers from when the pool had an image or another service. They are outdated like any
+    /// others, and as no more are made, the search ends with the last.
+    async fn strays(&mut self, of_service: &[Container]) -> Result<Vec<Container>> {
+        if !self.strays {
+            return Ok(Vec::new());
+        }
+        let (project, pool) = (self.project.clone(), self.settings.name.clone());
+        let mut strays = self.docker.survey(&Selector::Pool { project, pool }.labels()).await?;
+        strays.retain(|stray| of_service.iter().all(|known| known.id != stray.id));
+        self.strays = !strays.is_empty();
+        Ok(strays)
     }
 
     /// Pulls a missing image even while no worker is wanted, so that the first need not wait.
