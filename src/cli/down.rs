@@ -29,8 +29,11 @@ pub async fn run(mut args: Args) -> Result<()> {
     }
     let docker = Docker::connect().await?;
     let pools = with_labelled(&docker, &project, &settings).await?.pools;
-    eprintln!("draining project `{project}`: each worker first finishes what it holds");
-    let drained = docker.down(&project, &pools).await?;
+    eprintln!(
+        "draining project `{project}`: each worker gets its stop signal, and should finish what \
+         it holds. Press Ctrl-C to stop waiting: then none is killed"
+    );
+    let drained = docker.down(&project, &pools, |line| eprintln!("{line}")).await?;
     let text = |_: &_| format!("drained {}", Count(drained, "worker"));
     args.output.print(&json!({ "project": project, "drained": drained }), text)
 }

@@ -260,6 +260,31 @@ fn down_waits_for_jobs_and_removes_only_its_own_project_s_containers() {
 }
 
 #[test]
+fn down_sends_no_second_signal_and_says_beforehand_whom_it_will_kill() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let signals = rig.write("signals", "");
+    let script = "trap \"cat /etc/hostname >>/shared/signals\" TERM; \
+                  worker & while :; do sleep 0.1; done";
+    let keys = format!("{}\ndrain_timeout = '5s'", fixed(3));
+    let docker_keys = format!("mounts = './:/shared'\ncommand = ['sh', '-c', '{script}']");
+    let queuepace = rig.run_file(&rig.pool(&queue, &keys, &docker_keys));
+    eventually("all work", || queue.consumers() == 3);
+    drop(queuepace);
+    let workers = rig.workers();
+    docker(&["pause", &workers[0].0]);
+    docker(&["kill", "--signal=TERM", &workers[1].0]);
+
+    let down = rig.queuepace("down", &[""; 0]);
+
+    let signals = std::fs::read_to_string(signals).unwrap();
+    assert!(workers.iter().all(|it| signals.matches(&it.0[..12]).count() == 1), "{signals}");
+    let (before, _) = down.stderr.split_once("killing").unwrap();
+    assert_eq!(before.matches("in 5 s (drain_timeout) it is killed").count(), 3, "{down:?}");
+    assert_eq!((down.code, containers(&rig).len()), (Some(0), 0), "{down:?}");
+}
+
+#[test]
 fn usage_is_in_percent_of_the_limits_and_in_bytes_a_second() {
     let rig = Rig::new();
     let queue = rig.queue("orders");

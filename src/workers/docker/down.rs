@@ -3,35 +3,29 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use bollard::models::ContainerConfig;
 use futures_util::future::join_all;
 use itertools::Itertools;
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{
     Docker,
     names::{self, POOL, PROJECT, Selector},
     plan::{Container, Phase, Role, Stopper},
 };
-use crate::config::Pool;
+use crate::{config::Pool, model::Span};
 
 const POLL: Duration = Duration::from_millis(250);
-
-/// Each pool's name and `drain_timeout`.
-type Timeouts<'a> = [(&'a str, Duration)];
 
 impl Docker {
     /// Drains and removes the project's workers, and starts those of a service's own containers
     /// that queuepace stopped. Returns how many workers were drained.
-    pub async fn down(&self, project: &str, pools: &[Pool]) -> Result<u32> {
+    pub async fn down(&self, project: &str, pools: &[Pool], say: fn(String)) -> Result<u32> {
         let copies = self.survey(&[format!("{PROJECT}={project}"), POOL.into()]).await?;
         let originals = self.survey(&names::services_of(project)).await?;
-        self.let_go(
-            &copies,
-            originals,
-            &Vec::from_iter(pools.iter().map(|pool| (&*pool.name, pool.drain_timeout))),
-        )
-        .await
+        let timeouts = pools.iter().map(|pool| (Selector::of(project, pool), pool.drain_timeout));
+        Down { docker: self, timeouts: timeouts.collect(), say }.let_go(&copies, originals).await
     }
 
     /// The same for one pool, whose settings are gone.
@@ -44,76 +38,101 @@ impl Docker {
     ) -> Result<u32> {
         let of_pool = Selector::Pool { project: project.into(), pool: pool.into() };
         let copies = self.survey(&of_pool.labels()).await?;
-        let originals = match service.map(String::from) {
-            Some(service) => {
-                self.survey(&Selector::Service { project: project.into(), service }.labels())
-                    .await?
-            }
-            None => Vec::new(),
-        };
-        self.let_go(&copies, originals, &[(pool, drain_timeout)]).await
+        let (mut originals, mut timeouts) = (Vec::new(), vec![(of_pool, drain_timeout)]);
+        if let Some(service) = service {
+            let of_service = Selector::Service { project: project.into(), service: service.into() };
+            originals = self.survey(&of_service.labels()).await?;
+            timeouts.push((of_service, drain_timeout));
+        }
+        let say = |line| info!("{line}");
+        Down { docker: self, timeouts, say }.let_go(&copies, originals).await
     }
+}
 
-    async fn let_go(
-        &self,
-        copies: &[Container],
-        mut originals: Vec<Container>,
-        pools: &Timeouts<'_>,
-    ) -> Result<u32> {
+struct Down<'a> {
+    docker: &'a Docker,
+    /// Each pool's containers and its `drain_timeout`.
+    timeouts: Vec<(Selector, Duration)>,
+    /// Tells the user what is awaited and what is killed.
+    say: fn(String),
+}
+
+impl Down<'_> {
+    async fn let_go(&self, copies: &[Container], mut originals: Vec<Container>) -> Result<u32> {
         originals.retain(|it| it.role != Role::Copy && names::unmarked(&it.name) != it.name);
         let (restored, drained) = tokio::join!(
-            join_all(originals.iter().map(|original| self.restore(original, pools))),
-            join_all(copies.iter().map(|copy| self.retire(copy, pools))),
+            join_all(originals.iter().map(|original| self.restore(original))),
+            join_all(copies.iter().map(|copy| self.retire(copy))),
         );
         restored.into_iter().collect::<Result<()>>()?;
         drained.into_iter().map_ok(u32::from).sum()
     }
 
-    async fn restore(&self, original: &Container, pools: &Timeouts<'_>) -> Result<()> {
+    async fn restore(&self, original: &Container) -> Result<()> {
         if original.stopper == Some(Stopper::Us) {
-            self.await_end(original, pools).await?;
-            self.api.start(&original.id).await?;
+            self.await_end(original).await?;
+            self.docker.api.start(&original.id).await?;
         }
-        self.unmark(original).await
+        self.docker.unmark(original).await
     }
 
     /// Returns whether the worker was running.
-    async fn retire(&self, copy: &Container, pools: &Timeouts<'_>) -> Result<bool> {
+    async fn retire(&self, copy: &Container) -> Result<bool> {
         let running = matches!(copy.phase, Phase::Running | Phase::Restarting(_));
-        if running {
-            info!("waiting for {} to finish", names::unmarked(&copy.name));
-        }
         let signal = async {
-            if !running || copy.stopper == Some(Stopper::Us) {
+            if !running || self.has_its_signal(copy).await? {
                 return Ok(());
             }
-            self.mark(copy).await?;
-            self.api.signal(&copy.id).await
+            self.docker.mark(copy).await?;
+            self.docker.api.signal(&copy.id).await
         };
-        tokio::try_join!(signal, self.await_end(copy, pools))?;
-        self.api.remove(&copy.id).await?;
+        tokio::try_join!(signal, self.await_end(copy))?;
+        self.docker.api.remove(&copy.id).await?;
         Ok(running)
     }
 
-    /// Kills it after its pool's `drain_timeout`, or after the one that it was started with.
-    async fn await_end(&self, container: &Container, pools: &Timeouts<'_>) -> Result<()> {
-        let start = Instant::now();
-        while let Some(details) = self.api.inspect(&container.id).await?
-            && details.state.is_some_and(|state| state.running == Some(true))
-        {
-            let config = details.config.unwrap_or_default();
-            let labels = config.labels.unwrap_or_default();
-            let pool = pools.iter().find(|(name, _)| labels.get(POOL).is_some_and(|it| it == name));
-            let own = config.stop_timeout.filter(|_| container.role == Role::Copy);
-            let limit = (pool.map(|(_, timeout)| *timeout))
-                .or(own.map(|seconds| Duration::from_secs(seconds.unsigned_abs())))
-                .or(pools.iter().map(|(_, timeout)| *timeout).max());
-            if limit.is_some_and(|limit| start.elapsed() >= limit) {
-                warn!("killing {}, which has not finished within drain_timeout", container.name);
-                self.api.kill(&container.id).await?;
+    /// Many workers take a second signal for an order to drop their job. The operator has sent one
+    /// to each that they stopped, unless they only paused it.
+    async fn has_its_signal(&self, copy: &Container) -> Result<bool> {
+        if copy.stopper != Some(Stopper::Operator) {
+            return Ok(copy.stopper.is_some());
+        }
+        let details = self.docker.api.inspect(&copy.id).await?;
+        Ok(details.and_then(|details| details.state?.paused) != Some(true))
+    }
+
+    async fn await_end(&self, container: &Container) -> Result<()> {
+        let Some(config) = self.running(container).await? else { return Ok(()) };
+        let (name, limit) = (names::unmarked(&container.name), self.limit(container, config));
+        let threat = limit.map(|limit| {
+            let limit = Span(limit.as_secs_f64());
+            format!("; in {limit} (drain_timeout) it is killed, even in mid-job")
+        });
+        (self.say)(format!("waiting for {name}{}", threat.unwrap_or_default()));
+        let mut deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        while self.running(container).await?.is_some() {
+            if deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
+                (self.say)(format!("killing {name}, which has not exited within drain_timeout"));
+                self.docker.api.kill(&container.id).await?;
             }
             sleep(POLL).await;
         }
         Ok(())
+    }
+
+    /// Its settings, for as long as it runs.
+    async fn running(&self, container: &Container) -> Result<Option<ContainerConfig>> {
+        let details = self.docker.api.inspect(&container.id).await?;
+        Ok(details
+            .and_then(|it| it.config.filter(|_| it.state.and_then(|s| s.running) == Some(true))))
+    }
+
+    /// Its pool's `drain_timeout`, or else the one that it was started with.
+    fn limit(&self, container: &Container, config: ContainerConfig) -> Option<Duration> {
+        let labels = config.labels.unwrap_or_default();
+        let pool = self.timeouts.iter().find(|(of, _)| Selector::matching(&labels).contains(of));
+        let own = config.stop_timeout.filter(|_| container.role == Role::Copy);
+        pool.map(|(_, timeout)| *timeout)
+            .or(own.map(|seconds| Duration::from_secs(seconds.unsigned_abs())))
     }
 }
