@@ -46,6 +46,13 @@ impl Meters {
         let meter = Meter { selector, samples: HashMap::new() };
         self.0.lock().unwrap().insert((project.into(), pool.into()), meter);
     }
+
+    /// The pool may have been registered while the samples were taken, and that must stand.
+    fn keep(&self, key: (String, String), meter: Meter) {
+        let Meter { selector, samples } = meter;
+        let mut meters = self.0.lock().unwrap();
+        meters.entry(key).or_insert(Meter { selector, samples: HashMap::new() }).samples = samples;
+    }
 }
 
 impl Docker {
@@ -63,7 +70,7 @@ impl Docker {
         let samples = workers.iter().map(|worker| self.sample(&worker.id, before.get(&worker.id)));
         let samples: HashMap<_, _> = try_join_all(samples).await?.into_iter().flatten().collect();
         let usage = samples.iter().map(|(id, sample)| sample.since(before.get(id))).collect();
-        self.meters.0.lock().unwrap().insert(key, Meter { selector, samples });
+        self.meters.keep(key, Meter { selector, samples });
         Ok(usage)
     }
 
@@ -168,6 +175,16 @@ mod tests {
         });
         let at = start + Duration::from_secs(n);
         Sample::new(at, Some(0.5), &serde_json::from_value(stats).unwrap())
+    }
+
+    #[test]
+    fn a_service_that_is_registered_during_a_sample_is_the_one_that_is_measured() {
+        let (meters, key) = (Meters::default(), ("shop".to_owned(), "orders".to_owned()));
+        let guessed = Selector::Pool { project: "shop".into(), pool: "orders".into() };
+        let service = Selector::Service { project: "shop".into(), service: "worker".into() };
+        meters.register("shop", "orders", service.clone());
+        meters.keep(key.clone(), Meter { selector: guessed, samples: HashMap::new() });
+        assert_eq!(meters.0.lock().unwrap()[&key].selector, service);
     }
 
     #[test]

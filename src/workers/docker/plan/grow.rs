@@ -6,7 +6,10 @@ use super::{
     Action, Planner,
     member::{Member, Phase, Role, Stopper},
 };
-use crate::model::{Order, WorkerWarning};
+use crate::{
+    model::{Order, WorkerWarning},
+    workers::docker::names::is_hex,
+};
 
 /// A younger worker may not have taken its memory yet.
 const GROWING: Duration = Duration::from_secs(10);
@@ -88,8 +91,7 @@ impl Planner {
 fn can_revive(member: &Member) -> bool {
     // In a redeploy Compose makes the new container under a name that begins with the old one's
     // id. It starts it when the old one has let go of its port.
-    let in_redeploy = (member.name.split_once('_'))
-        .is_some_and(|(id, _)| id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let in_redeploy = member.name.split_once('_').is_some_and(|(id, _)| is_hex(id, 12));
     member.role != Role::Copy
         && !member.is_up()
         && !member.outdated
