@@ -1,5 +1,8 @@
 //! Workers as copies of a Compose service. Each test runs with both generations of Compose.
 
+use std::collections::HashSet;
+use std::process::Command;
+
 use serde_json::{Value, json};
 
 use crate::docker::{Tag, has_env};
@@ -130,7 +133,7 @@ fn a_stopped_service_stays_so_until_it_is_started_and_a_crashed_one_does_not(ver
 }
 
 fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(version: &str) {
-    let tag = Tag::new();
+    let (tag, mut volumes) = (Tag::new(), Volumes::default());
     let rig = Rig::new();
     let queue = rig.queue("orders");
     let mut keys = json!({ "image": tag.0, "volumes": ["/scratch"] });
@@ -140,8 +143,9 @@ fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(
     }
     let compose = up(&rig, version, &queue, keys);
     eventually("the service's own container works", || queue.consumers() == 1);
-    let _queuepace = scale(&rig, 3, 3);
+    let queuepace = scale(&rig, 3, 3);
     eventually("three work", || queue.consumers() == 3);
+    volumes.note(&containers(&rig));
     // Consumers take turns: the copies get the jobs that outlast Compose's usual 10 s.
     queue.send(1, ms(500));
     queue.send(2, secs(20));
@@ -156,8 +160,33 @@ fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(
     });
     let workers = containers(&rig);
     assert!(workers.iter().all(|worker| has_env(worker, "EDITION=2")));
-    let volume = |worker: &Container| worker.inspect()["Mounts"][0]["Name"].to_string();
-    assert_eq!(workers.iter().map(volume).collect::<std::collections::HashSet<_>>().len(), 3);
+    let in_use = volumes.note(&workers);
+    assert_eq!(in_use.len(), 3);
+
+    drop(queuepace);
+    output(&mut rig.command("down"));
+    let all = docker(&["volume", "ls", "--quiet"]);
+    assert_eq!(in_use.iter().filter(|volume| all.contains(*volume)).count(), 1);
+}
+
+/// Anonymous volumes, which are removed with this. They have no label, and Compose leaves them
+/// behind. Make it before the rig, so that they go after the containers.
+#[derive(Default)]
+struct Volumes(Vec<String>);
+
+impl Volumes {
+    fn note(&mut self, containers: &[Container]) -> HashSet<String> {
+        let name = |it: &Container| it.inspect()["Mounts"][0]["Name"].as_str().unwrap().to_owned();
+        let names = HashSet::from_iter(containers.iter().map(name));
+        self.0.extend(names.iter().cloned());
+        names
+    }
+}
+
+impl Drop for Volumes {
+    fn drop(&mut self) {
+        Outcome::of(Command::new("docker").args(["volume", "rm", "--force"]).args(&self.0));
+    }
 }
 
 fn a_service_s_only_container_is_made_again_after_rm_but_not_after_down(version: &str) {
