@@ -85,6 +85,34 @@ fn tracking_cpu_spreads_a_fixed_load_and_gives_the_workers_back() {
 }
 
 #[test]
+fn rules_see_a_worker_s_memory_network_and_disk() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    // Direct I/O, as neither version of cgroups charges the page cache's work to it at once.
+    let churn = "while :; do dd if=/dev/zero of=/tmp/f bs=256k count=1 oflag=direct; \
+                 dd if=/tmp/f of=/dev/null bs=256k iflag=direct; sleep 0.5; done & exec worker";
+    let docker = format!("memory = '64m'\ncommand = ['sh', '-c', '{churn}']");
+    let thresholds = [
+        ("memory", "0.5%"),
+        ("network_in", "100B/s"),
+        ("network_out", "100B/s"),
+        ("disk_read", "50kB/s"),
+        ("disk_write", "50kB/s"),
+    ];
+    let rules = thresholds.map(|(metric, least)| {
+        format!("{{ metric = '{metric}', steps = [{{ when = '> {least}', change = '=2' }}] }}")
+    });
+    let keys = format!("min = 1\nstep = [{}]", rules.join(", "));
+    let queuepace = rig.run_file(&rig.pool(&queue, &keys, &docker));
+
+    queuepace.until("all five rules ask for two", |pool| {
+        queue.send(1, ms(1));
+        pool.reasons.iter().filter(|reason| reason.ends_with("=2 makes 2 workers")).count() == 5
+    });
+    eventually("two work", || queue.consumers() == 2);
+}
+
+#[test]
 fn a_scheduled_minimum_is_at_work_when_it_begins_and_goes_when_it_ends() {
     let rig = Rig::new();
     let queue = rig.queue("orders");

@@ -13,7 +13,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_queuepace");
 pub fn worker() -> &'static str {
     static IMAGE: LazyLock<String> = LazyLock::new(|| {
         let examples = ["worker", "producer", "test-relay", "test-awkward"].map(example);
-        let shell = ["sh", "cat", "env", "ls", "sleep", "touch"].map(PathBuf::from);
+        let shell = ["sh", "cat", "dd", "env", "ls", "sleep", "touch"].map(PathBuf::from);
         pack("examples", &["--stage", "examples"], &[&examples[..], &shell].concat())
     });
     &IMAGE
