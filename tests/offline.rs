@@ -70,6 +70,9 @@ fn what_if_answers_with_no_broker_and_no_secret() {
         ("orders --workers 1 --set arrival_rate=600/min service_time=0.75s", 8),
         ("orders --workers 2 --set backlog=100 critical_time_p95=10s", 4),
         ("orders --workers 7 --set backlog=0", 0),
+        ("orders --workers 0 --set backlog=100", 1),
+        ("orders --workers 3 --set critical_time_p95=1m", 4),
+        ("orders --workers 3 --set critical_time_p95=1s", 3),
     ] {
         assert_eq!(what_if(line)["desired"], desired, "{line}");
     }
@@ -81,6 +84,23 @@ fn what_if_answers_with_no_broker_and_no_secret() {
             "reasons": ["there is no message", "the minimum is 10"],
         }),
     );
+}
+
+#[test]
+fn what_if_takes_one_step_and_says_where_further_ones_lead() {
+    for (line, desired, end) in [
+        ("steps.toml --set critical_time_p95=3s utilization=100%", 11, Some(30)),
+        // The same work makes 5 workers 40% busy, which is no longer below the threshold.
+        ("steps.toml --set critical_time_p95=1s utilization=20%", 9, Some(5)),
+        ("steps.toml --set critical_time_p95=1s utilization=39%", 9, None),
+        ("tracking.toml --set backlog_per_worker=150 cpu=140%", 20, None),
+    ] {
+        let answer = what_if(&format!("orders --workers 10 -c {line}"));
+        let text = answer.to_string();
+        let further = text.split_once("further steps lead to ");
+        let further = further.map(|(_, rest)| rest.split(' ').next().unwrap().parse().unwrap());
+        assert_eq!((&answer["desired"], further), (&json!(desired), end), "{line}");
+    }
 }
 
 #[test]

@@ -9,11 +9,14 @@ use super::{
     vote::{Say, Standing, Vote},
 };
 use crate::{
-    config::{Policy, Rule, Steps, Track},
+    config::{Policy, Profile, Rule, Steps, Track},
     model::{Builtin, Decision, Finding, Metric, Proposal, Reason, Seconds, Sla, TOLERANCE},
 };
 
 /// Each of `values` is what a rule finds after aggregation. All other metrics are missing.
+///
+/// Tracking and an SLA reach their count at once. A step is taken once, as the values are those of
+/// `workers` workers; where further steps would lead is told among the reasons.
 pub fn what_if(
     policy: &Policy,
     at: DateTime<Utc>,
@@ -21,42 +24,67 @@ pub fn what_if(
     values: &[(Metric, f64)],
 ) -> Decision {
     let profile = Stretch::at(policy, at).profile(policy);
-    let given = Given { values, workers };
-    let backlog = given.own(Builtin::Backlog).or(given.own(Builtin::Ready));
-    let standing = Standing {
-        current: workers,
-        warm: workers,
-        occupied: backlog > Some(0.0),
-        dispensable: backlog == Some(0.0) && policy.wakes(profile),
-    };
-    let of_sla = |sla: Sla, scale_in| match given.needed(sla.limit() * (1.0 - profile.headroom)) {
-        Some(proposal) => Vote::of_sla(proposal, scale_in, workers),
-        None => Vote::without_count(Say::Missing, Reason::SlaUnknown),
-    };
-    let rules = policy.rules_of(profile).iter().map(|rule| {
-        match (rule, rule.signal().and_then(|signal| given.get(&signal.metric))) {
-            (Rule::TrackSla { sla, scale_in }, _) => of_sla(*sla, *scale_in),
-            (Rule::Track(rule), Some(level)) => {
-                Vote::of_track(rule, level * load_factor(rule, workers), standing)
-            }
-            (Rule::Steps(rule), Some(level)) => Vote::of_steps(rule, level, standing),
-            (Rule::Track(Track { signal, .. }) | Rule::Steps(Steps { signal, .. }), None) => {
-                Vote::without_value(signal, Finding::Missing)
-            }
-        }
-    });
-    let votes = Vec::from_iter(profile.sla.map(|sla| of_sla(sla, true)).into_iter().chain(rules));
-    let mut decision = combine(profile, &votes, standing);
-    bound(&mut decision, profile, &votes, []);
+    let decide = |count| Given { values, workers }.decide(policy, profile, count);
+    let mut decision = decide(workers);
+    let (mut last, direction) = (decision.desired, decision.desired.cmp(&workers));
+    while let next = decide(last).desired
+        && next != last
+        && next.cmp(&last) == direction
+    {
+        last = next;
+    }
+    if last != decision.desired {
+        decision.reasons.push(Reason::FurtherSteps(last));
+    }
     decision
 }
 
 struct Given<'a> {
     values: &'a [(Metric, f64)],
+    /// The count at which the values were seen.
     workers: u32,
 }
 
 impl Given<'_> {
+    /// The decision of a pool that has `count` workers for the same load.
+    fn decide(&self, policy: &Policy, profile: &Profile, count: u32) -> Decision {
+        let backlog = self.backlog();
+        let standing = Standing {
+            current: count,
+            warm: count,
+            occupied: backlog > Some(0.0),
+            dispensable: backlog == Some(0.0) && policy.wakes(profile),
+        };
+        let of_sla = |sla: Sla, scale_in| {
+            let limit = sla.limit() * (1.0 - profile.headroom);
+            match self.needed(limit).or_else(|| self.one_more(sla, limit)) {
+                Some(proposal) => Vote::of_sla(proposal, scale_in, count),
+                None => Vote::without_count(Say::Missing, Reason::SlaUnknown),
+            }
+        };
+        let share = f64::from(self.workers.max(1)) / f64::from(count.max(1));
+        let rules = policy.rules_of(profile).iter().map(|rule| {
+            match (rule, rule.signal().and_then(|signal| self.get(&signal.metric))) {
+                (Rule::TrackSla { sla, scale_in }, _) => of_sla(*sla, *scale_in),
+                (Rule::Track(rule), Some(level)) => {
+                    Vote::of_track(rule, level * load_factor(rule, self.workers), standing)
+                }
+                (Rule::Steps(rule), Some(level)) => {
+                    let of_each = rule.signal.is_shared() && !rule.signal.per_worker;
+                    Vote::of_steps(rule, if of_each { level * share } else { level }, standing)
+                }
+                (Rule::Track(Track { signal, .. }) | Rule::Steps(Steps { signal, .. }), None) => {
+                    Vote::without_value(signal, Finding::Missing)
+                }
+            }
+        });
+        let of_profile = profile.sla.map(|sla| of_sla(sla, true));
+        let votes = Vec::from_iter(of_profile.into_iter().chain(rules));
+        let mut decision = combine(profile, &votes, standing);
+        bound(&mut decision, profile, &votes, []);
+        decision
+    }
+
     fn get(&self, metric: &Metric) -> Option<f64> {
         let set = self.values.iter().rfind(|(known, _)| known == metric);
         set.map(|(_, value)| *value).or_else(|| match metric {
@@ -72,6 +100,19 @@ impl Given<'_> {
 
     fn own(&self, builtin: Builtin) -> Option<f64> {
         self.get(&Metric::Own(builtin))
+    }
+
+    fn backlog(&self) -> Option<f64> {
+        self.own(Builtin::Backlog).or(self.own(Builtin::Ready))
+    }
+
+    /// For values that show that the pool is too small, but not by how much.
+    fn one_more(&self, sla: Sla, limit: Seconds) -> Option<Proposal> {
+        let late = self.own(Builtin::CriticalTime(sla.percentile())) > Some(limit);
+        let unserved =
+            self.workers == 0 && self.backlog().or(self.own(Builtin::ArrivalRate)) > Some(0.0);
+        let count = self.workers + 1;
+        (late || unserved).then_some(Proposal { count, reason: Reason::SlaMissed(count) })
     }
 
     /// The workers that finish the backlog within `limit` and keep up with the arrivals. The

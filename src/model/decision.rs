@@ -43,7 +43,7 @@ pub enum Reason {
         limit: u32,
         due: u32,
     },
-    /// This and the next three are what an SLA says of values that are only supposed.
+    /// This and the next five are said of values that are only supposed.
     ToClear {
         waiting: f64,
         each: Seconds,
@@ -57,6 +57,8 @@ pub enum Reason {
     },
     NoWork,
     SlaUnknown,
+    SlaMissed(u32),
+    FurtherSteps(u32),
     Min(u32),
     Max {
         max: u32,
@@ -136,6 +138,17 @@ impl fmt::Display for Reason {
                 f,
                 "the SLA has no data, so nothing is stopped: set service_time, \
                  and backlog or arrival_rate"
+            ),
+            Self::SlaMissed(workers) => write!(
+                f,
+                "the SLA is missed, so at least {}: to learn how many, set service_time, \
+                 and backlog or arrival_rate",
+                Count(workers, "worker"),
+            ),
+            Self::FurtherSteps(workers) => write!(
+                f,
+                "if the load stays as it is, further steps lead to {}",
+                Count(workers, "worker"),
             ),
             Self::Min(min) => write!(f, "the minimum is {min}"),
             Self::Max { max, wanted } => write!(f, "{wanted} wanted, but the maximum is {max}"),
