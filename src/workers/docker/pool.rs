@@ -155,6 +155,7 @@ impl DockerPool {
         let (project, pool) = (self.project.clone(), self.settings.name.clone());
         let mut strays = self.docker.survey(&Selector::Pool { project, pool }.labels()).await?;
         strays.retain(|stray| of_service.iter().all(|known| known.id != stray.id));
+        strays.iter_mut().for_each(|container| container.stray = true);
         self.strays = !strays.is_empty();
         Ok(strays)
     }

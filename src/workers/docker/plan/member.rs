@@ -21,6 +21,8 @@ pub struct Container {
     pub addresses: Vec<IpAddr>,
     /// Its command is `sh -c`, which seldom passes a signal on.
     pub behind_shell: bool,
+    /// It is no part of the pool's service, but left from when the pool had other workers.
+    pub stray: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

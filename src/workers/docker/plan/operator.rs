@@ -31,7 +31,8 @@ impl Operator {
         } else if self.holds {
             any(&by_hand) || !any(&Member::is_original)
         } else {
-            let spared = any(&|member| member.is_active() && member.age(now) >= SWEEP);
+            let spared =
+                any(&|member| member.is_active() && !member.stray && member.age(now) >= SWEEP);
             members.is_empty() || (any(&by_hand) && !spared)
         };
     }

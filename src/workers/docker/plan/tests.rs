@@ -482,6 +482,15 @@ fn a_service_s_container_with_a_fixed_port_outlasts_even_busy_copies() {
 }
 
 #[test]
+fn a_worker_from_before_the_service_does_not_hide_that_it_was_stopped() {
+    let mut world = World::with(Habit::Good, &[1], true).settled(2);
+    world.get(2).container.stray = true;
+    world.end(1, 0, Some(Stopper::Operator));
+    world.run(2, 30);
+    assert_eq!((world.running(), world.planner.listing().stopped), (vec![], true));
+}
+
+#[test]
 fn a_stopped_service_stays_so_and_a_copy_that_slipped_through_is_drained() {
     let mut world = World::with(Habit::Good, &[1], true).settled(2);
     world.step(3);
