@@ -74,9 +74,14 @@ impl Rulebook {
         for (index, (rule, memory)) in policy.rules.iter().zip(&mut self.memories).enumerate() {
             let active = profile.rules.contains(&index);
             let mut read = |signal: &Signal, scale| {
-                let unmanned = signal.metric.is_own_usage() && working == 0;
-                match memory.series.read(now, signal, situation.sample(&signal.metric), scale) {
-                    _ if unmanned && wakes => Err(Finding::NoWorker),
+                // A start is no load, and the want of a warm worker is no fault of the metric.
+                let early = signal.metric.is_own_usage() && warm == 0 && (wakes || current > 0);
+                let sample = if early { Sample::Missing } else { situation.sample(&signal.metric) };
+                if early {
+                    memory.series.excuse();
+                }
+                match memory.series.read(now, signal, sample, scale) {
+                    _ if early && wakes && working == 0 => Err(Finding::NoWorker),
                     Level::Known(level) => Ok(level),
                     Level::Measuring => Err(Finding::Measuring),
                     Level::Missing => Err(Finding::Missing),

@@ -70,6 +70,11 @@ impl Series {
             .map_or(Level::Measuring, |all| Level::Known(all.get(signal.aggregate)))
     }
 
+    /// Begins anew the time after which an absent metric is missing.
+    pub fn excuse(&mut self) {
+        self.absent_since = None;
+    }
+
     fn close(&mut self, now: Time, signal: &Signal, sample: Sample, scale: f64) {
         let percentile = match signal.metric {
             Metric::Own(Builtin::CriticalTime(percentile))

@@ -85,6 +85,21 @@ fn tracking_cpu_spreads_a_fixed_load_and_gives_the_workers_back() {
 }
 
 #[test]
+fn the_cpu_that_workers_burn_as_they_start_calls_for_no_more_of_them() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let start = "while :; do :; done & sleep 8; kill $!; exec worker";
+    let docker_keys = format!("cpus = 0.1\ncommand = ['sh', '-c', '{start}']");
+    let rule = "min = 2\ntrack = [{ metric = 'cpu', target = '15%', window = '2s' }]";
+    let queuepace = rig.run_file(&rig.pool(&queue, rule, &docker_keys));
+    queuepace.until("the CPU is measured", |pool| pool.reasons.concat().contains("for a target"));
+
+    docker(&["rm", "--force", &rig.workers()[0].0]);
+
+    throughout(secs(20), "two are wanted", || queuepace.pool().desired == Some(2));
+}
+
+#[test]
 fn rules_see_a_worker_s_memory_network_and_disk() {
     let rig = Rig::new();
     let queue = rig.queue("orders");

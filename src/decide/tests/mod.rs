@@ -202,6 +202,23 @@ fn an_idle_worker_s_cpu_keeps_it_only_if_nothing_else_would_bring_it_back() {
 }
 
 #[test]
+fn the_first_worker_s_start_is_neither_missing_data_nor_load() {
+    let keys = "default = 4\ntrack = [{ metric = 'cpu', target = 50 }, \
+                { metric = 'backlog_per_worker', target = 10 }]";
+    let mut bench = Bench::new(policy(keys).unwrap(), 0);
+    for (words, seconds, workers) in [
+        ("backlog=0", 60, 0),
+        ("backlog=1", 4, 1),
+        ("backlog=1 cpu=400%", 6, 1),
+        ("backlog=1 cpu=20%", 30, 1),
+        ("backlog=1", 15, 4),
+    ] {
+        bench.set(&words.split(' ').collect_vec());
+        assert_eq!(bench.run(seconds).desired, workers, "{words}");
+    }
+}
+
+#[test]
 fn a_revised_policy_keeps_the_windows_of_its_unchanged_rules() {
     let rule = "{ metric = 'cpu', window = '1h', steps = [{ when = '< 20', change = '-1' }] }";
     let mut bench = Bench::new(policy(&format!("step = [{rule}]")).unwrap(), 5);

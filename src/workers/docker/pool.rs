@@ -126,6 +126,8 @@ impl Workers for DockerPool {
         self.gauge.sample(&self.docker, &self.wake, &self.containers, self.planner.at_rest());
         // Starts come first, so that they never wait for the broker.
         let starts = self.planner.grow(order, self.gauge.room(&self.docker, &self.containers));
+        let warm_at = self.planner.warm_at(self.settings.policy.warmup);
+        self.docker.meters.count_from(&self.project, &self.settings.name, warm_at);
         let started = self.carry_out(&starts).await;
 
         let consumers = if self.planner.needs_consumers(order) { consumers.await } else { None };

@@ -1,6 +1,11 @@
 //! What workers use of their host, from Docker's statistics.
 
-use std::{collections::HashMap, pin::pin, sync::Mutex, time::Instant};
+use std::{
+    collections::HashMap,
+    pin::pin,
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use bollard::{
@@ -17,6 +22,9 @@ use super::{
 };
 use crate::model::Usage;
 
+/// Rules go by a sample for up to this long, so it includes the workers that are warm by then.
+const IN_USE: Duration = Duration::from_secs(3);
+
 /// For each project and pool, which containers are its own and their last samples.
 #[derive(Default)]
 pub struct Meters(Mutex<HashMap<(String, String), Meter>>);
@@ -25,6 +33,13 @@ pub struct Meters(Mutex<HashMap<(String, String), Meter>>);
 struct Meter {
     selector: Selector,
     samples: HashMap<String, Sample>,
+    warm_at: HashMap<String, Instant>,
+}
+
+impl Meter {
+    fn of(selector: Selector) -> Self {
+        Self { selector, samples: HashMap::new(), warm_at: HashMap::new() }
+    }
 }
 
 /// A container's counters since its start.
@@ -43,35 +58,47 @@ struct Sample {
 
 impl Meters {
     pub fn register(&self, project: &str, pool: &str, selector: Selector) {
-        let meter = Meter { selector, samples: HashMap::new() };
-        self.0.lock().unwrap().insert((project.into(), pool.into()), meter);
+        self.with(project, pool, |meter| *meter = Meter::of(selector));
     }
 
-    /// The pool may have been registered while the samples were taken, and that must stand.
-    fn keep(&self, key: (String, String), meter: Meter) {
-        let Meter { selector, samples } = meter;
-        let mut meters = self.0.lock().unwrap();
-        meters.entry(key).or_insert(Meter { selector, samples: HashMap::new() }).samples = samples;
+    /// What a worker uses while it starts says nothing of the load, and would call for more.
+    pub fn count_from(&self, project: &str, pool: &str, warm_at: HashMap<String, Instant>) {
+        self.with(project, pool, |meter| meter.warm_at = warm_at);
+    }
+
+    /// Until a pool is registered, its workers are those with its labels.
+    fn with<T>(&self, project: &str, pool: &str, work: impl FnOnce(&mut Meter) -> T) -> T {
+        let labelled = || Meter::of(Selector::Pool { project: project.into(), pool: pool.into() });
+        work(self.0.lock().unwrap().entry((project.into(), pool.into())).or_insert_with(labelled))
+    }
+
+    /// Takes in new samples, and gives the usage since the last.
+    fn read(&self, project: &str, pool: &str, samples: HashMap<String, Sample>) -> Vec<Usage> {
+        self.with(project, pool, |meter| {
+            let before = std::mem::replace(&mut meter.samples, samples);
+            let warm = |(id, sample): &(&String, &Sample)| {
+                meter.warm_at.get(*id).is_some_and(|warm_at| sample.at + IN_USE >= *warm_at)
+            };
+            // Workers that were adopted all seem to be warming.
+            let any_warm = meter.samples.iter().any(|worker| warm(&worker));
+            (meter.samples.iter().filter(|worker| !any_warm || warm(worker)))
+                .map(|(id, sample)| sample.since(before.get(id)))
+                .collect()
+        })
     }
 }
 
 impl Docker {
-    /// One for each running worker; a service's own containers count once [`Docker::pool`] has
+    /// One for each warm worker; a service's own containers count once [`Docker::pool`] has
     /// been called for it. Rates cover the time since the last call. It can take a second.
     pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<Usage>> {
-        let key = (project.into(), pool.into());
-        let meter = self.meters.0.lock().unwrap().get(&key).cloned();
-        let Meter { selector, samples: before } = meter.unwrap_or_else(|| Meter {
-            selector: Selector::Pool { project: project.into(), pool: pool.into() },
-            samples: HashMap::new(),
-        });
+        let Meter { selector, samples: before, .. } =
+            self.meters.with(project, pool, |it| it.clone());
         let mut workers = self.survey(&selector.labels()).await?;
         workers.retain(|worker| worker.phase == Phase::Running && worker.stopper.is_none());
         let samples = workers.iter().map(|worker| self.sample(&worker.id, before.get(&worker.id)));
-        let samples: HashMap<_, _> = try_join_all(samples).await?.into_iter().flatten().collect();
-        let usage = samples.iter().map(|(id, sample)| sample.since(before.get(id))).collect();
-        self.meters.keep(key, Meter { selector, samples });
-        Ok(usage)
+        let samples = try_join_all(samples).await?.into_iter().flatten().collect();
+        Ok(self.meters.read(project, pool, samples))
     }
 
     async fn sample(&self, id: &str, before: Option<&Sample>) -> Result<Option<(String, Sample)>> {
@@ -152,8 +179,6 @@ impl Sample {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use serde_json::json;
 
     use super::*;
@@ -179,12 +204,13 @@ mod tests {
 
     #[test]
     fn a_service_that_is_registered_during_a_sample_is_the_one_that_is_measured() {
-        let (meters, key) = (Meters::default(), ("shop".to_owned(), "orders".to_owned()));
-        let guessed = Selector::Pool { project: "shop".into(), pool: "orders".into() };
+        let meters = Meters::default();
+        let selector = || meters.with("shop", "orders", |meter| meter.selector.clone());
         let service = Selector::Service { project: "shop".into(), service: "worker".into() };
+        assert_ne!(selector(), service);
         meters.register("shop", "orders", service.clone());
-        meters.keep(key.clone(), Meter { selector: guessed, samples: HashMap::new() });
-        assert_eq!(meters.0.lock().unwrap()[&key].selector, service);
+        meters.read("shop", "orders", HashMap::new());
+        assert_eq!(selector(), service);
     }
 
     #[test]

@@ -76,8 +76,8 @@ pub struct Member {
     /// When its phase or its stopper last changed.
     pub since: Instant,
     pub outdated: bool,
-    /// It has been seen taking messages.
-    pub worked: bool,
+    /// When it was first seen taking messages.
+    pub working_since: Option<Instant>,
     /// It has worked, and outlived its trial.
     pub proven: bool,
     /// It runs again after the operator stopped it.
@@ -111,7 +111,7 @@ impl Member {
                 container,
                 since: now,
                 outdated,
-                worked: false,
+                working_since: None,
                 proven: false,
                 deaf: false,
                 subscribed: false,
@@ -126,6 +126,10 @@ impl Member {
 
     pub fn age(&self, now: Instant) -> Duration {
         now.saturating_duration_since(self.since)
+    }
+
+    pub fn worked(&self) -> bool {
+        self.working_since.is_some()
     }
 
     /// It runs or is about to, so it counts towards `max`.

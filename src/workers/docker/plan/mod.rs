@@ -136,6 +136,12 @@ impl Planner {
         !self.failing() && !self.members.iter().any(recent)
     }
 
+    /// When each worker that has got to work is past its `warmup`, by its id.
+    pub fn warm_at(&self, warmup: Duration) -> HashMap<String, Instant> {
+        let of = |m: &Member| Some((m.id.clone(), m.working_since?.checked_add(warmup)?));
+        self.members.iter().filter_map(of).collect()
+    }
+
     pub fn listing(&self) -> Listing {
         let workers = self.members.iter().filter_map(|member| {
             let state = match member.phase {
@@ -192,10 +198,10 @@ impl Planner {
         for member in self.members.iter_mut().filter(|member| member.is_serving()) {
             let Some(rest) = working.checked_sub(member.weight) else { break };
             working = rest;
-            let (worked, proven) = (member.worked, member.proven);
-            member.worked = true;
+            let (worked, proven) = (member.worked(), member.proven);
+            member.working_since.get_or_insert(self.now);
             member.proven |= member.age(self.now) >= TRIAL;
-            if !member.outdated && (worked, proven) != (member.worked, member.proven) {
+            if !member.outdated && (worked, proven) != (member.worked(), member.proven) {
                 self.setbacks.got_to_work(member);
             }
         }

@@ -58,7 +58,7 @@ impl Setbacks {
         let (worker, code) = (member.name.clone(), exit.code);
         let start = if watched { self.patience } else { UNWATCHED_START };
         match member.stopper {
-            Some(Stopper::Us) if exit.by_stop_signal() && member.worked => {
+            Some(Stopper::Us) if exit.by_stop_signal() && member.worked() => {
                 self.learn(member, WorkerWarning::DiesOnSignal { worker, code });
             }
             Some(Stopper::Us) if code == 0 => {
@@ -71,7 +71,7 @@ impl Setbacks {
             }
             Some(_) => {}
             None if member.outdated || member.proven || exit.lived >= start => {}
-            None if code == 0 && member.worked => (self.failure, self.vain_exits) = (None, 0),
+            None if code == 0 && member.worked() => (self.failure, self.vain_exits) = (None, 0),
             None if code == 0 && self.vain_exits + 1 < VAIN_EXITS => self.vain_exits += 1,
             None => {
                 let out_of_memory = exit.out_of_memory;

@@ -78,7 +78,7 @@ impl Planner {
                 member.age(self.now) >= DEAF_AFTER || view.subscribed(member) == Some(false);
             if judged && self.may_kill(member, view) {
                 actions.push(Action::Kill(member.id.clone()));
-                if member.worked && !member.deaf {
+                if member.worked() && !member.deaf {
                     let (worker, after) = (member.name.clone(), self.rules.drain_timeout);
                     self.setbacks.learn(member, WorkerWarning::Killed { worker, after });
                 }
@@ -109,7 +109,7 @@ impl Planner {
             let had_time = |member: &Member| {
                 member.is_serving() && member.age(self.now) >= self.setbacks.patience
             };
-            let mut short: u32 = (self.units(|m| had_time(m) || (m.is_serving() && m.worked)))
+            let mut short: u32 = (self.units(|m| had_time(m) || (m.is_serving() && m.worked())))
                 .saturating_sub(order.working);
             let suspects = (self.members.iter().rev())
                 .filter(|m| had_time(m) && m.is_active() && !view.has_consumer(m))
@@ -157,7 +157,7 @@ impl Planner {
 
     /// The workers that can be stopped without harm, the least useful and the newest first.
     fn first_to_go(&self, view: &BrokerView) -> impl Iterator<Item = &Member> {
-        let holds_nothing = |m: &Member| !m.is_serving() || !m.worked || view.idle(m);
+        let holds_nothing = |m: &Member| !m.is_serving() || !m.worked() || view.idle(m);
         (self.members.iter().rev())
             .filter(|m| m.stays() && (holds_nothing(m) || !self.setbacks.dies_on_signal(m)))
             .sorted_by_key(|member| {
@@ -166,7 +166,7 @@ impl Planner {
                     !member.is_draining(),
                     member.role == Role::Original { pinned: true },
                     member.phase == Phase::Running,
-                    member.worked || view.has_consumer(member),
+                    member.worked() || view.has_consumer(member),
                     !view.idle(member),
                     member.is_original(),
                 )
@@ -176,7 +176,7 @@ impl Planner {
     /// `None` for a worker that is to go, but not yet.
     fn dismiss(&self, member: &Member, view: &BrokerView) -> Option<Action> {
         let id = member.id.clone();
-        let listens = member.worked
+        let listens = member.worked()
             || view.has_consumer(member)
             || member.age(self.now) >= HANDLER_IS_SET
             || self.operator.holds();
