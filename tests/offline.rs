@@ -126,6 +126,34 @@ fn a_mistake_in_what_if_is_named_with_its_remedy() {
 }
 
 #[test]
+fn an_sla_and_a_rule_neither_drive_each_other_up_nor_keep_each_other_from_scaling_in() {
+    let folder = tempfile::tempdir().unwrap();
+    let [file, trace, series] = ["q.toml", "t.csv", "s.csv"].map(|name| folder.path().join(name));
+    // Twenty workers' load, then four workers', and then silence up to a last message.
+    let counts = (0..900).map(|second| format!("{second},{}\n", if second < 300 { 20 } else { 4 }));
+    fs::write(&trace, format!("offset_s,count\n{}1200,1\n", String::from_iter(counts))).unwrap();
+    let (out, back) = ("{ when = '> 80%', change = '+2' }", "{ when = '< 40%', change = '-2' }");
+    for rule in [
+        "track = [{ metric = 'backlog_per_worker', target = 100 }]",
+        "track = [{ metric = 'utilization', target = '70%' }]",
+        "track = [{ metric = 'critical_time_p99', target = '8s' }]",
+        "step = [{ metric = 'critical_time_p95', steps = [{ when = '>= 4s', change = '+30%' }] }]",
+        &format!("step = [{{ metric = 'utilization', steps = [{out}, {back}] }}]"),
+    ] {
+        let pool = format!("[pools.p]\ndocker.image = 'w'\nsla = '5s'\nmax = 200\n{rule}");
+        fs::write(&file, pool).unwrap();
+        let line = format!("simulate p -c {file:?} --trace {trace:?} --series {series:?}");
+        assert_eq!(queuepace(&line, &[]).0, Some(0), "{rule}");
+        let rows = read(&series);
+        let running = |second: usize| -> u32 {
+            rows.lines().nth(1 + 2 * second).unwrap().split(',').nth(5).unwrap().parse().unwrap()
+        };
+        let counts = [290, 890, 1190].map(running);
+        assert!(matches!(counts, [20..=45, 4..=12, 0]), "{rule}: {counts:?}");
+    }
+}
+
+#[test]
 fn the_committed_schema_is_current() {
     let current = queuepace("schema", &[]).1 == read("docs/queuepace.schema.json");
     assert!(current, "run: cargo run -- schema > docs/queuepace.schema.json");
