@@ -22,6 +22,7 @@ impl Docker {
     /// Drains and removes the project's workers, and starts those of a service's own containers
     /// that queuepace stopped. Returns how many workers were drained.
     pub async fn down(&self, project: &str, pools: &[Pool], say: fn(String)) -> Result<u32> {
+        self.events.catch_up(&self.api).await;
         let copies = self.survey(&[format!("{PROJECT}={project}"), POOL.into()]).await?;
         let originals = self.survey(&names::services_of(project)).await?;
         let timeouts = pools.iter().map(|pool| (Selector::of(project, pool), pool.drain_timeout));

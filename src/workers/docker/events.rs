@@ -10,7 +10,10 @@ use std::{
 use bollard::{models::EventMessage, query_parameters::EventsOptions};
 use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::StreamExt;
-use tokio::{sync::Notify, time::sleep};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
 
 use super::{api::Api, names::Selector};
 
@@ -53,12 +56,7 @@ impl Events {
         let weak = Arc::downgrade(&events);
         tokio::spawn(async move {
             while weak.strong_count() > 0 {
-                let filters = [("type", &["container"][..]), ("event", &ACTIONS)]
-                    .map(|(key, values)| (key.into(), values.iter().map(|&v| v.into()).collect()));
-                // `since` replays what the engine remembers from before this connection.
-                let (since, filters) = (Some("1".into()), Some(filters.into()));
-                let options = EventsOptions { since, filters, until: None };
-                let mut stream = pin!(api.client.events(Some(options)));
+                let mut stream = pin!(api.client.events(Some(options(None))));
                 while let Some(Ok(event)) = stream.next().await
                     && let Some(events) = weak.upgrade()
                 {
@@ -68,6 +66,16 @@ impl Events {
             }
         });
         events
+    }
+
+    /// Returns when all that has happened so far is known.
+    pub async fn catch_up(&self, api: &Api) {
+        let until = Some(Utc::now().format("%s%.9f").to_string());
+        let past = api.client.events(Some(options(until))).for_each(async |event| {
+            event.ok().and_then(|event| self.0.lock().unwrap().record(event));
+        });
+        // An engine whose clock is behind ours would wait for that moment.
+        timeout(Duration::from_secs(2), past).await.ok();
     }
 
     /// The result is notified of each event of these containers.
@@ -89,6 +97,13 @@ impl Events {
         let swept = self.0.lock().unwrap().watchers.get(selector).and_then(|watcher| watcher.swept);
         swept.is_some_and(|at| at.elapsed().as_secs_f64() < ONE_COMMAND.as_seconds_f64())
     }
+}
+
+fn options(until: Option<String>) -> EventsOptions {
+    let filters = [("type", &["container"][..]), ("event", &ACTIONS)]
+        .map(|(key, values)| (key.into(), values.iter().map(|&v| v.into()).collect()));
+    // `since` replays what the engine remembers from before this connection.
+    EventsOptions { since: Some("1".into()), filters: Some(filters.into()), until }
 }
 
 impl Known {
