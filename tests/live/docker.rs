@@ -304,7 +304,6 @@ fn usage_is_in_percent_of_the_limits_and_in_bytes_a_second() {
     assert!((50.0..130.0).contains(&usage.cpu.unwrap()), "{usage:?}");
     assert!((0.5..90.0).contains(&usage.memory.unwrap()), "{usage:?}");
     assert!(usage.network_in > Some(200.0) && usage.network_out > Some(200.0), "{usage:?}");
-    assert!(usage.disk_read.is_some() && usage.disk_write.is_some(), "{usage:?}");
 }
 
 /// A way to the engine, on which it claims that its host has only this many bytes of memory.

@@ -100,13 +100,13 @@ fn the_cpu_that_workers_burn_as_they_start_calls_for_no_more_of_them() {
 }
 
 #[test]
-fn rules_see_a_worker_s_memory_network_and_disk() {
+fn rules_see_as_much_of_memory_network_and_disk_as_docker_stats_does() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
     // Direct I/O, as neither version of cgroups charges the page cache's work to it at once.
     let churn = "while :; do dd if=/dev/zero of=/tmp/f bs=256k count=1 oflag=direct; \
                  dd if=/tmp/f of=/dev/null bs=256k iflag=direct; sleep 0.5; done & exec worker";
-    let docker = format!("memory = '64m'\ncommand = ['sh', '-c', '{churn}']");
+    let docker_keys = format!("memory = '64m'\ncommand = ['sh', '-c', '{churn}']");
     let thresholds = [
         ("memory", "0.5%"),
         ("network_in", "100B/s"),
@@ -118,12 +118,22 @@ fn rules_see_a_worker_s_memory_network_and_disk() {
         format!("{{ metric = '{metric}', steps = [{{ when = '> {least}', change = '=2' }}] }}")
     });
     let keys = format!("min = 1\nstep = [{}]", rules.join(", "));
-    let queuepace = rig.run_file(&rig.pool(&queue, &keys, &docker));
+    let queuepace = rig.run_file(&rig.pool(&queue, &keys, &docker_keys));
+    eventually("it works", || queue.consumers() > 0);
+    let io = docker(&["stats", "--no-stream", "--format", "{{.BlockIO}}", &rig.workers()[0].0]);
+    let (words, count) = match io.as_str() {
+        "0B / 0B" => ("has no data, so nothing is stopped", 2),
+        _ => ("=2 makes 2 workers", 5),
+    };
 
-    queuepace.until("all five rules ask for two", |pool| {
+    queuepace.until("the disk rules ask for two, or lack their data", |pool| {
         queue.send(1, ms(1));
-        pool.reasons.iter().filter(|reason| reason.ends_with("=2 makes 2 workers")).count() == 5
+        let said = pool.reasons.iter().filter(|reason| reason.ends_with(words));
+        pool.desired == Some(2) && said.count() == count
     });
+    let log = queuepace.log();
+    let rise = log.lines().find(|line| line.ends_with("from=1 to=2")).unwrap();
+    assert!(rise.matches("=2 makes 2 workers").count() >= 3, "{rise}");
     eventually("two work", || queue.consumers() == 2);
 }
 

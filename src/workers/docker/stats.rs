@@ -139,8 +139,13 @@ impl Sample {
         };
         // The names are `Read` and `Write` on cgroup v1, and in lower case on v2.
         let disk = |name| {
-            let entries = stats.blkio_stats.as_ref()?.io_service_bytes_recursive.iter().flatten();
-            entries
+            let entries = stats.blkio_stats.as_ref()?.io_service_bytes_recursive.as_ref();
+            // On v2 there is no list before the first I/O. On v1 it is empty if the kernel does
+            // not count, which must not pass for zero.
+            if entries.is_some_and(Vec::is_empty) {
+                return None;
+            }
+            (entries.into_iter().flatten())
                 .filter(|entry| entry.op.as_ref().is_some_and(|op| op.eq_ignore_ascii_case(name)))
                 .map(|entry| entry.value)
                 .sum()
@@ -211,6 +216,15 @@ mod tests {
         meters.register("shop", "orders", service.clone());
         meters.read("shop", "orders", HashMap::new());
         assert_eq!(selector(), service);
+    }
+
+    #[test]
+    fn disk_use_that_the_kernel_does_not_count_is_unknown() {
+        let written = |entries| {
+            let stats = json!({ "blkio_stats": { "io_service_bytes_recursive": entries } });
+            Sample::new(Instant::now(), None, &serde_json::from_value(stats).unwrap()).disk_write
+        };
+        assert_eq!((written(json!([])), written(json!(null))), (None, Some(0)));
     }
 
     #[test]
