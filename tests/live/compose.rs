@@ -254,3 +254,18 @@ fn a_pool_that_changes_from_an_image_to_a_service_and_back_replaces_its_workers(
     });
     queue.all_done_once();
 }
+
+#[test]
+fn a_service_whose_pool_is_removed_is_left_with_its_own_container() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let compose = up(&rig, "v5", &queue, json!({}));
+    let own = compose.running("worker");
+    let _queuepace = scale(&rig, 3, 3);
+    eventually("three work", || queue.consumers() == 3);
+
+    rig.write_settings("");
+
+    eventually("the copies are gone", || containers(&rig) == own);
+    assert_eq!(compose.running("worker"), own);
+}
