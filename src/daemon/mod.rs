@@ -244,7 +244,7 @@ impl Daemon {
         for (pool, (decision, warnings)) in self.pools.values_mut().zip(plans) {
             pool.act(now, decision, warnings);
         }
-        let warnings = (self.outage.clone().map(Warning::Broker).into_iter())
+        let warnings = (self.outage.clone().map(Warning::Outage).into_iter())
             .chain(round.into_iter().flat_map(Round::warnings))
             .chain(self.label_problems.iter().cloned().map(Warning::Labels))
             .chain(self.problems().map(Warning::Upkeep));

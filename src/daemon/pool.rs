@@ -82,7 +82,9 @@ impl Pool {
     /// The pool under new settings, with all that it has learned.
     pub fn with(mut self, settings: config::Pool, shared: &Arc<Shared>) -> Self {
         self.decider.get_mut().revise(settings.policy.clone());
-        self.settings.policy = settings.policy.clone();
+        // The keeper stays, with its memory of failures, unless something changes that it reads.
+        let warmup = self.settings.policy.warmup;
+        self.settings.policy = config::Policy { warmup, ..settings.policy.clone() };
         self.settings.customs = settings.customs.clone();
         self.settings.priority = settings.priority;
         self.settings.cost_per_hour = settings.cost_per_hour;

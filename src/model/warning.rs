@@ -5,8 +5,10 @@ use super::{Count, Overload, Seconds, Span, Trouble, WorkerWarning};
 /// Something that a person should look at. It lasts as long as its cause.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Warning {
-    /// The broker or a queue cannot be read; the text has the cause and the remedy.
+    /// A queue cannot be read; the text has the cause and the remedy.
     Broker(String),
+    /// The broker is lost. It is one trouble, though its cause may change from try to try.
+    Outage(String),
     /// No HTTP API answers, for this reason.
     DepthAlone(String),
     /// The broker is short of this.
@@ -69,7 +71,7 @@ impl Warning {
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Broker(problem) | Self::Labels(problem) | Self::Upkeep(problem) | Self::Metric(problem) => f.write_str(problem),
+            Self::Broker(problem) | Self::Outage(problem) | Self::Labels(problem) | Self::Upkeep(problem) | Self::Metric(problem) => f.write_str(problem),
             Self::DepthAlone(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"

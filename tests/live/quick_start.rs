@@ -54,4 +54,13 @@ fn the_project_s_compose_file_scales_its_workers_for_its_producer() {
     let status = compose.run("exec -T queuepace queuepace status --json");
     let pool = &serde_json::from_str::<Value>(&status).unwrap()["pools"][0];
     assert_eq!(pool["critical_time"]["source"], "reported", "{status}");
+
+    let address = docker(&["port", &compose.running("queuepace")[0].0, "7467"]);
+    assert!(address.starts_with("127.0.0.1:"), "{address}");
+    let link = compose.run("exec -T queuepace queuepace dashboard");
+    let token = link.strip_prefix("http://127.0.0.1:7467/#token=").unwrap();
+    let read = |token| {
+        rig.queuepace("history", &["--url", &format!("http://{address}"), "--token", token])
+    };
+    assert_eq!((read(token).code, read("wrong").code), (Some(0), Some(1)));
 }
