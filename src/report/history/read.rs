@@ -61,9 +61,7 @@ pub struct Totals {
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
-        let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-        format::check(&database)?;
-        Ok(Self(database))
+        format::connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY).map(Self)
     }
 
     /// Oldest first.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use rusqlite::{Connection, OptionalExtension, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde_json::json;
 
 use super::{arrivals, format};
@@ -68,8 +68,7 @@ impl Store {
                 anyhow!("its folder is unusable ({error}): choose another --state-dir")
             })?;
         lock.try_lock().ok().context("another queuepace of this project is writing it")?;
-        let mut database = Connection::open(path)?;
-        format::check(&database)?;
+        let mut database = format::connect(path, OpenFlags::default())?;
         // A power cut may lose the last seconds this way, but cannot damage the file.
         database.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; \
