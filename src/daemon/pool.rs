@@ -156,7 +156,9 @@ impl Pool {
         }
         self.record(now);
         let sla = self.decision.as_ref().and_then(|decision| decision.sla);
-        let decider = self.decider.borrow();
+        let known = self.decision.as_ref().zip(self.gauge.fresh());
+        let decider = self.decider.get_mut();
+        let troubles = known.map(|(decision, meter)| decider.warnings(decision, meter.metrics()));
         let coarse = sla.is_some_and(|sla| sla.limit() < 1.0)
             && self.gauge.meter.source() == Source::Estimate;
         let of_workers = (self.sight.listing.iter().flat_map(|listing| listing.warnings.clone()))
@@ -167,12 +169,7 @@ impl Pool {
             .chain(of_workers.map(Warning::Workers))
             .chain(of_metrics)
             .chain(coarse.then_some(Warning::CoarseEstimate))
-            .chain(
-                self.decision
-                    .iter()
-                    .zip(self.metrics())
-                    .flat_map(|(decision, metrics)| decider.warnings(decision, metrics)),
-            );
+            .chain(troubles.into_iter().flatten());
         let warnings = warnings.collect();
         self.notices.update(&self.shared.journal, Some(&self.settings.name), warnings);
     }

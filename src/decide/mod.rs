@@ -180,7 +180,7 @@ impl Decider {
     /// Why more workers would not help or, where they would, why the pool cannot have them.
     /// `decision` is the last one, as a shared limit left it.
     pub fn warnings(
-        &self,
+        &mut self,
         decision: &Decision,
         metrics: &Metrics,
     ) -> impl Iterator<Item = Warning> {

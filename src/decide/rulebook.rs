@@ -10,14 +10,8 @@ use super::{
 };
 use crate::{
     config::{Agreement, Policy, Profile, Rule, Signal, Steps, Track},
-    model::{Delay, Finding, Metric, Metrics, Reason, Sample, Seconds, Statistic, Time},
+    model::{Delay, Finding, Metric, Metrics, Reason, Sample, Statistic, Time},
 };
-
-/// On depth alone, work in progress cannot be seen: the last worker stays until nothing has waited
-/// for this long.
-const QUIET_TIME: Seconds = 60.0;
-/// Where an API leaves out the unacked count, which is more likely a passing fault, all stay.
-const WITHHELD_TIME: Seconds = 1800.0;
 
 #[derive(Default)]
 pub(super) struct Rulebook {
@@ -66,8 +60,9 @@ impl Rulebook {
         }
         let working = metrics.map_or(situation.fleet.running, |metrics| metrics.working);
         let warm = self.pace.read(now, working, current, policy.warmup.as_secs_f64());
-        let occupied = metrics
-            .is_none_or(|m| m.backlog() > 0 || m.in_flight.is_none() && m.quiet_for < QUIET_TIME);
+        let occupied = metrics.is_none_or(|m| {
+            m.backlog() > 0 || m.in_flight.is_none() && m.quiet_for < m.quiet_time()
+        });
         let wakes = policy.wakes(profile);
         let standing = Standing { current, warm, occupied, dispensable: wakes && !occupied };
 
@@ -120,7 +115,7 @@ impl Rulebook {
 
 /// Holds the pool while the broker may be hiding work in progress.
 fn caution<'a>(metrics: &Metrics) -> Option<Vote<'a>> {
-    let withheld = metrics.unacked_withheld && metrics.quiet_for < WITHHELD_TIME;
+    let withheld = metrics.unacked_withheld && metrics.quiet_for < metrics.quiet_time();
     (withheld || !metrics.is_settled()).then(|| Vote::without_count(Say::Veto, Reason::Unseen))
 }
 

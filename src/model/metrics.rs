@@ -69,6 +69,12 @@ impl Metrics {
         self.is_settled() && self.in_flight.is_some() && self.backlog() == 0
     }
 
+    /// Where work in progress cannot be seen, workers stay until nothing has waited for this long.
+    /// An API that leaves out the unacked count is more likely a passing fault than no API is.
+    pub fn quiet_time(&self) -> Seconds {
+        if self.unacked_withheld { 1800.0 } else { 60.0 }
+    }
+
     /// How many messages no worker has begun.
     pub fn line(&self) -> f64 {
         self.waiting.iter().map(|cohort| cohort.count).sum()

@@ -12,12 +12,16 @@ use saturation::Saturation;
 const USUAL_LIMIT: Seconds = 60.0;
 /// One or two workers may just have long messages; this many that all finish nothing are stuck.
 const WITNESSES: f64 = 3.0;
+/// A pool on the edge of its limit is warned of once, not each time that it crosses it.
+const LINGER: Seconds = 5.0;
 
 #[derive(Default)]
 pub struct Doctor {
     troubles: Vec<Trouble>,
     /// The most workers that can be of use, and the trouble that says so.
     ceiling: Option<(u32, Trouble)>,
+    /// The last overload, and when it was last true.
+    overload: Option<(Overload, Time)>,
     saturation: Saturation,
     last: Time,
     /// The service time before workers last stopped finishing, which inflates it.
@@ -60,11 +64,13 @@ impl Doctor {
 
     /// The troubles or, where more workers would help, why the pool cannot have them.
     pub(super) fn warnings(
-        &self,
+        &mut self,
         decision: &Decision,
         metrics: &Metrics,
     ) -> impl Iterator<Item = Warning> {
-        let overload = overload(decision, metrics).filter(|_| self.ceiling.is_none());
+        let lingering = self.overload.filter(|(_, at)| self.last - *at < LINGER);
+        self.overload = overload(decision, metrics).map(|it| (it, self.last)).or(lingering);
+        let overload = self.overload.filter(|_| self.ceiling.is_none()).map(|(it, _)| it);
         self.troubles.iter().copied().map(Warning::Trouble).chain(overload.map(Warning::Overload))
     }
 

@@ -23,10 +23,6 @@ use load::Load;
 use plan::Plan;
 use reserve::Reserve;
 
-/// On depth alone, workers begin to go when nothing has waited for this long.
-const QUIET_TIME: Seconds = 60.0;
-/// The same where an API leaves out the unacked count, which is more likely a passing fault.
-const WITHHELD_TIME: Seconds = 1800.0;
 /// A pool that has seen no message for this long gives up its spare workers.
 const IDLE_TIME: Seconds = 60.0;
 /// Where only trying shows whether fewer workers will do, this long passes between two tries.
@@ -162,7 +158,7 @@ impl Controller {
         }
         let Some(busy) = metrics.busy else {
             // Workers may be busy unseen, so they go by halves until something waits.
-            let drain_after = if metrics.unacked_withheld { WITHHELD_TIME } else { QUIET_TIME };
+            let drain_after = metrics.quiet_time();
             if current > 0 && (quiet_for < drain_after || now - self.last_probe < PROBE_TIME) {
                 return (current, SlaReason::Quiet { drain_after });
             }
