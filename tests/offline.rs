@@ -172,3 +172,11 @@ fn the_pages_on_settings_and_rules_have_every_key() {
         assert!(forms.iter().any(|form| pages.contains(form)), "`{key}` is in neither page");
     }
 }
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = queuepace(&format!("completions {shell}"), &[]).1;
+        assert!(script.contains("resume") && script.contains("above-max"), "{shell}");
+    }
+}

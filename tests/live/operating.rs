@@ -1,5 +1,8 @@
 //! Living with a running queuepace: restarts, status, logs and secrets.
 
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
 use serde_json::Value;
 
 use crate::support::*;
@@ -61,6 +64,14 @@ fn status_shows_the_pool_as_a_table_and_as_json() {
     assert_eq!((pool.backlog, pool.ready), (Some(17.0), Some(15.0)), "{json}");
     assert!(!pool.reasons.is_empty(), "{json}");
     assert!(queuepace.get("/healthz").is_some());
+
+    let mut watch = rig.command("status");
+    let watch = watch.args(["--watch", "--url", &queuepace.url]).stdout(Stdio::piped()).spawn();
+    let mut watch = watch.unwrap();
+    let lines = BufReader::new(watch.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let plain = lines.inspect(|line| assert!(!line.contains('\x1b'), "colour in a pipe: {line}"));
+    assert_eq!(plain.filter(|line| line.starts_with("POOL")).take(2).count(), 2);
+    assert!(watch.wait().unwrap().success());
 }
 
 #[test]
