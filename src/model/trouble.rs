@@ -79,8 +79,8 @@ impl fmt::Display for Trouble {
             ),
             Self::Scheduled { count } => write!(
                 f,
-                "{} not yet due must wait unacked in a worker, so one stays: \
-                 they are not late, and a scheduler outside the workers would free it",
+                "{} not yet due must wait unacked in workers, which stay for that: \
+                 they are not late, and a scheduler outside the workers would free them",
                 Count(count as u32, "task"),
             ),
         }

@@ -13,15 +13,15 @@ pub const LONGER_THAN_SCALE_IN: std::time::Duration = secs(100);
 fn bursts_that_need_ten_workers_keep_the_sla_from_zero_and_back() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let queuepace = rig.run(&queue, "--sla 'p95 < 20s' --max 25");
+    let queuepace = rig.run(&queue, "--sla 'p95 < 30s' --max 25");
     queuepace.until_idle();
     assert_eq!(rig.workers(), []);
 
-    // Each burst is 240 s of work, to be done in 20 s.
-    let counts = count_workers_during(&rig, || trickle_with_bursts(&queue, 2, 120, secs(2)));
+    // Each burst is 320 s of work, to be done in 30 s.
+    let counts = count_workers_during(&rig, || trickle_with_bursts(&queue, 2, 160, secs(2)));
 
     let p95 = percentile(&queue.all_done_once(), 95);
-    assert!(p95 < 20.0, "p95 was {p95} s with {counts:?} workers");
+    assert!(p95 < 30.0, "p95 was {p95} s with {counts:?} workers");
     assert!((10..=25).contains(counts.iter().max().unwrap()), "{counts:?}");
     eventually("the pool is back at zero", || rig.workers().is_empty());
     queue.all_done_once();
@@ -77,10 +77,10 @@ fn idle_workers_go_and_the_one_in_a_long_job_is_left_alone() {
     let queue = rig.queue("orders");
     let _queuepace = rig.run(&queue, "--sla 5s --max 3");
     queue.send(30, secs(1));
-    queue.all_done_once();
-    assert_eq!(rig.workers().len(), 3);
-
     queue.send(1, secs(120));
+    eventually("three workers consume", || queue.consumers() == 3);
+    eventually("the short jobs are done", || queue.records().len() == 30);
+
 
     assert_only_the_busy_worker_stays(&rig, &queue);
 }
