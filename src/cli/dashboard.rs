@@ -1,8 +1,11 @@
 use anyhow::{Context, Result};
+use chrono::{TimeDelta, Utc};
 use serde_json::json;
-use url::form_urlencoded::Serializer;
 
 use super::{client::Remote, output::Output};
+use crate::report::pass;
+
+const LINK_LIFE: TimeDelta = TimeDelta::hours(12);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,7 +20,7 @@ pub fn run(args: Args) -> Result<()> {
     let token =
         client.token.context("there is no token: pass queuepace's --state-dir, or --token")?;
     // A browser sends the fragment to no server, and the page takes it out of the address at once.
-    let fragment = Serializer::new(String::new()).append_pair("token", token.expose()).finish();
-    client.url.set_fragment(Some(&fragment));
+    let pass = pass(&token, (Utc::now() + LINK_LIFE).timestamp());
+    client.url.set_fragment(Some(&format!("token={pass}")));
     args.output.print(&json!({ "url": client.url.as_str() }), |_| client.url.to_string())
 }

@@ -10,6 +10,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use axum::http::{HeaderMap, Method, header, uri::Authority};
+use chrono::Utc;
+use itertools::Itertools;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
@@ -61,6 +63,13 @@ fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
         .write_all(text.as_bytes())
 }
 
+/// Stands in for the token until `expiry`, in seconds since 1970. A link can carry it into a
+/// terminal's scrollback or a browser's history, where the token itself must never be.
+pub fn pass(token: &Secret, expiry: i64) -> String {
+    let digest = Sha256::digest(format!("{expiry}:{}", token.expose()));
+    format!("{expiry}.{:02x}", digest.iter().format(""))
+}
+
 pub struct Access {
     token: Secret,
     loopback: bool,
@@ -83,8 +92,16 @@ impl Access {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         let token = text(header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
         let host = text(header::HOST).and_then(|host| host.parse::<Authority>().ok());
-        token.is_some_and(|token| self.token == token.into())
+        token.is_some_and(|token| self.accepts(token))
             || method.is_safe() && host.is_some_and(|host| self.is_open_at(host.host()))
+    }
+
+    fn accepts(&self, bearer: &str) -> bool {
+        let expiry = bearer.split_once('.').and_then(|(expiry, _)| expiry.parse().ok());
+        let valid = expiry.filter(|expiry| *expiry > Utc::now().timestamp());
+        let bearer = Secret::from(bearer);
+        bearer == self.token
+            || valid.is_some_and(|expiry| bearer == pass(&self.token, expiry).into())
     }
 
     /// A web page can point its own host name at us, so the name must be one that it cannot have.
@@ -100,6 +117,18 @@ impl Access {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_pass_stands_in_for_its_own_token_until_it_expires() {
+        let token = Secret::from("right");
+        let access =
+            Access { token: token.clone(), loopback: true, anonymous_read: false, hosts: vec![] };
+        let (soon, past) = (Utc::now().timestamp() + 60, Utc::now().timestamp() - 60);
+        assert!(access.accepts(&pass(&token, soon)) && !pass(&token, soon).contains("right"));
+        assert!(!access.accepts(&pass(&token, past)));
+        assert!(!access.accepts(&pass(&token, past).replace(&past.to_string(), &soon.to_string())));
+        assert!(!access.accepts(&pass(&"wrong".into(), soon)));
+    }
 
     #[test]
     fn only_a_local_read_needs_no_token() {

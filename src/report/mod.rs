@@ -12,7 +12,7 @@ mod queries;
 mod status;
 mod webhook;
 
-pub use access::{Access, StateDir};
+pub use access::{Access, StateDir, pass};
 pub use control::{Action, Denial, Hold, Receipt, Terms};
 pub use event::{Alert, Event, Kind, Outcome, word};
 pub use history::{Arrivals, History, Point, Record, STEP};

@@ -81,7 +81,6 @@ fn idle_workers_go_and_the_one_in_a_long_job_is_left_alone() {
     eventually("three workers consume", || queue.consumers() == 3);
     eventually("the short jobs are done", || queue.records().len() == 30);
 
-
     assert_only_the_busy_worker_stays(&rig, &queue);
 }
 

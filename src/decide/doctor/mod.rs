@@ -22,6 +22,7 @@ pub struct Doctor {
     ceiling: Option<(u32, Trouble)>,
     /// The last overload, and when it was last true.
     overload: Option<(Overload, Time)>,
+    service_known_for: Seconds,
     saturation: Saturation,
     last: Time,
     /// The service time before workers last stopped finishing, which inflates it.
@@ -54,8 +55,18 @@ impl Doctor {
         });
         let scheduled = Trouble::Scheduled { count: metrics.scheduled };
         self.troubles.clear();
-        self.troubles.extend(finding.map(|(trouble, _)| trouble));
+        self.service_known_for = metrics.service.map_or(0.0, |_| self.service_known_for + span);
+        let doubtful =
+            |trouble: &_| matches!(trouble, Trouble::Hoarding { .. }) && !self.is_sure(metrics);
+        let trouble = finding.map(|(trouble, _)| trouble).filter(|trouble| !doubtful(trouble));
+        self.troubles.extend(trouble);
         self.troubles.extend((metrics.scheduled > 0).then_some(scheduled));
+    }
+
+    /// It takes some seconds to tell whether workers that hold several messages work on them all.
+    fn is_sure(&self, metrics: &Metrics) -> bool {
+        self.service_known_for >= 3.0 * STATS_INTERVAL
+            || metrics.service.is_some_and(|service| service.prefetch == 1.0)
     }
 
     pub fn troubles(&self) -> &[Trouble] {
@@ -70,7 +81,10 @@ impl Doctor {
     ) -> impl Iterator<Item = Warning> {
         let lingering = self.overload.filter(|(_, at)| self.last - *at < LINGER);
         self.overload = overload(decision, metrics).map(|it| (it, self.last)).or(lingering);
-        let overload = self.overload.filter(|_| self.ceiling.is_none()).map(|(it, _)| it);
+        let overload = self
+            .overload
+            .filter(|_| self.ceiling.is_none() && self.is_sure(metrics))
+            .map(|(it, _)| it);
         self.troubles.iter().copied().map(Warning::Trouble).chain(overload.map(Warning::Overload))
     }
 
