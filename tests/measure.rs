@@ -78,6 +78,16 @@ fn a_rate_ends_when_its_traffic_does() {
 }
 
 #[test]
+fn a_rate_is_right_from_the_first_seconds_and_a_batch_is_not_taken_for_one() {
+    let mut bench = Bench::new();
+    bench.flow(3, 10, 10);
+    assert_eq!(bench.meter.metrics().completion_rate, Some(10.0));
+    bench.flow(30, 0, 0);
+    bench.flow(1, 100, 100);
+    assert_eq!(bench.meter.metrics().completion_rate, Some(10.0));
+}
+
+#[test]
 fn counters_that_reset_make_no_traffic() {
     let mut bench = Bench::new();
     bench.flow(20, 10, 10);

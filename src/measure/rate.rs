@@ -13,10 +13,13 @@ pub(super) struct Rate {
     /// The running total, at the moments when it grew.
     marks: VecDeque<(Time, f64)>,
     now: Time,
+    /// How long counts have come for.
+    age: Seconds,
 }
 
 impl Rate {
     pub fn add(&mut self, now: Time, count: f64) {
+        self.age += if self.marks.is_empty() { 0.0 } else { now - self.now };
         let total = self.marks.back().map_or(0.0, |(_, total)| total + count);
         if self.per_second().is_none_or(|rate| rate == 0.0) {
             // Traffic that follows a silence is not averaged with what came before it.
@@ -48,6 +51,6 @@ impl Rate {
         let ended = count >= SHORTEST.1 && silence > SHORTEST.0.max(5.0 * pause);
         let span = end - start + (silence - pause).max(0.0);
         // A batch that has just come in one piece is not yet a rate.
-        Some(if ended { 0.0 } else { count / span.max(SHORTEST.0) })
+        Some(if ended { 0.0 } else { count / span.max(self.age.clamp(1.0, SHORTEST.0)) })
     }
 }

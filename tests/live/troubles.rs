@@ -92,9 +92,10 @@ fn jobs_that_are_slower_than_the_limit_are_named_and_get_no_worker_each() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
     let queuepace = rig.run(&queue, "--sla 1s --max 40");
-    queue.send(2, secs(3));
+    queue.send(4, secs(3));
     queuepace.until("it is named", |pool| pool.warns("no number of workers can keep"));
 
+    queue.send_steadily(0.3, secs(10), secs(3));
     queue.send(24, secs(3));
 
     stays_within(&queuepace, 20, secs(8));
