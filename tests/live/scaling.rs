@@ -75,8 +75,8 @@ fn assert_only_the_busy_worker_stays(rig: &Rig, queue: &Queue) {
 fn idle_workers_go_and_the_one_in_a_long_job_is_left_alone() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let _queuepace = rig.run(&queue, "--sla 5s --max 3");
-    queue.send(30, secs(1));
+    let _queuepace = rig.run(&queue, "--sla 25s --max 3");
+    queue.send(30, secs(3));
     queue.send(1, secs(120));
     eventually("three workers consume", || queue.consumers() == 3);
     eventually("the short jobs are done", || queue.records().len() == 30);

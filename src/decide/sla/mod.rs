@@ -23,7 +23,7 @@ use load::Load;
 use plan::Plan;
 use reserve::Reserve;
 
-/// A pool that has seen no message for this long gives up its spare workers.
+/// A pool that has had no new message for this long gives up its spare workers.
 const IDLE_TIME: Seconds = 60.0;
 /// Where only trying shows whether fewer workers will do, this long passes between two tries.
 const PROBE_TIME: Seconds = 10.0;
@@ -45,6 +45,8 @@ pub(super) struct Controller {
     pub past: Experience,
     churn: Churn,
     last: Option<Time>,
+    /// When a message last arrived or waited.
+    last_arrival: Time,
     /// Since when workers have been at a backlog without any service time being known.
     guessing_since: Option<Time>,
     /// When fewer workers were last tried, or there was no cause to.
@@ -65,6 +67,9 @@ impl Controller {
         let startup = metrics.startup.unwrap_or(USUAL_STARTUP);
         self.past.budget.record(span, &metrics.finished, limit);
         self.past.load.record(&metrics.arrivals);
+        if !metrics.waiting.is_empty() || metrics.arrivals.iter().any(|slice| slice.count > 1e-6) {
+            self.last_arrival = now;
+        }
         let load =
             metrics.service.map_or(0.0, |service| self.past.load.rate() / service.throughput());
         self.churn.price((load - metrics.others).max(0.0), self.past.load.unevenness(), startup);
@@ -109,9 +114,11 @@ impl Controller {
         current: u32,
     ) -> Choice {
         let reserve = self.past.reserve.size(plan, load, &metrics.arrivals);
-        let idle = metrics.quiet_for >= IDLE_TIME && plan.start_fits();
+        let idle = now - self.last_arrival >= IDLE_TIME && plan.start_fits();
         let reserve = if idle { 0 } else { reserve.saturating_sub(metrics.others as u32) };
-        let rate = self.past.load.forecast(metrics.arrival_rate.unwrap_or(0.0));
+        // The rate of the first seconds is too little to forecast from.
+        let trust = (metrics.watched_for / (2.0 * STATS_INTERVAL)).min(1.0);
+        let rate = self.past.load.forecast(trust * metrics.arrival_rate.unwrap_or(0.0));
         let more = deadline::shortfall(plan, metrics, current, rate, self.churn.life_of_next());
 
         let (count, reason) = if more > 0 {
@@ -167,7 +174,8 @@ impl Controller {
         };
         let ours = (busy - metrics.others).ceil().max(0.0) as u32;
         let needed = ours.max(u32::from(backlog > 0)).min(current);
-        let spare = if quiet_for < IDLE_TIME { self.churn.keep().min(current) } else { 0 };
+        let active = now - self.last_arrival < IDLE_TIME;
+        let spare = if active { self.churn.keep().min(current) } else { 0 };
         match needed.max(spare) {
             count if count > needed => (count, SlaReason::Spare { workers: count }),
             count if backlog == 0 => (count, SlaReason::Idle { quiet_for }),
