@@ -11,7 +11,7 @@ use crate::{
     decide::advice,
     model::{Amount, Count, Reading, Warning},
     sources::Prometheus,
-    workers::Docker,
+    workers::Engines,
 };
 
 #[derive(clap::Args)]
@@ -70,15 +70,15 @@ impl Findings {
         settings: &Settings,
         pools: &mut Vec<Pool>,
     ) -> Result<()> {
-        let docker = Docker::connect().await?;
-        let found = with_labelled(&docker, project, settings).await?;
+        let engines = Engines::new(project);
+        let found = with_labelled(&engines, project, settings).await?;
         if !found.problems.is_empty() {
             bail!(Invalid(found.problems.join("\nerror: ")));
         }
         *pools = found.pools;
         for pool in pools {
             let named = |text: &dyn std::fmt::Display| format!("pool `{}`: {text:#}", pool.name);
-            match docker.check(project, pool).await {
+            match engines.check(pool).await {
                 Ok(notes) => {
                     self.passed.push(named(&"its workers can be started"));
                     self.warnings.extend(notes.iter().map(|note| named(note)));

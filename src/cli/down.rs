@@ -2,7 +2,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::{client::Remote, output::Output, project};
-use crate::{config::Flags, daemon::with_labelled, model::Count, workers::Docker};
+use crate::{config::Flags, daemon::with_labelled, model::Count, workers::Engines};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,13 +27,13 @@ pub async fn run(mut args: Args) -> Result<()> {
             "queuepace is scaling project `{project}` and would start workers again: stop it first"
         );
     }
-    let docker = Docker::connect().await?;
-    let pools = with_labelled(&docker, &project, &settings).await?.pools;
+    let engines = Engines::new(&project);
+    let pools = with_labelled(&engines, &project, &settings).await?.pools;
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
          it holds. Press Ctrl-C to stop waiting: then none is killed"
     );
-    let drained = docker.down(&project, &pools, |line| eprintln!("{line}")).await?;
+    let drained = engines.down(&pools, |line| eprintln!("{line}")).await?;
     let text = |_: &_| format!("drained {}", Count(drained, "worker"));
     args.output.print(&json!({ "project": project, "drained": drained }), text)
 }

@@ -11,7 +11,7 @@ use tokio::{
 use super::Shared;
 use crate::{
     config::{Pool, Settings, Target, pool_from_labels},
-    workers::Docker,
+    workers::Engine,
 };
 
 const POLL: Duration = Duration::from_secs(2);
@@ -24,10 +24,14 @@ pub struct Found {
 }
 
 /// The pools of the settings, and those of the other services' labels.
-pub async fn with_labelled(docker: &Docker, project: &str, settings: &Settings) -> Result<Found> {
+pub async fn with_labelled(
+    engine: &dyn Engine,
+    project: &str,
+    settings: &Settings,
+) -> Result<Found> {
     let given = &settings.pools;
     let mut found = Found { pools: given.to_vec(), problems: Vec::new() };
-    for (service, labels) in docker.labelled(project).await? {
+    for (service, labels) in engine.labelled().await? {
         let target = Target::Compose { service: service.clone() };
         if given.iter().any(|pool| pool.target == target) {
             continue;
@@ -60,7 +64,7 @@ pub(super) async fn follow(
     let mut known = None;
     loop {
         let given = settings.borrow_and_update().clone();
-        let found = async { with_labelled(shared.docker().await?, &shared.project, &given).await };
+        let found = with_labelled(&*shared.engine, &shared.project, &given);
         let found = (given.clone(), found.await.map_err(|error| format!("{error:#}")));
         if known.replace(found.clone()) != known && changes.send(found).await.is_err() {
             return;

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use tokio::{
     sync::watch,
     task::JoinHandle,
@@ -11,8 +12,8 @@ use tokio::{
 use super::Shared;
 use crate::{
     config,
-    model::{Listing, Order},
-    workers::Workers,
+    model::{Consumer, Listing, Order},
+    workers::{Mandate, Workers},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -37,12 +38,10 @@ impl Keeper {
         let (orders, order) = watch::channel(None);
         let (show, sight) = watch::channel(Sight::default());
         let task = tokio::spawn(async move {
+            let mandate = Arc::new(OfPool { shared: shared.clone(), queues: pool.queues.clone() });
             loop {
-                match shared.docker().await {
-                    Ok(docker) => {
-                        let workers = docker.pool(&shared.project, &pool);
-                        return keep(workers, &pool.queues, &shared, order, show).await;
-                    }
+                match shared.engine.workers(&pool, mandate.clone()).await {
+                    Ok(workers) => return keep(workers, &shared, order, show).await,
                     Err(error) => {
                         show.send_modify(|sight| sight.problem = Some(format!("{error:#}")))
                     }
@@ -69,9 +68,28 @@ impl Drop for Keeper {
     }
 }
 
+struct OfPool {
+    shared: Arc<Shared>,
+    queues: Vec<String>,
+}
+
+#[async_trait]
+impl Mandate for OfPool {
+    async fn consumers(&self) -> Option<Vec<Consumer>> {
+        timeout(HINT_DEADLINE, self.shared.management.consumers(&self.queues)).await.ok()?.ok()
+    }
+
+    async fn may_start(&self) -> bool {
+        !self.shared.dry_run
+    }
+
+    async fn may_stop(&self) -> bool {
+        !self.shared.dry_run
+    }
+}
+
 async fn keep(
-    mut workers: impl Workers,
-    queues: &[String],
+    mut workers: Box<dyn Workers>,
     shared: &Shared,
     mut orders: watch::Receiver<Option<Order>>,
     sight: watch::Sender<Sight>,
@@ -83,10 +101,7 @@ async fn keep(
             let listing = workers.list().await?;
             sight.send_modify(|sight| sight.listing = Some(listing));
             let Some(order) = order else { return Ok(()) };
-            let consumers = async {
-                timeout(HINT_DEADLINE, shared.management.consumers(queues)).await.ok()?.ok()
-            };
-            workers.reach(order, consumers).await
+            workers.reach(order).await
         };
         let problem = outcome.await.err().map(|error| format!("{error:#}"));
         sight.send_modify(|sight| sight.problem = problem);

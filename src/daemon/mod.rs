@@ -24,7 +24,7 @@ use anyhow::{Context, Result};
 use chrono::Utc;
 use tokio::{
     signal::unix::Signal,
-    sync::{OnceCell, mpsc, watch},
+    sync::{mpsc, watch},
     time::{Instant, sleep_until},
 };
 
@@ -34,7 +34,7 @@ use crate::{
     decide::share,
     model::{Now, Time, Warning},
     report::{History, Journal, PoolStatus, Request, Status},
-    workers::Docker,
+    workers::{Engine, Engines},
 };
 use alarms::Alarms;
 pub use discover::{Found, with_labelled};
@@ -55,14 +55,8 @@ struct Shared {
     project: String,
     dry_run: bool,
     management: Management,
-    docker: OnceCell<Docker>,
+    engine: Arc<dyn Engine>,
     journal: Journal,
-}
-
-impl Shared {
-    async fn docker(&self) -> Result<&Docker> {
-        self.docker.get_or_try_init(Docker::connect).await
-    }
 }
 
 struct Daemon {
@@ -108,8 +102,8 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
     let recalled = upkeep::recall(&history).await;
     let broker = Broker::new(&settings.broker)?;
     let (management, journal) = (broker.management(), Journal::new(&project, history));
-    let shared =
-        Arc::new(Shared { project, dry_run, management, docker: OnceCell::new(), journal });
+    let engine = Arc::new(Engines::new(&project));
+    let shared = Arc::new(Shared { project, dry_run, management, engine, journal });
     let found = Found { pools: settings.pools.clone(), problems: Vec::new() };
     let mut daemon = Daemon {
         shared: shared.clone(),

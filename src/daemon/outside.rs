@@ -51,10 +51,7 @@ impl Outside {
         let (shared, pool) = (self.shared.clone(), pool.to_owned());
         Feed::polled(USAGE_INTERVAL, move || {
             let (shared, pool) = (shared.clone(), pool.clone());
-            async move {
-                let usage = async { shared.docker().await?.usage(&shared.project, &pool).await };
-                usage.await.map_err(|error| format!("{error:#}"))
-            }
+            async move { shared.engine.usage(&pool).await.map_err(|error| format!("{error:#}")) }
         })
     }
 

@@ -101,10 +101,7 @@ impl Drain {
             loop {
                 // First too, so that a start that was under way is seen.
                 sleep(RETRY).await;
-                let drained = async {
-                    shared.docker().await?.release(&shared.project, &pool, service, limit).await
-                };
-                match drained.await {
+                match shared.engine.release(&pool, service, limit).await {
                     Ok(count) => return note(format!("drained {}", Count(count, "worker"))),
                     Err(error) => tell.send_replace(Some(format!(
                         "the removed pool `{pool}` cannot be drained yet: {error:#}"

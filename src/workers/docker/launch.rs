@@ -16,6 +16,7 @@ use super::{
     names::unmarked,
     plan::{Container, Phase},
 };
+use crate::workers::Mandate;
 
 /// Work in the background that wakes its pool when it ends, and is given up when dropped.
 pub struct Job<T> {
@@ -50,6 +51,7 @@ impl<T> Drop for Job<T> {
 pub struct Launches {
     turns: Arc<Semaphore>,
     wake: Arc<Notify>,
+    mandate: Arc<dyn Mandate>,
     under_way: Vec<Launch>,
 }
 
@@ -61,8 +63,8 @@ struct Launch {
 }
 
 impl Launches {
-    pub fn new(turns: Arc<Semaphore>, wake: Arc<Notify>) -> Self {
-        Self { turns, wake, under_way: Vec::new() }
+    pub fn new(turns: Arc<Semaphore>, wake: Arc<Notify>, mandate: Arc<dyn Mandate>) -> Self {
+        Self { turns, wake, mandate, under_way: Vec::new() }
     }
 
     /// Runs `start` when its turn comes. Until it ends, `container` stands for the worker.
@@ -72,10 +74,11 @@ impl Launches {
         start: impl Future<Output = Result<()>> + Send + 'static,
     ) {
         let (turns, decided) = (self.turns.clone(), Arc::new(AtomicBool::new(false)));
-        let cancelled = decided.clone();
+        let (cancelled, mandate) = (decided.clone(), self.mandate.clone());
         let job = Job::spawn(&self.wake, async move {
             let _turn = turns.acquire().await?;
-            if cancelled.swap(true, SeqCst) { Ok(()) } else { start.await }
+            let wanted = mandate.may_start().await && !cancelled.swap(true, SeqCst);
+            if wanted { start.await } else { Ok(()) }
         });
         self.under_way.push(Launch { container, decided, job: Some(job) });
     }

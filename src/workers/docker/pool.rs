@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio::{sync::Notify, time::timeout};
 use tracing::{debug, info, warn};
@@ -22,8 +23,8 @@ use super::{
 };
 use crate::{
     config::{Pool, Target},
-    model::{Consumer, Listing, Order, Worker, WorkerState, WorkerWarning},
-    workers::Workers,
+    model::{Listing, Order, Worker, WorkerState, WorkerWarning},
+    workers::{Mandate, Workers},
 };
 
 /// The longest time between two listings, while workers come or go and while they do not.
@@ -32,6 +33,7 @@ const QUIET_TICK: Duration = Duration::from_secs(5);
 
 pub struct DockerPool {
     docker: Docker,
+    mandate: Arc<dyn Mandate>,
     project: String,
     settings: Pool,
     selector: Selector,
@@ -51,7 +53,7 @@ pub struct DockerPool {
 }
 
 impl Docker {
-    pub fn pool(&self, project: &str, pool: &Pool) -> DockerPool {
+    pub fn pool(&self, project: &str, pool: &Pool, mandate: Arc<dyn Mandate>) -> DockerPool {
         let selector = Selector::of(project, pool);
         let wake = self.events.watch(&selector);
         self.meters.register(project, &pool.name, selector.clone());
@@ -68,7 +70,8 @@ impl Docker {
             strays: rules.service,
             selector,
             planner: Planner::new(rules, Instant::now()),
-            launches: Launches::new(self.starts.clone(), wake.clone()),
+            launches: Launches::new(self.starts.clone(), wake.clone(), mandate.clone()),
+            mandate,
             wake,
             gauge: Gauge::default(),
             spare: Spare::default(),
@@ -80,6 +83,7 @@ impl Docker {
     }
 }
 
+#[async_trait]
 impl Workers for DockerPool {
     async fn list(&mut self) -> Result<Listing> {
         let refusal = self.launches.reap().or(Job::reap(&mut self.pull).and_then(Result::err));
@@ -117,11 +121,7 @@ impl Workers for DockerPool {
         Ok(listing)
     }
 
-    async fn reach(
-        &mut self,
-        order: Order,
-        consumers: impl Future<Output = Option<Vec<Consumer>>> + Send,
-    ) -> Result<()> {
+    async fn reach(&mut self, order: Order) -> Result<()> {
         self.fetch_image(order);
         self.gauge.sample(&self.docker, &self.wake, &self.containers, self.planner.at_rest());
         // Starts come first, so that they never wait for the broker.
@@ -130,7 +130,8 @@ impl Workers for DockerPool {
         self.docker.meters.count_from(&self.project, &self.settings.name, warm_at);
         let started = self.carry_out(&starts).await;
 
-        let consumers = if self.planner.needs_consumers(order) { consumers.await } else { None };
+        let chooses = self.planner.needs_consumers(order);
+        let consumers = if chooses { self.mandate.consumers().await } else { None };
         let mut actions = self.planner.shrink(order, consumers.as_deref());
         actions.extend(self.planner.tidy(&starts));
         let done = started.and(self.carry_out(&actions).await).and(self.clear_stale_marks().await);
@@ -237,6 +238,7 @@ impl DockerPool {
     async fn change(&self, action: &Action) -> Result<()> {
         match action {
             Action::Create(_) | Action::Revive(_) | Action::Cancel(_) => Ok(()),
+            _ if !self.mandate.may_stop().await => Ok(()),
             Action::Park(id) => self.docker.mark(self.container(id)?).await,
             Action::Kill(id) => self.docker.api.kill(id).await,
             Action::Remove(id) => self.docker.api.remove(id).await,
@@ -260,6 +262,7 @@ impl DockerPool {
             if container.phase == Phase::Running
                 && container.stopper != Some(Stopper::Us)
                 && names::unmarked(&container.name) != container.name
+                && self.mandate.may_stop().await
             {
                 self.docker.unmark(container).await?;
             }

@@ -1,0 +1,4 @@
+//! Live tests that take too long for every change: `scripts/test --all` runs them.
+
+#[path = "../support/mod.rs"]
+mod support;
