@@ -71,7 +71,8 @@ impl Findings {
         pools: &mut Vec<Pool>,
     ) -> Result<()> {
         let engines = Engines::new(project);
-        let found = with_labelled(&engines, project, settings).await?;
+        let found = with_labelled(&engines, project, settings).await;
+        self.errors.extend(found.failures);
         if !found.problems.is_empty() {
             bail!(Invalid(found.problems.join("\nerror: ")));
         }

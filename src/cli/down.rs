@@ -28,7 +28,7 @@ pub async fn run(mut args: Args) -> Result<()> {
         );
     }
     let engines = Engines::new(&project);
-    let pools = with_labelled(&engines, &project, &settings).await?.pools;
+    let pools = with_labelled(&engines, &project, &settings).await.pools;
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
          it holds. Press Ctrl-C to stop waiting: then none is killed"

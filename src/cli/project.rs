@@ -10,16 +10,20 @@ use crate::{
 };
 
 pub async fn name(settings: &Settings) -> Result<String> {
-    if let Some(name) = &settings.project {
+    if let Some(name) = settings.project.as_ref().or(settings.namespace.as_ref()) {
         return Ok(name.clone());
     }
     // In a container only the engine can tell, and a guess could orphan the workers.
     let in_container = ["/.dockerenv", "/run/.containerenv"].iter().any(|f| Path::new(f).exists());
-    let own = if in_container { Docker::connect().await?.own_project().await } else { None };
+    let on_docker =
+        settings.pools.is_empty() || settings.pools.iter().any(|pool| !pool.target.is_kubernetes());
+    let own =
+        if in_container && on_docker { Docker::connect().await?.own_project().await } else { None };
     Ok(own.or(settings.fallback_project.clone()).ok_or_else(|| {
         Invalid(
             "there is no pool: pass --queue, --image and --sla, write queuepace.toml, \
-             or name the Compose project with the labelled services in --project"
+             name the Compose project or the stack with the labelled services in --project, \
+             or the namespace with the annotated workloads in --namespace"
                 .into(),
         )
     })?)

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::{File, Invalid, Settings, file::substitute, problem::Problem, workers::variable};
+use super::{
+    File, Invalid, Settings, deployed::home, file::substitute, problem::Problem, workers::variable,
+};
 
 const USUAL_FILE: &str = "queuepace.toml";
 
@@ -23,9 +25,13 @@ pub struct Flags {
     /// The broker's Prometheus plugin, or "off" [default: on the broker's host]
     #[arg(long, value_name = "URL", env = "QUEUEPACE_PROMETHEUS_URL", hide_env_values = true)]
     pub prometheus_url: Option<String>,
-    /// Only this project's containers are touched [default: the Compose project, or the folder]
+    /// Only this project's containers are touched [default: the Compose project, the stack, the
+    /// namespace, or the folder]
     #[arg(long, value_name = "NAME", env = "QUEUEPACE_PROJECT")]
     pub project: Option<String>,
+    /// Scale the annotated workloads of this Kubernetes namespace [default: in a pod, its own]
+    #[arg(long, value_name = "NAME", env = "QUEUEPACE_NAMESPACE")]
+    pub namespace: Option<String>,
     /// Where the HTTP API listens [default: 127.0.0.1:7467]
     #[arg(long, value_name = "ADDRESS", env = "QUEUEPACE_LISTEN")]
     pub listen: Option<String>,
@@ -67,10 +73,19 @@ pub struct PoolFlags {
     #[arg(long)]
     pub celery_events: bool,
     /// Scale this Compose service
-    #[arg(long, value_name = "NAME", conflicts_with = "image")]
+    #[arg(long, value_name = "NAME", group = "workers")]
     pub service: Option<String>,
+    /// Scale this Swarm service
+    #[arg(long, value_name = "NAME", group = "workers")]
+    pub swarm_service: Option<String>,
+    /// Scale this Deployment on Kubernetes
+    #[arg(long, value_name = "NAME", group = "workers")]
+    pub deployment: Option<String>,
+    /// Scale this StatefulSet on Kubernetes
+    #[arg(long, value_name = "NAME", group = "workers")]
+    pub statefulset: Option<String>,
     /// Start workers from this image
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", group = "workers")]
     pub image: Option<String>,
     /// A variable for the workers; KEY alone passes on our own
     #[arg(long, short, value_name = "KEY=VALUE", requires = "image")]
@@ -114,9 +129,9 @@ impl Flags {
         file: Option<&File>,
         variables: impl Fn(&str) -> Option<String>,
     ) -> Result<Settings, Invalid> {
-        let flags = self.table()?;
+        let (flags, home) = (self.table()?, home(&variables));
         let Some(file) = file else {
-            let mut settings = Settings::from_table(flags, Path::new("")).map_err(explain)?;
+            let mut settings = Settings::from_table(flags, Path::new(""), home).map_err(explain)?;
             let amqp = &settings.broker.amqp;
             settings.fallback_project = settings.pools.first().map(|pool| {
                 format!("{}-{}-{}-{}", amqp.host, amqp.port, amqp.vhost, pool.name)
@@ -133,7 +148,7 @@ impl Flags {
         let mut table = file.table()?;
         substitute(&mut table, &variables).map_err(|problem| file.explain(&problem))?;
         merge(&mut table, flags.clone());
-        let mut settings = Settings::from_table(table, file.folder()).map_err(|problem| {
+        let mut settings = Settings::from_table(table, file.folder(), home).map_err(|problem| {
             let flags = Value::Table(flags);
             match problem.path.iter().try_fold(&flags, |value, key| value.get(key)) {
                 Some(Value::String(_)) => explain(problem),
@@ -155,9 +170,13 @@ impl Flags {
         let pool = self.pool.table()?;
         let mut pools = Table::new();
         if !pool.is_empty() {
-            let lacking = match (self.pool.queue.first(), &self.pool.image, &self.pool.service) {
-                (None, ..) => Some("--queue NAME"),
-                (_, None, None) => Some("--image NAME or --service NAME"),
+            let kinds = ["docker", "compose", "swarm", "kubernetes"];
+            let lacking = match self.pool.queue.first() {
+                None => Some("--queue NAME"),
+                _ if !kinds.iter().any(|kind| pool.contains_key(*kind)) => Some(
+                    "--image NAME or --service NAME (on a cluster: --swarm-service, --deployment \
+                     or --statefulset)",
+                ),
                 _ => self.pool.sla.is_none().then_some("--sla \"p95 < 5s\""),
             };
             if let Some(flag) = lacking {
@@ -167,6 +186,7 @@ impl Flags {
         }
         Ok(given([
             ("project", one(&self.project)),
+            ("namespace", one(&self.namespace)),
             ("broker", nested(broker)),
             ("http", nested(given([("listen", one(&self.listen))]))),
             ("pools", nested(pools)),
@@ -190,6 +210,8 @@ impl PoolFlags {
             ("cpus", one(&self.cpus)),
             ("memory", one(&self.memory)),
         ]);
+        let kubernetes =
+            given([("deployment", one(&self.deployment)), ("statefulset", one(&self.statefulset))]);
         Ok(given([
             ("queue", many(&self.queue)),
             ("sla", one(&self.sla)),
@@ -203,6 +225,8 @@ impl PoolFlags {
             ("celery_events", self.celery_events.then_some(true.into())),
             ("docker", nested(docker)),
             ("compose", nested(given([("service", one(&self.service))]))),
+            ("swarm", nested(given([("service", one(&self.swarm_service))]))),
+            ("kubernetes", nested(kubernetes)),
         ]))
     }
 }
@@ -212,6 +236,7 @@ fn explain(Problem { path, message }: Problem) -> Invalid {
     let flag = match path.last().map(String::as_str) {
         None | Some("broker") => return Invalid(message),
         Some("url") => "broker",
+        Some("service") if path.ends_with(&["swarm".into(), "service".into()]) => "swarm-service",
         Some("mounts") => "mount",
         Some(key) => key,
     };

@@ -1,4 +1,4 @@
-//! A pool from the labels of a Compose service.
+//! A pool from the labels of a service, or from the annotations of a workload.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -6,9 +6,10 @@ use std::{
 };
 
 use serde::Deserialize;
+use serde_json::json;
 
 use super::{
-    File, Invalid, Pool,
+    Deployed, File, Invalid, Pool,
     custom::{self, CustomKeys, Customs, Names},
     pool::PoolKeys,
     problem::{self, Problem},
@@ -17,7 +18,8 @@ use super::{
 /// The pool that a service's labels describe, if they describe one. Its rules may use the
 /// file's `customs`, and define more.
 pub fn pool_from_labels(
-    service: &str,
+    name: &str,
+    service: &Deployed,
     labels: &HashMap<String, String>,
     customs: &Customs,
 ) -> Option<Result<Pool, Invalid>> {
@@ -30,27 +32,42 @@ pub fn pool_from_labels(
             _ => (key.into(), value.as_str().into()),
         })
         .collect();
-    let named = |Invalid(problem)| Invalid(format!("service `{service}`, {problem}"));
-    (!keys.is_empty()).then(|| pool(service, keys, customs).map_err(named))
+    let named = |Invalid(problem)| Invalid(format!("{service}, {problem}"));
+    (!keys.is_empty()).then(|| pool(name, service, keys, customs).map_err(named))
 }
 
-fn pool(service: &str, mut keys: toml::Table, customs: &Customs) -> Result<Pool, Invalid> {
+fn pool(
+    name: &str,
+    service: &Deployed,
+    mut keys: toml::Table,
+    customs: &Customs,
+) -> Result<Pool, Invalid> {
+    let (label, kind, workers) = match service {
+        Deployed::Compose(service) => ("label", "compose", json!({ "service": service })),
+        Deployed::Swarm(service) => ("label", "swarm", json!({ "service": service })),
+        Deployed::Kubernetes(it) => (
+            "annotation",
+            "kubernetes",
+            json!({ it.kind.key(): it.name, "namespace": it.namespace }),
+        ),
+    };
+    let workers = toml::Value::try_from(workers).map_err(|error| Invalid(error.to_string()))?;
     let text = keys.remove("rules").and_then(|rules| Some(rules.as_str()?.to_owned()));
-    let rules = File::new(Path::new("label queuepace.rules"), text.unwrap_or_default());
+    let rules = File::new(Path::new(&format!("{label} queuepace.rules")), text.unwrap_or_default());
     let mut table = rules.table()?;
     table.extend(keys.clone());
-    table.insert("compose".into(), toml::toml! { service = service }.into());
-    let pool = check(service, table, customs);
+    table.insert(kind.into(), workers);
+    let pool = check(name, table, customs);
     pool.map_err(|problem: Problem| match problem.path.first() {
-        None => Invalid(format!("labels: {}", problem.message)),
+        None => Invalid(format!("{label}s: {}", problem.message)),
         Some(key) if keys.contains_key(key) => {
-            Invalid(format!("label queuepace.{key}: {}", problem.message))
+            Invalid(format!("{label} queuepace.{key}: {}", problem.message))
         }
         Some(_) => rules.explain(&problem),
     })
 }
 
-fn check(service: &str, mut table: toml::Table, customs: &Customs) -> Result<Pool, Problem> {
+fn check(name: &str, mut table: toml::Table, customs: &Customs) -> Result<Pool, Problem> {
     #[derive(Deserialize)]
     struct Own {
         #[serde(default)]
@@ -60,5 +77,5 @@ fn check(service: &str, mut table: toml::Table, customs: &Customs) -> Result<Poo
     let mut customs = customs.clone();
     customs.extend(custom::check(own.metrics)?);
     let names = Names { customs: &customs, pools: None };
-    problem::read::<PoolKeys>(table)?.check(service, Path::new(""), names)
+    problem::read::<PoolKeys>(table)?.check(name, Path::new(""), names)
 }

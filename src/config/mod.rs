@@ -6,6 +6,7 @@
 mod alerts;
 mod broker;
 mod custom;
+mod deployed;
 mod file;
 mod flags;
 mod http;
@@ -28,6 +29,7 @@ use serde::Deserialize;
 pub use alerts::{Alerts, Form, Webhook};
 pub use broker::{Amqp, Broker, Endpoint, Login};
 pub use custom::{Custom, Customs, Names, Origin, Query};
+pub use deployed::{Deployed, Workload, WorkloadKind};
 pub use file::File;
 pub use flags::Flags;
 pub use http::Http;
@@ -49,6 +51,8 @@ pub struct Settings {
     pub project: Option<String>,
     /// What to call the project when it has no name and runs outside Compose.
     pub fallback_project: Option<String>,
+    /// Where on Kubernetes annotated workloads are looked for, if anywhere.
+    pub namespace: Option<String>,
     pub broker: Broker,
     pub http: Http,
     pub pools: Vec<Pool>,
@@ -66,6 +70,8 @@ pub struct Settings {
 struct SettingsKeys {
     /// Only this project's containers are touched.
     project: Option<String>,
+    /// The Kubernetes namespace whose annotated workloads are pools. Default: that of our own pod.
+    namespace: Option<String>,
     #[serde(default)]
     broker: broker::BrokerKeys,
     #[serde(default)]
@@ -100,8 +106,12 @@ pub fn schema() -> schemars::Schema {
 }
 
 impl Settings {
-    /// Relative paths in `table` start from `folder`.
-    fn from_table(table: toml::Table, folder: &Path) -> Result<Self, Problem> {
+    /// Relative paths in `table` start from `folder`. `home` is the namespace of our own pod.
+    fn from_table(
+        table: toml::Table,
+        folder: &Path,
+        home: Option<String>,
+    ) -> Result<Self, Problem> {
         let keys: SettingsKeys = problem::read(table)?;
         let customs = custom::check(keys.metrics)?;
         let known = Vec::from_iter(keys.pools.keys().cloned());
@@ -113,7 +123,8 @@ impl Settings {
         if keys.project.as_ref().is_some_and(|name| name.trim().is_empty()) {
             return Err(Problem::at("project", "the name is empty: give one or leave the key out"));
         }
-        let settings = Self {
+        let mut settings = Self {
+            namespace: keys.namespace.map(deployed::object_name).transpose().within("namespace")?,
             project: keys.project,
             fallback_project: None,
             pools: pools.collect::<Result<_, _>>()?,
@@ -124,6 +135,7 @@ impl Settings {
             alerts: keys.alerts.check().within("alerts")?,
             keep: keys.history.check().within("history")?,
         };
+        settings.settle_in(home);
         for (index, pool) in settings.pools.iter().enumerate() {
             if let Some(clash) = settings.pools[..index].iter().find_map(|p| pool.clash_with(p)) {
                 return Err(Problem::at(&pool.name, clash)).within("pools");

@@ -16,7 +16,7 @@ impl Flags {
         let mut table = file.table()?;
         stand_in(&mut table);
         substitute(&mut table, &|name| std::env::var(name).ok())
-            .and_then(|()| Settings::from_table(table, Path::new("")))
+            .and_then(|()| Settings::from_table(table, Path::new(""), None))
             .map_err(|problem| file.explain(&problem))
     }
 }

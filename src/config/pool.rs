@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::{
     custom::{Customs, Names},
+    deployed::{KubernetesKeys, SwarmKeys},
     policy::{Agreement, Headroom, Policy, ProfileKeys, Terms},
     problem::{Problem, Within},
     rules::{StepsKeys, TrackKeys},
@@ -78,17 +79,24 @@ pub(super) struct PoolKeys {
     profile: Vec<ProfileKeys>,
     docker: Option<DockerKeys>,
     compose: Option<ComposeKeys>,
+    swarm: Option<SwarmKeys>,
+    kubernetes: Option<KubernetesKeys>,
 }
 
 impl PoolKeys {
     pub fn check(self, name: &str, folder: &Path, names: Names) -> Result<Pool, Problem> {
-        let target = match (self.docker, self.compose) {
-            (Some(docker), None) => Target::Image(docker.check(folder).within("docker")?),
-            (None, Some(compose)) => Target::Compose { service: compose.service },
+        let target = match (self.docker, self.compose, self.swarm, self.kubernetes) {
+            (Some(docker), None, None, None) => {
+                Target::Image(docker.check(folder).within("docker")?)
+            }
+            (None, Some(compose), None, None) => Target::Compose { service: compose.service },
+            (None, None, Some(swarm), None) => swarm.check().within("swarm")?,
+            (None, None, None, Some(kubernetes)) => kubernetes.check().within("kubernetes")?,
             _ => {
                 return Err(Problem::new(
-                    "a pool needs one kind of worker: either docker = { image = \"NAME\" } \
-                     or compose = { service = \"NAME\" }",
+                    "a pool needs one kind of worker: docker = { image = \"NAME\" }, \
+                     compose = { service = \"NAME\" }, swarm = { service = \"NAME\" } \
+                     or kubernetes = { deployment = \"NAME\" }",
                 ));
             }
         };
@@ -167,12 +175,12 @@ impl Pool {
 
     /// Why this pool cannot run beside `other`, if so.
     pub fn clash_with(&self, other: &Pool) -> Option<String> {
-        match &self.target {
+        match self.target.deployed() {
             _ if self.name == other.name => {
                 Some(format!("there is a pool named `{}` already: rename one", self.name))
             }
-            Target::Compose { service } if self.target == other.target => Some(format!(
-                "pool `{}` scales the service `{service}` already: give one pool all its queues",
+            Some(service) if self.target == other.target => Some(format!(
+                "pool `{}` scales the {service} already: give one pool all its queues",
                 other.name
             )),
             _ => {

@@ -22,7 +22,7 @@ pub(super) fn from_file(text: &str) -> Result<Settings, Invalid> {
 
 fn from_labels(labels: &[(&str, &str)]) -> Option<Result<Pool, Invalid>> {
     let labels: HashMap<_, _> = labels.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-    pool_from_labels("orders", &labels, &Customs::new())
+    pool_from_labels("orders", &Deployed::Compose("orders".into()), &labels, &Customs::new())
 }
 
 const HEAD: &str = "[broker]\nurl = 'amqp://app:${PASSWORD}@mq'\n[pools.orders]\n";

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
+    Workload,
     problem::{Problem, Within},
     values::{Parse, Secret, Strings, Text},
 };
@@ -17,6 +18,8 @@ const HEAVIEST: u32 = 1000;
 pub enum Target {
     Image(Container),
     Compose { service: String },
+    Swarm { service: String },
+    Kubernetes(Workload),
 }
 
 impl Target {

@@ -104,7 +104,7 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
     let (management, journal) = (broker.management(), Journal::new(&project, history));
     let engine = Arc::new(Engines::new(&project));
     let shared = Arc::new(Shared { project, dry_run, management, engine, journal });
-    let found = Found { pools: settings.pools.clone(), problems: Vec::new() };
+    let found = Found { pools: settings.pools.clone(), ..Found::default() };
     let mut daemon = Daemon {
         shared: shared.clone(),
         started: Instant::now(),
@@ -167,20 +167,12 @@ impl Daemon {
         Now { time: Time::START + self.started.elapsed().as_secs_f64(), wall: Utc::now() }
     }
 
-    fn discovered(&mut self, given: &Settings, found: Result<Found, String>) {
-        match found {
-            Ok(found) => {
-                if let Some(file) = &self.file {
-                    self.roster.update(file, &given.pools, &found.pools, &self.shared);
-                    self.save_memo();
-                }
-                self.configure(found);
-            }
-            // A pool reports the engine's trouble itself.
-            Err(problem) => {
-                self.label_problems = Vec::from_iter(self.pools.is_empty().then_some(problem))
-            }
+    fn discovered(&mut self, given: &Settings, found: Found) {
+        if let Some(file) = &self.file {
+            self.roster.update(file, &given.pools, &found.pools, &self.shared);
+            self.save_memo();
         }
+        self.configure(found);
     }
 
     fn configure(&mut self, found: Found) {
@@ -197,7 +189,7 @@ impl Daemon {
         if *self.queues.borrow() != queues {
             self.queues.send_replace(queues);
         }
-        self.label_problems = found.problems;
+        self.label_problems = [found.problems, found.failures].concat();
     }
 
     fn adopt(&mut self, known: Option<Pool>, settings: config::Pool) -> Pool {

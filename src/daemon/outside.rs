@@ -19,8 +19,8 @@ const USAGE_INTERVAL: Duration = Duration::from_secs(2);
 pub(super) struct Outside {
     shared: Arc<Shared>,
     pub feeds: Feeds,
-    /// By pool.
-    usage: BTreeMap<String, Feed<Vec<Usage>>>,
+    /// By pool, with the settings that each is asked with.
+    usage: BTreeMap<String, (config::Pool, Feed<Vec<Usage>>)>,
     queues: BTreeMap<String, Gauge>,
 }
 
@@ -41,14 +41,15 @@ impl Outside {
 
         let used = pools().flat_map(|pool| pool.policy.metrics().filter_map(|m| user(pool, m)));
         let mut known = std::mem::take(&mut self.usage);
-        for pool in used.unique() {
-            let feed = known.remove(pool).unwrap_or_else(|| self.follow_usage(pool));
-            self.usage.insert(pool.into(), feed);
+        for pool in used.unique().filter_map(|name| pools().find(|pool| pool.name == name)) {
+            let same = known.remove(&pool.name).filter(|(settings, _)| settings == pool);
+            let entry = same.unwrap_or_else(|| (pool.clone(), self.follow_usage(pool)));
+            self.usage.insert(pool.name.clone(), entry);
         }
     }
 
-    fn follow_usage(&self, pool: &str) -> Feed<Vec<Usage>> {
-        let (shared, pool) = (self.shared.clone(), pool.to_owned());
+    fn follow_usage(&self, pool: &config::Pool) -> Feed<Vec<Usage>> {
+        let (shared, pool) = (self.shared.clone(), Arc::new(pool.clone()));
         Feed::polled(USAGE_INTERVAL, move || {
             let (shared, pool) = (shared.clone(), pool.clone());
             async move { shared.engine.usage(&pool).await.map_err(|error| format!("{error:#}")) }
@@ -101,7 +102,7 @@ impl Outside {
             Metric::Pool(name, builtin) => (&**name, builtin),
         };
         let measured = pools.get(name).ok_or("there is no such pool: check the name")?;
-        let usage = user(pool, metric).map_or(Ok(None), |pool| self.usage[pool].latest())?;
+        let usage = user(pool, metric).map_or(Ok(None), |pool| self.usage[pool].1.latest())?;
         Ok(builtin.sample(measured.metrics(), &usage.unwrap_or_default()))
     }
 }

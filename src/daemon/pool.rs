@@ -21,8 +21,8 @@ use crate::{
     decide::{Claim, Decider, Experience, Situation},
     measure::{Learned, Meter},
     model::{
-        Admission, Decision, Fleet, Metric, Metrics, Now, Order, Reason, Sample, Source, Warning,
-        WorkerWarning,
+        Admission, Decision, Fleet, Jobs, Metric, Metrics, Now, Order, Reason, Sample, Source,
+        Warning, WorkerWarning,
     },
     report::{Alert, Event, Hold, Kind, Outcome, PoolStatus, Record},
 };
@@ -177,12 +177,14 @@ impl Pool {
     fn order(&mut self, decision: Decision, fleet: Fleet) {
         let metrics = self.metrics();
         let paused = matches!(decision.reasons[..], [Reason::Paused { .. }, ..]);
+        let spare = self.settings.target.is_replicated() && decision.desired < fleet.size();
         let order = Order {
             count: decision.desired,
             max: decision.max,
             working: metrics.map_or(fleet.running, |metrics| metrics.working),
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
             blind: metrics.is_none(),
+            jobs: metrics.filter(|_| spare).map(Jobs::of),
         };
         self.keeper.order((!paused).then_some(order));
         let from = self.decision.as_ref().map_or(fleet.size(), |last| last.desired);

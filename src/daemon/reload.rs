@@ -9,7 +9,6 @@ use tokio::{
     time::timeout,
 };
 
-use super::roster::service;
 use crate::config::{File, Flags, Invalid, Pool, Settings};
 
 /// Polling also sees a file that is replaced, or mounted into a container.
@@ -34,8 +33,9 @@ impl Origin {
         }
         let loaded = self.flags.load_with(Some(file), |name| std::env::var(name).ok());
         let new = loaded.map_err(|Invalid(problem)| problem)?;
+        let project = |it: &Settings| it.project.clone().or(it.namespace.clone());
         let fixed = [
-            ("project", new.project == old.project),
+            ("project", project(&new) == project(old)),
             ("[broker]", new.broker == old.broker),
             ("[http]", new.http == old.http),
         ];
@@ -45,8 +45,9 @@ impl Origin {
             ));
         }
         // Nobody would look after the workers that it has now.
-        let moved =
-            |pool: &&Pool| old.pool(&pool.name).is_ok_and(|was| service(was) != service(pool));
+        let moved = |pool: &&Pool| {
+            old.pool(&pool.name).is_ok_and(|was| was.target.deployed() != pool.target.deployed())
+        };
         match new.pools.iter().find(moved) {
             Some(Pool { name, .. }) => Err(format!(
                 "{path}: pool `{name}` gets other workers: give it a new name too, \

@@ -12,7 +12,7 @@ use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
 use super::Shared;
 use crate::{
-    config::{Pool, Target},
+    config::{Deployed, Pool},
     model::Count,
     report::{Event, Kind},
 };
@@ -24,7 +24,7 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(super) struct Entry {
     /// A run with other settings leaves this file's pools alone.
     file: PathBuf,
-    service: Option<String>,
+    service: Option<Deployed>,
     drain_seconds: u64,
 }
 
@@ -47,14 +47,17 @@ impl Roster {
     pub fn update(&mut self, file: &Path, given: &[Pool], all: &[Pool], shared: &Arc<Shared>) {
         self.entries.retain(|name, entry| {
             let lives_on = |pool: &Pool| match &entry.service {
-                Some(_) => service(pool) == entry.service,
+                Some(_) => pool.target.deployed() == entry.service,
                 None => pool.name == *name,
             };
             !all.iter().any(lives_on)
         });
         self.entries.extend(given.iter().map(|pool| {
             let drain_seconds = pool.drain_timeout.as_secs();
-            (pool.name.clone(), Entry { file: file.into(), service: service(pool), drain_seconds })
+            (
+                pool.name.clone(),
+                Entry { file: file.into(), service: pool.target.deployed(), drain_seconds },
+            )
         }));
         let left = |name: &String| all.iter().all(|pool| pool.name != *name);
         self.drains.retain(|name, _| left(name) && self.entries.contains_key(name));
@@ -80,13 +83,6 @@ impl Roster {
     }
 }
 
-pub(super) fn service(pool: &Pool) -> Option<String> {
-    match &pool.target {
-        Target::Compose { service } => Some(service.clone()),
-        _ => None,
-    }
-}
-
 impl Drain {
     fn spawn(pool: String, entry: Entry, shared: Arc<Shared>) -> Self {
         let (tell, problem) = watch::channel(None);
@@ -97,7 +93,7 @@ impl Drain {
             }
             note("removed from the settings, so its workers are drained".into());
             let (service, limit) =
-                (entry.service.as_deref(), Duration::from_secs(entry.drain_seconds));
+                (entry.service.as_ref(), Duration::from_secs(entry.drain_seconds));
             loop {
                 // First too, so that a start that was under way is seen.
                 sleep(RETRY).await;

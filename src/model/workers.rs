@@ -2,7 +2,7 @@
 
 use std::{fmt, net::IpAddr, time::Duration};
 
-use super::Span;
+use super::{Metrics, STATS_INTERVAL, Seconds, Span};
 
 /// A pool's workers in numbers, in capacity units.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -76,6 +76,32 @@ pub struct Order {
     pub idle: bool,
     /// There are no fresh readings: workers may be started, and none is stopped.
     pub blind: bool,
+    /// Given while there are spare workers on an engine that kills those that it stops.
+    pub jobs: Option<Jobs>,
+}
+
+/// What is known of the jobs that a worker may hold when it is stopped.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Jobs {
+    /// How many messages the workers hold now, if that can be seen.
+    pub held: Option<u64>,
+    /// How long a worker may need for all that it holds, going by the jobs that have finished.
+    pub longest: Option<Seconds>,
+    /// None has finished for so long that the broker's list of consumers has caught up.
+    pub still: bool,
+    /// How long no message has been seen, ready or in a worker.
+    pub quiet_for: Seconds,
+}
+
+impl Jobs {
+    pub fn of(metrics: &Metrics) -> Self {
+        Self {
+            held: metrics.in_flight.filter(|_| metrics.is_settled()).map(|it| it.ceil() as u64),
+            longest: metrics.service.map(|service| service.quantile(0.999) + service.buffer()),
+            still: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
+            quiet_for: metrics.quiet_for,
+        }
+    }
 }
 
 /// A consumer of the pool's queues, as the broker saw it some seconds ago.

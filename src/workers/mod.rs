@@ -12,23 +12,44 @@ use anyhow::Result;
 use async_trait::async_trait;
 
 use crate::{
-    config::Pool,
+    config::{Deployed, Pool, Settings},
     model::{Consumer, Listing, Order, Usage},
 };
+
+/// The label that names a Swarm stack, on its services and their containers.
+const STACK: &str = "com.docker.stack.namespace";
 
 /// All that runs one project's workers. Errors name the cause and the remedy.
 #[async_trait]
 pub trait Engine: Send + Sync {
     async fn workers(&self, pool: &Pool, mandate: Arc<dyn Mandate>) -> Result<Box<dyn Workers>>;
 
-    /// The services that describe a pool in their labels, each with those labels.
-    async fn labelled(&self) -> Result<Vec<(String, HashMap<String, String>)>>;
+    /// The services that describe a pool in their labels, on the engines that `settings` call for.
+    /// An engine that cannot be asked keeps those that it had.
+    async fn labelled(&self, settings: &Settings) -> Search;
 
     /// What each warm worker of a pool uses of its host.
-    async fn usage(&self, pool: &str) -> Result<Vec<Usage>>;
+    async fn usage(&self, pool: &Pool) -> Result<Vec<Usage>>;
 
     /// Lets go of a pool whose settings are gone, and returns how many workers were drained.
-    async fn release(&self, pool: &str, service: Option<&str>, drain: Duration) -> Result<u32>;
+    async fn release(&self, pool: &str, service: Option<&Deployed>, drain: Duration)
+    -> Result<u32>;
+}
+
+#[derive(Default)]
+pub struct Search {
+    pub found: Vec<Labelled>,
+    /// Why an engine could not be asked.
+    pub failures: Vec<String>,
+}
+
+/// A service with `queuepace.*` labels, or a workload with such annotations.
+#[derive(Clone)]
+pub struct Labelled {
+    /// The name of its pool.
+    pub name: String,
+    pub service: Deployed,
+    pub labels: HashMap<String, String>,
 }
 
 /// One pool's workers on some engine.

@@ -14,6 +14,7 @@ impl Docker {
         match &pool.target {
             Target::Image(settings) => self.check_image(settings).await,
             Target::Compose { service } => self.check_service(project, pool, service).await,
+            _ => bail!("its workers are on a cluster"),
         }
     }
 

@@ -17,13 +17,14 @@ use super::{
 };
 
 impl Docker {
-    /// The Compose project of the container that queuepace runs in.
+    /// The Compose project or the Swarm stack of the container that queuepace runs in.
     pub async fn own_project(&self) -> Option<String> {
         // The host name can be set to anything, but its file lies in the container's folder.
         let mounts = std::fs::read_to_string("/proc/self/mountinfo").ok()?;
         let mount = mounts.lines().find(|line| line.contains(" /etc/hostname "))?;
         let id = mount.split('/').rfind(|part| is_hex(part, 64))?;
-        self.api.inspect(id).await.ok()??.config?.labels?.remove(COMPOSE_PROJECT)
+        let mut labels = self.api.inspect(id).await.ok()??.config?.labels?;
+        labels.remove(crate::workers::STACK).or(labels.remove(COMPOSE_PROJECT))
     }
 
     /// The services that have `queuepace.*` labels, each with the labels that it has now.

@@ -4,7 +4,7 @@
 //! order into actions, and `pool` carries them out. All that must outlast queuepace is kept on the
 //! containers themselves, in their labels and `names`.
 
-mod api;
+pub(super) mod api;
 mod check;
 mod compose;
 mod down;

@@ -32,8 +32,8 @@ impl Selector {
     pub fn of(project: &str, pool: &Pool) -> Self {
         let project = project.into();
         match &pool.target {
-            Target::Image(_) => Self::Pool { project, pool: pool.name.clone() },
             Target::Compose { service } => Self::Service { project, service: service.clone() },
+            _ => Self::Pool { project, pool: pool.name.clone() },
         }
     }
 

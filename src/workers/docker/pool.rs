@@ -91,7 +91,7 @@ impl Workers for DockerPool {
         self.version = match &self.settings.target {
             Target::Image(settings) => (self.docker.api.image_id(&settings.image).await?)
                 .map(|image_id| Recipe::version(settings, &image_id)),
-            Target::Compose { .. } => compose::template(&containers).map(|index| {
+            _ => compose::template(&containers).map(|index| {
                 let template = &mut containers[index];
                 if template.role == Role::Copy {
                     template.role = Role::Template;
@@ -209,7 +209,7 @@ impl DockerPool {
             Target::Image(settings) => {
                 weights.iter().map(|&w| Recipe::from_image(settings, w, &version)).collect()
             }
-            Target::Compose { .. } => {
+            _ => {
                 let index = compose::template(&self.containers).context("nothing to copy")?;
                 let Some(template) = self.docker.api.inspect(&self.containers[index].id).await?
                 else {

@@ -150,6 +150,7 @@ impl World {
             })
             .collect();
         let order = Order {
+            jobs: None,
             count,
             max: self.max,
             working: self.at_work().min(self.planner.listing().fleet().running),

@@ -1,0 +1,156 @@
+//! Workers that the operator has deployed, and that outlast their pool.
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Settings, Target,
+    problem::{Problem, Within},
+};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Deployed {
+    Compose(String),
+    /// By its full name, with that of its stack.
+    Swarm(String),
+    Kubernetes(Workload),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub kind: WorkloadKind,
+    pub name: String,
+    /// `None` for that of the kubeconfig's context.
+    pub namespace: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum WorkloadKind {
+    Deployment,
+    StatefulSet,
+}
+
+impl WorkloadKind {
+    /// As the settings and `kubectl` write it.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Deployment => "deployment",
+            Self::StatefulSet => "statefulset",
+        }
+    }
+}
+
+impl Target {
+    pub fn deployed(&self) -> Option<Deployed> {
+        match self {
+            Self::Image(_) => None,
+            Self::Compose { service } => Some(Deployed::Compose(service.clone())),
+            Self::Swarm { service } => Some(Deployed::Swarm(service.clone())),
+            Self::Kubernetes(workload) => Some(Deployed::Kubernetes(workload.clone())),
+        }
+    }
+
+    pub fn is_kubernetes(&self) -> bool {
+        matches!(self, Self::Kubernetes(_))
+    }
+
+    /// Whether the engine is given a count, and itself starts and stops the workers.
+    pub fn is_replicated(&self) -> bool {
+        matches!(self, Self::Swarm { .. } | Self::Kubernetes(_))
+    }
+}
+
+impl Settings {
+    /// Fills in the namespaces. A pod whose pools are all on Docker leaves Kubernetes alone.
+    pub(super) fn settle_in(&mut self, home: Option<String>) {
+        if self.pools.is_empty() || self.pools.iter().any(|pool| pool.target.is_kubernetes()) {
+            self.namespace = self.namespace.take().or(home);
+        }
+        for pool in &mut self.pools {
+            if let Target::Kubernetes(Workload { namespace: unnamed @ None, .. }) = &mut pool.target
+            {
+                unnamed.clone_from(&self.namespace);
+            }
+        }
+    }
+}
+
+/// The namespace of the pod that queuepace runs in, if it runs in one.
+pub(super) fn home(variables: impl Fn(&str) -> Option<String>) -> Option<String> {
+    variables("KUBERNETES_SERVICE_HOST")?;
+    let file = "/var/run/secrets/kubernetes.io/serviceaccount/namespace";
+    Some(std::fs::read_to_string(file).ok()?.trim().into())
+}
+
+impl fmt::Display for Deployed {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Compose(service) | Self::Swarm(service) => write!(f, "service `{service}`"),
+            Self::Kubernetes(workload) => workload.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{:?} `{}`", self.kind, self.name)
+    }
+}
+
+/// Workers that are the tasks of a Swarm service.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SwarmKeys {
+    /// As `docker service ls` shows it, such as "shop_worker".
+    service: String,
+}
+
+impl SwarmKeys {
+    pub fn check(self) -> Result<Target, Problem> {
+        let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
+        if self.service.is_empty() || !self.service.chars().all(allowed) {
+            let remedy = "is no name of a service: take one from `docker service ls`";
+            return Err(Problem::at("service", format!("`{}` {remedy}", self.service)));
+        }
+        Ok(Target::Swarm { service: self.service })
+    }
+}
+
+/// Workers that are the pods of a Deployment or of a StatefulSet.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct KubernetesKeys {
+    deployment: Option<String>,
+    statefulset: Option<String>,
+    /// Default: the file's `namespace`, or else that of the kubeconfig's context.
+    namespace: Option<String>,
+}
+
+impl KubernetesKeys {
+    pub fn check(self) -> Result<Target, Problem> {
+        let (kind, name) = match (self.deployment, self.statefulset) {
+            (Some(name), None) => (WorkloadKind::Deployment, name),
+            (None, Some(name)) => (WorkloadKind::StatefulSet, name),
+            _ => return Err(Problem::new("name either a `deployment` or a `statefulset`")),
+        };
+        let name = object_name(name).within(kind.key())?;
+        let namespace = self.namespace.map(object_name).transpose().within("namespace")?;
+        Ok(Target::Kubernetes(Workload { kind, name, namespace }))
+    }
+}
+
+/// A name that Kubernetes allows, and that is thus safe in a path or a selector.
+pub(super) fn object_name(name: String) -> Result<String, Problem> {
+    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let allowed = name.chars().all(|c| plain(c) || matches!(c, '-' | '.'));
+    if allowed && name.starts_with(plain) && name.ends_with(plain) && name.len() <= 253 {
+        return Ok(name);
+    }
+    Err(Problem::new(format!(
+        "`{name}` is no name in Kubernetes: use lower-case letters, digits and `-`, \
+         as `kubectl get` shows it"
+    )))
+}
