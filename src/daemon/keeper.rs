@@ -1,6 +1,12 @@
 //! The task that keeps one pool's workers at the latest order.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use tokio::{
@@ -38,10 +44,11 @@ impl Keeper {
         let (orders, order) = watch::channel(None);
         let (show, sight) = watch::channel(Sight::default());
         let task = tokio::spawn(async move {
-            let mandate = Arc::new(OfPool { shared: shared.clone(), queues: pool.queues.clone() });
+            let (queues, orders, planned) = (pool.queues.clone(), order.clone(), <_>::default());
+            let mandate = Arc::new(OfPool { shared: shared.clone(), queues, orders, planned });
             loop {
                 match shared.engine.workers(&pool, mandate.clone()).await {
-                    Ok(workers) => return keep(workers, &shared, order, show).await,
+                    Ok(workers) => return keep(workers, &mandate, order, show).await,
                     Err(error) => {
                         show.send_modify(|sight| sight.problem = Some(format!("{error:#}")))
                     }
@@ -71,6 +78,9 @@ impl Drop for Keeper {
 struct OfPool {
     shared: Arc<Shared>,
     queues: Vec<String>,
+    orders: watch::Receiver<Option<Order>>,
+    /// The highest count that a queued start may have been planned for.
+    planned: AtomicU32,
 }
 
 #[async_trait]
@@ -80,7 +90,9 @@ impl Mandate for OfPool {
     }
 
     async fn may_start(&self) -> bool {
-        !self.shared.dry_run
+        // While the engine hangs, the workers do not hear of a pause or of a lower count.
+        let current = |order: Order| order.count >= self.planned.load(SeqCst);
+        !self.shared.dry_run && self.orders.borrow().is_some_and(current)
     }
 
     async fn may_stop(&self) -> bool {
@@ -90,18 +102,23 @@ impl Mandate for OfPool {
 
 async fn keep(
     mut workers: Box<dyn Workers>,
-    shared: &Shared,
+    pool: &OfPool,
     mut orders: watch::Receiver<Option<Order>>,
     sight: watch::Sender<Sight>,
 ) {
     let mut count = None;
     loop {
-        let order = orders.borrow_and_update().filter(|_| !shared.dry_run);
+        let listing = workers.list().await;
+        // Read after the listing, which may have taken long.
+        let order = orders.borrow_and_update().filter(|_| !pool.shared.dry_run);
         let outcome = async {
-            let listing = workers.list().await?;
+            let listing = listing?;
             sight.send_modify(|sight| sight.listing = Some(listing));
             let Some(order) = order else { return Ok(()) };
-            workers.reach(order).await
+            pool.planned.fetch_max(order.count, SeqCst);
+            let reached = workers.reach(order).await;
+            pool.planned.store(order.count, SeqCst);
+            reached
         };
         let problem = outcome.await.err().map(|error| format!("{error:#}"));
         sight.send_modify(|sight| sight.problem = problem);

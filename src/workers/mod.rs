@@ -1,6 +1,6 @@
 //! The engines that run workers, behind small traits.
 
-mod docker;
+pub(crate) mod docker;
 mod engines;
 
 pub use docker::{Docker, DockerPool};

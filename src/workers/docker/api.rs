@@ -1,6 +1,6 @@
 //! The calls to the engine, each with a deadline, and with errors fit to show.
 
-use std::{collections::HashMap, io, time::Duration};
+use std::{io, time::Duration};
 
 use anyhow::{Result, anyhow};
 use bollard::{
@@ -12,30 +12,33 @@ use bollard::{
 };
 use tokio::time::timeout;
 
+use super::answer::Changed;
+
 const DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Api {
     pub client: bollard::Docker,
+    /// By a call of ours, or as an event has told.
+    pub containers_changed: Changed,
+    pub images_changed: Changed,
 }
 
 impl Api {
     pub async fn connect() -> Result<Self> {
         let client = bollard::Docker::connect_with_defaults().map_err(explain)?;
-        Ok(Self { client: call(client.negotiate_version()).await? })
+        let client = call(client.negotiate_version()).await?;
+        Ok(Self { client, containers_changed: <_>::default(), images_changed: <_>::default() })
     }
 
     pub async fn host_memory(&self) -> Option<u64> {
         call(self.client.info()).await.ok()?.mem_total?.try_into().ok()
     }
 
-    /// The containers with all of these `key=value` labels, stopped ones too, oldest first.
-    pub async fn list(&self, labels: &[String]) -> Result<Vec<ContainerSummary>> {
-        let filters = Some(HashMap::from([("label".into(), labels.to_vec())]));
-        let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let mut containers = call(self.client.list_containers(Some(options))).await?;
-        containers.reverse();
-        Ok(containers)
+    /// Every container, stopped ones too, newest first. No filter can ask for one label or another.
+    pub async fn list(&self) -> Result<Vec<ContainerSummary>> {
+        let options = ListContainersOptions { all: true, ..Default::default() };
+        call(self.client.list_containers(Some(options))).await
     }
 
     pub async fn inspect(&self, id: &str) -> Result<Option<ContainerInspectResponse>> {
@@ -47,12 +50,12 @@ impl Api {
     }
 
     pub async fn start(&self, id: &str) -> Result<()> {
-        call(self.client.start_container(id, None)).await.map(drop)
+        self.change(call(self.client.start_container(id, None))).await.map(drop)
     }
 
     pub async fn rename(&self, id: &str, name: &str) -> Result<()> {
         let options = RenameContainerOptions { name: name.into() };
-        find(self.client.rename_container(id, options)).await.map(drop)
+        self.change(find(self.client.rename_container(id, options))).await.map(drop)
     }
 
     /// Sends the container's stop signal, and waits a while for its end. The engine is given no
@@ -64,13 +67,20 @@ impl Api {
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {
-        unless_overtaken(self.client.kill_container(id, None)).await
+        self.change(unless_overtaken(self.client.kill_container(id, None))).await
     }
 
     /// Removes a container that has ended, with its anonymous volumes.
     pub async fn remove(&self, id: &str) -> Result<()> {
         let options = RemoveContainerOptions { v: true, ..Default::default() };
-        unless_overtaken(self.client.remove_container(id, Some(options))).await
+        self.change(unless_overtaken(self.client.remove_container(id, Some(options)))).await
+    }
+
+    /// Makes a call that outdates the listing, as it may even if it fails.
+    pub async fn change<T>(&self, call: impl Future<Output = T>) -> T {
+        let outcome = call.await;
+        self.containers_changed.now();
+        outcome
     }
 }
 

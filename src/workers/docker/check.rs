@@ -24,7 +24,7 @@ impl Docker {
         pool: &Pool,
         service: &str,
     ) -> Result<Vec<String>> {
-        let containers = self.survey(&Selector::of(project, pool).labels()).await?;
+        let containers = self.survey(&Selector::of(project, pool)).await?;
         let Some(template) = compose::template(&containers).map(|index| &containers[index]) else {
             let (project, service) = (project.into(), service.into());
             bail!("{}", WorkerWarning::NoService { project, service });

@@ -10,10 +10,9 @@ use itertools::Itertools;
 
 use super::{
     Docker,
-    names::{self, COMPOSE_PROJECT, COMPOSE_SERVICE, is_hex},
+    names::{self, COMPOSE_PROJECT, COMPOSE_SERVICE, Selector, is_hex},
     plan::{Container, Role},
     recipe::Recipe,
-    survey::describe,
 };
 
 impl Docker {
@@ -29,22 +28,19 @@ impl Docker {
 
     /// The services that have `queuepace.*` labels, each with the labels that it has now.
     pub async fn labelled(&self, project: &str) -> Result<Vec<(String, HashMap<String, String>)>> {
-        let listed = self.api.list(&names::services_of(project)).await?;
-        let services = (listed.into_iter())
-            .filter_map(|one| Some((one.labels.as_ref()?.get(COMPOSE_SERVICE)?.clone(), one)))
-            .into_group_map();
-        let labelled = services.into_iter().filter_map(|(service, mut listed)| {
-            let containers = listed.iter().map(describe).collect_vec();
-            let labels = listed.swap_remove(template(&containers)?).labels?;
-            labels.keys().any(|key| key.starts_with("queuepace.")).then_some((service, labels))
+        let inventory = self.inventory().await?;
+        let labelled = inventory.in_project(project).filter_map(|(selector, entries)| {
+            let Selector::Service { service, .. } = selector else { return None };
+            let template = template(entries.iter().map(|entry| &entry.container))?;
+            Some((service.clone(), entries[template].labels.clone()?))
         });
         Ok(labelled.sorted_by(|a, b| a.0.cmp(&b.0)).collect())
     }
 }
 
 /// Which of a service's containers, oldest first, is the one to copy: Compose's newest, or else ours.
-pub fn template(containers: &[Container]) -> Option<usize> {
-    containers.iter().position_max_by_key(|container| container.role != Role::Copy)
+pub fn template<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Option<usize> {
+    containers.into_iter().position_max_by_key(|container| container.role != Role::Copy)
 }
 
 /// A container to take the place of one that is gone.

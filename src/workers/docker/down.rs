@@ -1,17 +1,17 @@
 //! The way out: leaves the engine as it would be had queuepace never run.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use bollard::models::ContainerConfig;
 use futures_util::future::join_all;
 use itertools::Itertools;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::info;
 
 use super::{
     Docker,
-    names::{self, POOL, PROJECT, Selector},
+    names::{self, Selector},
     plan::{Container, Phase, Role, Stopper},
 };
 use crate::{config::Pool, model::Span};
@@ -22,9 +22,12 @@ impl Docker {
     /// Drains and removes the project's workers, and starts those of a service's own containers
     /// that queuepace stopped. Returns how many workers were drained.
     pub async fn down(&self, project: &str, pools: &[Pool], say: fn(String)) -> Result<u32> {
-        self.events.catch_up(&self.api).await;
-        let copies = self.survey(&[format!("{PROJECT}={project}"), POOL.into()]).await?;
-        let originals = self.survey(&names::services_of(project)).await?;
+        self.catch_up().await?;
+        let (mut copies, mut originals) = (Vec::new(), Vec::new());
+        for (selector, entries) in self.inventory().await?.in_project(project) {
+            let of_pool = matches!(selector, Selector::Pool { .. });
+            if of_pool { &mut copies } else { &mut originals }.extend(self.look_at(entries).await?);
+        }
         let timeouts = pools.iter().map(|pool| (Selector::of(project, pool), pool.drain_timeout));
         Down { docker: self, timeouts: timeouts.collect(), say }.let_go(&copies, originals).await
     }
@@ -38,11 +41,11 @@ impl Docker {
         drain_timeout: Duration,
     ) -> Result<u32> {
         let of_pool = Selector::Pool { project: project.into(), pool: pool.into() };
-        let copies = self.survey(&of_pool.labels()).await?;
+        let copies = self.survey(&of_pool).await?;
         let (mut originals, mut timeouts) = (Vec::new(), vec![(of_pool, drain_timeout)]);
         if let Some(service) = service {
             let of_service = Selector::Service { project: project.into(), service: service.into() };
-            originals = self.survey(&of_service.labels()).await?;
+            originals = self.survey(&of_service).await?;
             timeouts.push((of_service, drain_timeout));
         }
         let say = |line| info!("{line}");

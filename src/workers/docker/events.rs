@@ -4,27 +4,41 @@ use std::{
     collections::HashMap,
     pin::pin,
     sync::{Arc, Mutex, Weak},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use bollard::{models::EventMessage, query_parameters::EventsOptions};
+use anyhow::Result;
+use bollard::{
+    models::{EventMessage, EventMessageTypeEnum as Kind},
+    query_parameters::EventsOptions,
+};
 use chrono::{DateTime, TimeDelta, Utc};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::{
     sync::Notify,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
-use super::{api::Api, names::Selector};
+use super::{
+    Docker,
+    api::{Api, call},
+    names::Selector,
+};
 
 const ACTIONS: [&str; 10] =
     ["create", "start", "kill", "stop", "die", "destroy", "rename", "pause", "unpause", "prune"];
+const IMAGE_ACTIONS: [&str; 6] = ["pull", "load", "import", "tag", "untag", "delete"];
+/// A stream that hangs looks like one with nothing to tell, so a silent one is opened anew.
+const SILENCE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(1);
+/// How long a reading of the engine's clock is carried forward on our monotonic one.
+const CLOCK_AGE: Duration = Duration::from_mins(1);
 const SIGKILL: u8 = 9;
 /// The events of one command come within this time.
 const ONE_COMMAND: TimeDelta = TimeDelta::seconds(10);
 
 /// By the engine's clock.
-type Time = DateTime<Utc>;
+pub type Time = DateTime<Utc>;
 
 #[derive(Default)]
 pub struct Events(Mutex<Known>);
@@ -33,10 +47,14 @@ pub struct Events(Mutex<Known>);
 struct Known {
     watchers: HashMap<Selector, Watcher>,
     traces: HashMap<String, Trace>,
+    /// The time of the last event.
+    latest: Option<Time>,
 }
 
+#[derive(Default)]
 struct Watcher {
     wake: Weak<Notify>,
+    stirred: Option<Instant>,
     last_removal: Option<Time>,
     swept: Option<Instant>,
 }
@@ -50,41 +68,62 @@ pub struct Trace {
     pub died: Option<Time>,
 }
 
+impl Docker {
+    /// The time on the engine's clock, which ours may differ from.
+    pub(super) async fn now(&self) -> Result<Time> {
+        let read = async || {
+            let info = call(self.api.client.info()).await.ok();
+            let time = info.and_then(|info| info.system_time?.parse().ok());
+            // A proxy in front of the socket may refuse that call.
+            Ok((time.unwrap_or_else(Utc::now), Instant::now()))
+        };
+        let (time, at) = self.clock.get(None, CLOCK_AGE, read).await?;
+        Ok(time + at.elapsed())
+    }
+
+    /// Returns when all that has happened so far is known.
+    pub(super) async fn catch_up(&self) -> Result<()> {
+        let options = options(None, Some(self.now().await?));
+        let past: Vec<_> = call(self.api.client.events(Some(options)).try_collect()).await?;
+        let mut known = self.events.0.lock().unwrap();
+        past.into_iter().for_each(|event| _ = known.record(&self.api, event));
+        Ok(())
+    }
+}
+
 impl Events {
     pub fn follow(api: Api) -> Arc<Self> {
         let events = Arc::new(Self::default());
         let weak = Arc::downgrade(&events);
         tokio::spawn(async move {
-            while weak.strong_count() > 0 {
-                let mut stream = pin!(api.client.events(Some(options(None))));
-                while let Some(Ok(event)) = stream.next().await
-                    && let Some(events) = weak.upgrade()
-                {
-                    events.0.lock().unwrap().record(event);
+            while let Some(latest) = weak.upgrade().map(|events| events.0.lock().unwrap().latest) {
+                let mut stream = pin!(api.client.events(Some(options(latest, None))));
+                while let Ok(next) = timeout(SILENCE, stream.next()).await {
+                    let (Some(Ok(event)), Some(events)) = (next, weak.upgrade()) else {
+                        // An engine that is started again has forgotten its events.
+                        api.images_changed.now();
+                        sleep(RETRY).await;
+                        break;
+                    };
+                    events.0.lock().unwrap().record(&api, event);
                 }
-                sleep(Duration::from_secs(1)).await;
             }
         });
         events
-    }
-
-    /// Returns when all that has happened so far is known.
-    pub async fn catch_up(&self, api: &Api) {
-        let until = Some(Utc::now().format("%s%.9f").to_string());
-        let past = api.client.events(Some(options(until))).for_each(async |event| {
-            event.ok().and_then(|event| self.0.lock().unwrap().record(event));
-        });
-        // An engine whose clock is behind ours would wait for that moment.
-        timeout(Duration::from_secs(2), past).await.ok();
     }
 
     /// The result is notified of each event of these containers.
     pub fn watch(&self, selector: &Selector) -> Arc<Notify> {
         let (wake, watchers) = (Arc::default(), &mut self.0.lock().unwrap().watchers);
         watchers.retain(|_, watcher| watcher.wake.strong_count() > 0);
-        let watcher = Watcher { wake: Arc::downgrade(&wake), last_removal: None, swept: None };
+        let watcher = Watcher { wake: Arc::downgrade(&wake), ..Watcher::default() };
         watchers.insert(selector.clone(), watcher);
         wake
+    }
+
+    /// When the last event of these containers came.
+    pub fn stirred(&self, selector: &Selector) -> Option<Instant> {
+        self.0.lock().unwrap().watchers.get(selector)?.stirred
     }
 
     pub fn trace(&self, id: &str) -> Trace {
@@ -99,21 +138,29 @@ impl Events {
     }
 }
 
-fn options(until: Option<String>) -> EventsOptions {
-    let filters = [("type", &["container"][..]), ("event", &ACTIONS)]
+/// The engine first replays the events that it remembers from `after` on.
+fn options(after: Option<Time>, until: Option<Time>) -> EventsOptions {
+    let actions = [&ACTIONS[..], &IMAGE_ACTIONS].concat();
+    let filters = [("type", &["container", "image"][..]), ("event", &actions)]
         .map(|(key, values)| (key.into(), values.iter().map(|&v| v.into()).collect()));
-    // `since` replays what the engine remembers from before this connection.
-    EventsOptions { since: Some("1".into()), filters: Some(filters.into()), until }
+    let text = |time: Time| time.format("%s%.9f").to_string();
+    let since = after.map_or("1".into(), |after| text(after + TimeDelta::nanoseconds(1)));
+    EventsOptions { since: Some(since), filters: Some(filters.into()), until: until.map(text) }
 }
 
 impl Known {
-    fn record(&mut self, event: EventMessage) -> Option<()> {
+    fn record(&mut self, api: &Api, event: EventMessage) -> Option<()> {
         let (action, at) = (event.action?, DateTime::from_timestamp_nanos(event.time_nano?));
+        self.latest = Some(at);
+        if event.typ == Some(Kind::IMAGE) {
+            api.images_changed.now();
+            return Some(());
+        }
         let just_now = |time: Option<Time>| time.is_some_and(|time| at - time < ONE_COMMAND);
         if action == "prune" {
             for watcher in self.watchers.values_mut().filter(|it| just_now(it.last_removal)) {
                 watcher.swept = Some(Instant::now());
-                watcher.wake();
+                watcher.wake(api);
             }
             return Some(());
         }
@@ -136,7 +183,7 @@ impl Known {
                 watcher.last_removal = Some(at);
                 watcher.swept = (killed && !just_now(trace.stopped)).then(Instant::now);
             }
-            watcher.wake();
+            watcher.wake(api);
         }
         if action != "destroy" && !selectors.is_empty() {
             self.traces.insert(id, trace);
@@ -146,7 +193,9 @@ impl Known {
 }
 
 impl Watcher {
-    fn wake(&self) {
+    fn wake(&mut self, api: &Api) {
+        api.containers_changed.now();
+        self.stirred = Some(Instant::now());
         if let Some(wake) = self.wake.upgrade() {
             wake.notify_one();
         }

@@ -1,6 +1,11 @@
 //! Images, and pulling them with the user's credentials.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    collections::HashMap,
+    pin::pin,
+    sync::{Arc, Mutex, Weak},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use bollard::{
@@ -11,14 +16,67 @@ use bollard::{
 use docker_credential::DockerCredential;
 use futures_util::StreamExt;
 use tokio::{task::spawn_blocking, time::timeout};
+use tracing::info;
 
-use super::api::{Api, call, explain, find};
+use super::{
+    answer::Answer,
+    api::{Api, call, explain, find},
+};
 
 /// A pull may take any time, as long as it reports progress this often.
 const STALLED: Duration = Duration::from_mins(5);
 /// A credential helper may be waiting for a person to unlock it.
 const HELPER_DEADLINE: Duration = Duration::from_secs(20);
 const DOCKER_HUB: &str = "https://index.docker.io/v1/";
+/// Events outdate an image's id at once. This is for what they miss.
+const MAX_AGE: Duration = Duration::from_mins(1);
+
+/// The images that pools use, by name.
+#[derive(Default)]
+pub struct Images(Mutex<HashMap<String, Weak<Image>>>);
+
+/// One for all pools that use it.
+pub struct Image {
+    name: String,
+    id: Answer<Option<String>>,
+    pull: Answer<()>,
+}
+
+impl Images {
+    pub fn named(&self, name: &str) -> Arc<Image> {
+        let mut images = self.0.lock().unwrap();
+        images.get(name).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (id, pull) = Default::default();
+            let image = Arc::new(Image { name: name.into(), id, pull });
+            images.retain(|_, image| image.strong_count() > 0);
+            images.insert(name.into(), Arc::downgrade(&image));
+            image
+        })
+    }
+}
+
+impl Image {
+    /// `None` if the engine does not have it.
+    pub async fn id(&self, api: &Api) -> Result<Option<String>> {
+        let inspect = async || Ok(api.image(&self.name).await?.and_then(|image| image.id));
+        self.id.get(api.images_changed.at(), MAX_AGE, inspect).await
+    }
+
+    /// Pulls it, or waits for the pull that another pool has begun.
+    pub async fn pull(&self, api: &Api, announce: bool) -> Result<()> {
+        let pull = async || {
+            if api.image(&self.name).await?.is_none() {
+                if announce {
+                    info!("pulling {}", self.name);
+                }
+                api.pull(&self.name).await?;
+            }
+            api.images_changed.now();
+            Ok(())
+        };
+        self.pull.get(None, Duration::ZERO, pull).await
+    }
+}
 
 impl Api {
     /// `None` if the engine does not have the image.
@@ -26,11 +84,7 @@ impl Api {
         find(self.client.inspect_image(image, None::<InspectImageOptions>)).await
     }
 
-    pub async fn image_id(&self, image: &str) -> Result<Option<String>> {
-        Ok(self.image(image).await?.and_then(|image| image.id))
-    }
-
-    pub async fn pull(&self, image: &str) -> Result<()> {
+    async fn pull(&self, image: &str) -> Result<()> {
         let options = CreateImageOptions { from_image: Some(tagged(image)), ..Default::default() };
         let credentials = credentials(image).await;
         let mut progress = pin!(self.client.create_image(Some(options), None, credentials));

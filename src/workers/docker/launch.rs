@@ -8,11 +8,12 @@ use std::sync::{
 use anyhow::Result;
 use futures_util::FutureExt;
 use tokio::{
-    sync::{Notify, Semaphore, oneshot},
+    sync::{Mutex, Notify, Semaphore, oneshot},
     task::AbortHandle,
 };
 
 use super::{
+    api::Api,
     names::unmarked,
     plan::{Container, Phase},
 };
@@ -50,6 +51,8 @@ impl<T> Drop for Job<T> {
 
 pub struct Launches {
     turns: Arc<Semaphore>,
+    /// Only the start at its head waits for a turn, so pools take turns with each other.
+    line: Arc<Mutex<()>>,
     wake: Arc<Notify>,
     mandate: Arc<dyn Mandate>,
     under_way: Vec<Launch>,
@@ -57,36 +60,53 @@ pub struct Launches {
 
 struct Launch {
     container: Container,
-    /// Set by whichever comes first: its turn, or the call to give it up.
+    /// Each is set by whichever comes first: that step, or the call to give the launch up.
+    begun: Arc<AtomicBool>,
     decided: Arc<AtomicBool>,
     job: Option<Job<Result<()>>>,
 }
 
 impl Launches {
     pub fn new(turns: Arc<Semaphore>, wake: Arc<Notify>, mandate: Arc<dyn Mandate>) -> Self {
-        Self { turns, wake, mandate, under_way: Vec::new() }
+        Self { turns, line: Arc::default(), wake, mandate, under_way: Vec::new() }
     }
 
-    /// Runs `start` when its turn comes. Until it ends, `container` stands for the worker.
+    /// When its turn comes, starts the container whose id `create` returns. Until then,
+    /// `container` stands for the worker.
     pub fn queue(
         &mut self,
+        api: Api,
         container: Container,
-        start: impl Future<Output = Result<()>> + Send + 'static,
+        create: impl Future<Output = Result<String>> + Send + 'static,
     ) {
-        let (turns, decided) = (self.turns.clone(), Arc::new(AtomicBool::new(false)));
-        let (cancelled, mandate) = (decided.clone(), self.mandate.clone());
-        let job = Job::spawn(&self.wake, async move {
+        let (turns, line, mandate) = (self.turns.clone(), self.line.clone(), self.mandate.clone());
+        let [begun, decided] = <[Arc<AtomicBool>; 2]>::default();
+        let mut launch =
+            Launch { container, begun: begun.clone(), decided: decided.clone(), job: None };
+        launch.job = Some(Job::spawn(&self.wake, async move {
+            let head = line.lock().await;
             let _turn = turns.acquire().await?;
-            let wanted = mandate.may_start().await && !cancelled.swap(true, SeqCst);
-            if wanted { start.await } else { Ok(()) }
-        });
-        self.under_way.push(Launch { container, decided, job: Some(job) });
+            drop(head);
+            if !mandate.may_start().await || begun.swap(true, SeqCst) {
+                return Ok(());
+            }
+            let id = create.await?;
+            // The engine may have hung meanwhile, for longer than the order has lasted.
+            let wanted = mandate.may_start().await && !decided.swap(true, SeqCst);
+            if wanted { api.start(&id).await } else { Ok(()) }
+        }));
+        self.under_way.push(launch);
     }
 
-    /// Does nothing if the start has begun.
-    pub fn cancel(&mut self, id: &str) {
-        (self.under_way)
-            .retain(|launch| launch.container.id != id || launch.decided.swap(true, SeqCst));
+    /// Does nothing if the engine has been told to start it. A creation runs to its end, so that
+    /// the container is seen and cleared away.
+    pub fn cancel(&mut self, name: &str) {
+        self.under_way.retain(|launch| {
+            unmarked(&launch.container.name) != unmarked(name) || {
+                launch.decided.store(true, SeqCst);
+                launch.begun.swap(true, SeqCst)
+            }
+        });
     }
 
     /// Forgets the starts that have ended, and returns the error of one that failed. It comes

@@ -1,12 +1,9 @@
 //! How much memory a pool's workers use, and how much their host can spare.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
 use super::{
     Docker,
@@ -36,8 +33,13 @@ impl Gauge {
         wake: &Arc<Notify>,
         containers: &[Container],
         at_rest: bool,
+        idle: bool,
     ) {
         self.each = Job::reap(&mut self.job).flatten().or(self.each);
+        // Workers with nothing to do do not grow.
+        if at_rest && idle && self.each.is_some() {
+            return;
+        }
         let running = containers.iter().filter(|container| container.phase == Phase::Running);
         let samples: Vec<_> =
             (running.take(SAMPLED).cloned())

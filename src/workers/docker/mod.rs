@@ -1,19 +1,21 @@
 //! Workers as containers on one Docker engine.
 //!
-//! For each pool, `survey` turns the engine's listing into plain values, `plan` turns those and an
-//! order into actions, and `pool` carries them out. All that must outlast queuepace is kept on the
-//! containers themselves, in their labels and `names`.
+//! For each pool, `survey` turns its part of the one `inventory` into plain values, `plan` turns
+//! those and an order into actions, and `pool` carries them out. All that must outlast queuepace is
+//! kept on the containers themselves, in their labels and `names`.
 
+mod answer;
 pub(super) mod api;
 mod check;
 mod compose;
 mod down;
 mod events;
 mod image;
+mod inventory;
 mod launch;
 mod memory;
 mod names;
-mod plan;
+pub(crate) mod plan;
 mod pool;
 mod recipe;
 mod spare;
@@ -23,10 +25,11 @@ mod survey;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::Instant};
 
 pub use pool::DockerPool;
 
+use answer::Answer;
 use api::Api;
 use events::Events;
 
@@ -38,6 +41,10 @@ const PARALLEL_STARTS: usize = 4;
 pub struct Docker {
     api: Api,
     events: Arc<Events>,
+    inventory: Arc<Answer<Arc<inventory::Inventory>>>,
+    images: Arc<image::Images>,
+    /// A reading of the engine's clock, and when it was taken.
+    clock: Arc<Answer<(events::Time, Instant)>>,
     starts: Arc<Semaphore>,
     meters: Arc<stats::Meters>,
     /// The memory of the engine's host, in bytes.
@@ -51,6 +58,9 @@ impl Docker {
         Ok(Self {
             host_memory: api.host_memory().await,
             events: Events::follow(api.clone()),
+            inventory: Arc::default(),
+            images: Arc::default(),
+            clock: Arc::default(),
             starts: Arc::new(Semaphore::new(PARALLEL_STARTS)),
             meters: Arc::default(),
             api,

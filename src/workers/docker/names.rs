@@ -17,6 +17,7 @@ pub const COMPOSE_PROJECT: &str = "com.docker.compose.project";
 pub const COMPOSE_SERVICE: &str = "com.docker.compose.service";
 pub const COMPOSE_NUMBER: &str = "com.docker.compose.container-number";
 pub const COMPOSE_HASH: &str = "com.docker.compose.config-hash";
+const COMPOSE_ONE_OFF: &str = "com.docker.compose.oneoff";
 
 /// Labels cannot be changed, so a container that we have told to stop carries this in its name.
 const MARK: &str = "-drain.";
@@ -41,26 +42,17 @@ impl Selector {
     pub fn matching(labels: &HashMap<String, String>) -> impl Iterator<Item = Self> {
         let pair = |a, b| labels.get(a).cloned().zip(labels.get(b).cloned());
         let pool = pair(PROJECT, POOL).map(|(project, pool)| Self::Pool { project, pool });
+        // Those of `compose run` are no part of the service.
         let service = pair(COMPOSE_PROJECT, COMPOSE_SERVICE)
+            .filter(|_| labels.get(COMPOSE_ONE_OFF).is_some_and(|one_off| one_off == "False"))
             .map(|(project, service)| Self::Service { project, service });
         pool.into_iter().chain(service)
     }
 
-    pub fn labels(&self) -> Vec<String> {
-        match self {
-            Self::Pool { project, pool } => {
-                vec![format!("{PROJECT}={project}"), format!("{POOL}={pool}")]
-            }
-            Self::Service { project, service } => {
-                [services_of(project), vec![format!("{COMPOSE_SERVICE}={service}")]].concat()
-            }
-        }
+    pub fn project(&self) -> &str {
+        let (Self::Pool { project, .. } | Self::Service { project, .. }) = self;
+        project
     }
-}
-
-/// The labels of a Compose project's containers, without those of `compose run`.
-pub fn services_of(project: &str) -> Vec<String> {
-    vec![format!("{COMPOSE_PROJECT}={project}"), "com.docker.compose.oneoff=False".into()]
 }
 
 /// The name of a pool's worker. The digest tells apart names that read alike once made plain.

@@ -1,25 +1,26 @@
 //! One pool's containers: looks at them, asks the planner, and does what it says.
 
-use std::{
-    collections::HashSet,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashSet, future::ready, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use tokio::{sync::Notify, time::timeout};
-use tracing::{debug, info, warn};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
+use tracing::{debug, warn};
 
 use super::{
     Docker, compose,
+    image::Image,
     launch::{Job, Launches},
     memory::Gauge,
     names::{self, Selector},
     plan::{Action, Container, Phase, Planner, Role, Rules, Stopper},
     recipe::Recipe,
     spare::Spare,
+    survey::Survey,
 };
 use crate::{
     config::{Pool, Target},
@@ -42,6 +43,9 @@ pub struct DockerPool {
     launches: Launches,
     gauge: Gauge,
     spare: Spare,
+    survey: Option<Survey>,
+    /// `None` for a service.
+    image: Option<Arc<Image>>,
     pull: Option<Job<Result<()>>>,
     /// The capacity that is to be started when the pull is done.
     awaiting_image: u32,
@@ -75,6 +79,11 @@ impl Docker {
             wake,
             gauge: Gauge::default(),
             spare: Spare::default(),
+            survey: None,
+            image: match &pool.target {
+                Target::Image(settings) => Some(self.images.named(&settings.image)),
+                _ => None,
+            },
             pull: None,
             awaiting_image: 0,
             containers: Vec::new(),
@@ -87,9 +96,11 @@ impl Docker {
 impl Workers for DockerPool {
     async fn list(&mut self) -> Result<Listing> {
         let refusal = self.launches.reap().or(Job::reap(&mut self.pull).and_then(Result::err));
-        let mut containers = self.docker.survey(&self.selector.labels()).await?;
-        self.version = match &self.settings.target {
-            Target::Image(settings) => (self.docker.api.image_id(&settings.image).await?)
+        let at_rest = self.planner.at_rest();
+        let mut containers =
+            self.docker.survey_again(&self.selector, &mut self.survey, at_rest).await?;
+        self.version = match (&self.settings.target, &self.image) {
+            (Target::Image(settings), Some(image)) => (image.id(&self.docker.api).await?)
                 .map(|image_id| Recipe::version(settings, &image_id)),
             _ => compose::template(&containers).map(|index| {
                 let template = &mut containers[index];
@@ -123,9 +134,11 @@ impl Workers for DockerPool {
 
     async fn reach(&mut self, order: Order) -> Result<()> {
         self.fetch_image(order);
-        self.gauge.sample(&self.docker, &self.wake, &self.containers, self.planner.at_rest());
+        let at_rest = self.planner.at_rest();
+        self.gauge.sample(&self.docker, &self.wake, &self.containers, at_rest, order.idle);
         // Starts come first, so that they never wait for the broker.
-        let starts = self.planner.grow(order, self.gauge.room(&self.docker, &self.containers));
+        let room = (order.count > 0).then(|| self.gauge.room(&self.docker, &self.containers));
+        let starts = self.planner.grow(order, room.flatten());
         let warm_at = self.planner.warm_at(self.settings.policy.warmup);
         self.docker.meters.count_from(&self.project, &self.settings.name, warm_at);
         let started = self.carry_out(&starts).await;
@@ -156,7 +169,7 @@ impl DockerPool {
             return Ok(Vec::new());
         }
         let (project, pool) = (self.project.clone(), self.settings.name.clone());
-        let mut strays = self.docker.survey(&Selector::Pool { project, pool }.labels()).await?;
+        let mut strays = self.docker.survey(&Selector::Pool { project, pool }).await?;
         strays.retain(|stray| of_service.iter().all(|known| known.id != stray.id));
         strays.iter_mut().for_each(|container| container.stray = true);
         self.strays = !strays.is_empty();
@@ -166,15 +179,11 @@ impl DockerPool {
     /// Pulls a missing image even while no worker is wanted, so that the first need not wait.
     fn fetch_image(&mut self, order: Order) {
         self.awaiting_image = 0;
-        let (Target::Image(settings), None) = (&self.settings.target, &self.version) else {
-            return;
-        };
+        let (Some(image), None) = (&self.image, &self.version) else { return };
         if self.pull.is_none() && !self.planner.pausing() {
-            if !self.planner.failing() {
-                info!(pool = self.settings.name, "pulling {}", settings.image);
-            }
-            let (api, image) = (self.docker.api.clone(), settings.image.clone());
-            self.pull = Some(Job::spawn(&self.wake, async move { api.pull(&image).await }));
+            let (api, image, first) =
+                (self.docker.api.clone(), image.clone(), !self.planner.failing());
+            self.pull = Some(Job::spawn(&self.wake, async move { image.pull(&api, first).await }));
         }
         let size = self.planner.listing().fleet().size();
         self.awaiting_image = order.count.min(order.max).saturating_sub(size);
@@ -187,11 +196,10 @@ impl DockerPool {
             debug!(pool = self.settings.name, ?action);
             match action {
                 Action::Create(weight) => weights.push(*weight),
-                Action::Cancel(id) => self.launches.cancel(id),
+                Action::Cancel(id) => self.launches.cancel(&self.container(id)?.name.clone()),
                 Action::Revive(id) => {
                     let (api, container) = (self.docker.api.clone(), self.container(id)?.clone());
-                    let id = id.clone();
-                    self.launches.queue(container, async move { api.start(&id).await });
+                    self.launches.queue(api, container, ready(Ok(id.clone())));
                 }
                 _ => {}
             }
@@ -228,8 +236,8 @@ impl DockerPool {
             let (api, id, version) = (self.docker.api.clone(), name.clone(), version.clone());
             let container =
                 Container { id, name: name.clone(), number, weight, version, ..Default::default() };
-            let start = async move { api.start(&recipe.create(&api, &name).await?).await };
-            self.launches.queue(container, start);
+            let create = async move { recipe.create(&api, &name).await };
+            self.launches.queue(self.docker.api.clone(), container, create);
         }
         Ok(())
     }

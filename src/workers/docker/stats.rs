@@ -1,11 +1,6 @@
 //! What workers use of their host, from Docker's statistics.
 
-use std::{
-    collections::HashMap,
-    pin::pin,
-    sync::Mutex,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, pin::pin, sync::Mutex, time::Duration};
 
 use anyhow::Result;
 use bollard::{
@@ -13,6 +8,7 @@ use bollard::{
     query_parameters::StatsOptions,
 };
 use futures_util::{TryStreamExt, future::try_join_all};
+use tokio::time::Instant;
 
 use super::{
     Docker,
@@ -94,7 +90,7 @@ impl Docker {
     pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<Usage>> {
         let Meter { selector, samples: before, .. } =
             self.meters.with(project, pool, |it| it.clone());
-        let mut workers = self.survey(&selector.labels()).await?;
+        let mut workers = self.survey(&selector).await?;
         workers.retain(|worker| worker.phase == Phase::Running && worker.stopper.is_none());
         let samples = workers.iter().map(|worker| self.sample(&worker.id, before.get(&worker.id)));
         let samples = try_join_all(samples).await?.into_iter().flatten().collect();

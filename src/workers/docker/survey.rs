@@ -9,38 +9,79 @@ use bollard::models::{
 };
 use chrono::{DateTime, TimeDelta, Utc};
 use futures_util::future::try_join_all;
+use tokio::time::Instant;
 
 use super::{
     Docker,
     events::Trace,
-    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, NUMBER, POOL, VERSION, WEIGHT},
+    inventory::Entry,
+    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, NUMBER, POOL, Selector, VERSION, WEIGHT},
     plan::{Container, Exit, Phase, Role, Stopper},
 };
 
 /// A listing can be ahead of the events by this much.
 const EVENT_DELAY: TimeDelta = TimeDelta::seconds(2);
+/// For a change that neither an event nor the listing shows.
+const MAX_AGE: Duration = Duration::from_mins(5);
+
+/// What was made of a pool's part of a listing.
+pub struct Survey {
+    at: Instant,
+    entries: Vec<Entry>,
+    containers: Vec<Container>,
+}
 
 impl Docker {
-    /// The containers with these labels, oldest first.
-    pub(super) async fn survey(&self, labels: &[String]) -> Result<Vec<Container>> {
-        let listed = self.api.list(labels).await?;
-        let containers = try_join_all(listed.iter().map(|summary| self.look_at(summary))).await?;
+    /// Oldest first.
+    pub(super) async fn survey(&self, selector: &Selector) -> Result<Vec<Container>> {
+        self.look_at(self.inventory().await?.of(selector)).await
+    }
+
+    /// The same, but while the pool is `at_rest` and nothing happens, no container is inspected.
+    pub(super) async fn survey_again(
+        &self,
+        selector: &Selector,
+        last: &mut Option<Survey>,
+        at_rest: bool,
+    ) -> Result<Vec<Container>> {
+        let (at, stirred) = (Instant::now(), self.events.stirred(selector));
+        let inventory = self.inventory().await?;
+        let entries = inventory.of(selector);
+        if let Some(last) = last
+            && (at_rest && last.entries == entries)
+            && (Some(last.at) > stirred && at < last.at + MAX_AGE)
+        {
+            return Ok(last.containers.clone());
+        }
+        let containers = self.look_at(entries).await?;
+        // One that has ended passes for running while its events are awaited.
+        let settled = entries.iter().zip(&containers).all(|(entry, container)| {
+            entry.state != Some(Listed::EXITED) || container.phase != Phase::Running
+        });
+        *last =
+            settled.then(|| Survey { at, entries: entries.into(), containers: containers.clone() });
+        Ok(containers)
+    }
+
+    pub(super) async fn look_at(&self, entries: &[Entry]) -> Result<Vec<Container>> {
+        let containers = try_join_all(entries.iter().map(|entry| self.complete(entry))).await?;
         Ok(containers.into_iter().flatten().collect())
     }
 
     /// Inspects only where the listing is not enough, since that waits for a start under way.
-    async fn look_at(&self, summary: &ContainerSummary) -> Result<Option<Container>> {
-        let mut container = describe(summary);
+    async fn complete(&self, entry: &Entry) -> Result<Option<Container>> {
+        let mut container = entry.container.clone();
         let undisturbed = self.events.trace(&container.id).signals.is_empty()
             && names::unmarked(&container.name) == container.name;
-        match summary.state {
+        match entry.state {
             Some(Listed::REMOVING) => return Ok(None),
             Some(Listed::CREATED) if undisturbed => container.phase = Phase::Created,
             Some(Listed::RUNNING) if undisturbed => container.phase = Phase::Running,
             _ => {
                 let Some(details) = self.api.inspect(&container.id).await? else { return Ok(None) };
+                let now = self.now().await?;
                 let trace = self.events.trace(&container.id);
-                (container.phase, container.stopper) = judge(details, &trace, Utc::now());
+                (container.phase, container.stopper) = judge(details, &trace, now);
             }
         }
         Ok(Some(container))

@@ -40,7 +40,10 @@ impl Planner {
         }
         let missing = order.count.saturating_sub(self.units(Member::stays));
         let mut wanted = missing.max(self.replacements(order));
-        let mut below_max = order.max.saturating_sub(self.units(Member::is_up));
+        // The engine may still be starting these for a call that we gave up on, or for an earlier
+        // queuepace. Only their removal shows that it is not.
+        let unsure = self.units(|m| m.role == Role::Copy && m.phase == Phase::Created);
+        let mut below_max = order.max.saturating_sub(self.units(Member::is_up) + unsure);
         let mut fitting = room.map_or(u32::MAX, |room| self.units_that_fit(room));
         let mut spares = self.members.iter().filter(|member| can_revive(member));
         let mut actions = Vec::new();
@@ -55,7 +58,7 @@ impl Planner {
             below_max = below_max.saturating_sub(weight);
             fitting -= weight;
         }
-        if missing > 0 && wanted > 0 && below_max == 0 && order.count <= order.max {
+        if missing > 0 && wanted > 0 && below_max + unsure == 0 && order.count <= order.max {
             self.hindrance = Some(WorkerWarning::WaitsForDrain);
         }
         actions

@@ -1,10 +1,8 @@
 //! A container as the engine shows it, and what is remembered of it.
 
-use std::{
-    net::IpAddr,
-    ops::Deref,
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, ops::Deref, time::Duration};
+
+use tokio::time::Instant;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {

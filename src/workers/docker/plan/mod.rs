@@ -7,11 +7,9 @@ mod operator;
 mod setbacks;
 mod shrink;
 
-use std::{
-    collections::HashMap,
-    mem,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, mem, time::Duration};
+
+use tokio::time::Instant;
 
 pub use grow::Room;
 pub use member::{Container, Exit, Phase, Role, Stopper};
@@ -210,3 +208,5 @@ impl Planner {
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+pub mod world;

@@ -1,6 +1,8 @@
 //! Whether the operator has stopped a Compose service.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::member::{Member, Phase, Stopper};
 

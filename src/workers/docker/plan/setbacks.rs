@@ -1,9 +1,8 @@
 //! The memory of workers that failed to start or to stop.
 
-use std::{
-    mem::discriminant,
-    time::{Duration, Instant},
-};
+use std::{mem::discriminant, time::Duration};
+
+use tokio::time::Instant;
 
 use super::member::{Member, Phase, Stopper};
 use crate::model::WorkerWarning;

@@ -30,11 +30,14 @@ impl Planner {
     }
 
     pub fn shrink(&mut self, mut order: Order, consumers: Option<&[Consumer]>) -> Vec<Action> {
-        if order.blind {
-            return Vec::new();
-        }
         if self.operator.holds() {
             order.count = 0;
+        }
+        if order.blind {
+            let view = BrokerView::new(None, false, &self.members, &mut self.consumers_each);
+            let mut stops = self.stop_the_surplus(order, &view);
+            stops.retain(|stop| matches!(stop, Action::Cancel(_)));
+            return stops;
         }
         let view = BrokerView::new(consumers, order.idle, &self.members, &mut self.consumers_each);
         self.find_the_deaf(&view);

@@ -1,246 +1,8 @@
-//! The planner against a make-believe engine, on a make-believe clock.
-
-use std::net::IpAddr;
+//! The planner against a make-believe engine.
 
 use proptest::prelude::*;
 
-use super::*;
-use crate::model::Consumer;
-
-const DRAIN_TIMEOUT: u64 = 100;
-const START_TIMEOUT: u64 = 20;
-const ORIGINAL: Role = Role::Original { pinned: false };
-
-/// What the workers of a version do.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Habit {
-    Good,
-    Crashes(i64),
-    WorksAfter(u64),
-    Deaf,
-    DiesOnSignal,
-    /// Stays subscribed until its job is done.
-    Lingers,
-}
-
-struct Process {
-    container: Container,
-    habit: Habit,
-    started: u64,
-    signalled: Option<u64>,
-    busy: bool,
-}
-
-struct World {
-    planner: Planner,
-    start: Instant,
-    second: u64,
-    processes: Vec<Process>,
-    habit: Habit,
-    version: u32,
-    max: u32,
-    blind: bool,
-    nat: bool,
-    room: Option<Room>,
-    /// How many queued starts begin in a second.
-    turns: usize,
-    /// The second of each `Create`.
-    creations: Vec<u64>,
-}
-
-impl World {
-    fn new(habit: Habit) -> Self {
-        Self::with(habit, &[1], false)
-    }
-
-    fn with(habit: Habit, weights: &[u32], service: bool) -> Self {
-        let [drain_timeout, start_timeout] =
-            [DRAIN_TIMEOUT, START_TIMEOUT].map(Duration::from_secs);
-        let rules = Rules { weights: weights.into(), drain_timeout, start_timeout, service };
-        let start = Instant::now();
-        let mut world = Self {
-            planner: Planner::new(rules, start),
-            start,
-            second: 0,
-            processes: Vec::new(),
-            habit,
-            version: 0,
-            max: 10,
-            blind: false,
-            nat: false,
-            room: None,
-            turns: 4,
-            creations: Vec::new(),
-        };
-        if service {
-            world.add(1).container.role = ORIGINAL;
-        }
-        world
-    }
-
-    /// A pool of `count` workers that have long been at work.
-    fn settled(mut self, count: u32) -> Self {
-        self.run(count, 15);
-        self
-    }
-
-    /// Containers are named 1, 2, 3 and so on, in the order in which they were made.
-    fn add(&mut self, weight: u32) -> &mut Process {
-        self.creations.push(self.second);
-        let number = self.creations.len() as u32;
-        let (id, version) = (number.to_string(), self.version.to_string());
-        let addresses = vec![IpAddr::from(number.to_be_bytes())];
-        let name = id.clone();
-        let container = Container { id, name, weight, version, addresses, ..Default::default() };
-        let (habit, started) = (self.habit, self.second);
-        self.processes.push(Process { container, habit, started, signalled: None, busy: false });
-        self.processes.last_mut().unwrap()
-    }
-
-    fn get(&mut self, id: impl ToString) -> &mut Process {
-        self.processes.iter_mut().find(|process| process.container.id == id.to_string()).unwrap()
-    }
-
-    fn end(&mut self, id: impl ToString, code: i64, stopper: Option<Stopper>) {
-        let second = self.second;
-        let process = self.get(id);
-        process.exit(second, code);
-        process.container.stopper = stopper;
-    }
-
-    fn deploy(&mut self, habit: Habit) {
-        (self.habit, self.version) = (habit, self.version + 1);
-    }
-
-    fn running(&self) -> Vec<u32> {
-        let running = self.processes.iter().filter(|p| p.container.phase == Phase::Running);
-        running.map(|process| process.container.id.parse().unwrap()).collect()
-    }
-
-    fn units(&self, test: impl Fn(&Process) -> bool) -> u32 {
-        self.processes.iter().filter(|p| test(p)).map(|process| process.container.weight).sum()
-    }
-
-    fn at_work(&self) -> u32 {
-        self.units(|process| process.subscribed(self.second))
-    }
-
-    fn warns(&self, words: &str) -> bool {
-        self.planner.listing().warnings.iter().any(|warning| warning.to_string().contains(words))
-    }
-
-    fn run(&mut self, count: u32, seconds: u64) -> Vec<Action> {
-        (0..seconds).flat_map(|_| self.step(count)).collect()
-    }
-
-    /// One second. The promises that hold whatever happens are checked here.
-    fn step(&mut self, count: u32) -> Vec<Action> {
-        self.second += 1;
-        let (second, mut turns) = (self.second, 0..self.turns);
-        self.processes.iter_mut().for_each(|process| process.live(second, &mut turns));
-        let containers = self.processes.iter().map(|process| process.container.clone()).collect();
-        let now = self.start + Duration::from_secs(second);
-        self.planner.observe(now, Some(self.version.to_string()), containers);
-
-        let subscribed = self.processes.iter().filter(|process| process.subscribed(second));
-        let consumers: Vec<_> = subscribed
-            .map(|Process { container, busy, .. }| Consumer {
-                address: if self.nat { [10, 0, 0, 1].into() } else { container.addresses[0] },
-                unacked: Some(u64::from(*busy)),
-            })
-            .collect();
-        let order = Order {
-            jobs: None,
-            count,
-            max: self.max,
-            working: self.at_work().min(self.planner.listing().fleet().running),
-            idle: self.units(|process| process.busy) == 0,
-            blind: self.blind,
-        };
-        let mut actions = self.planner.grow(order, self.room);
-        let consumers = self.planner.needs_consumers(order).then_some(&consumers[..]);
-        actions.extend(self.planner.shrink(order, consumers));
-        actions.extend(self.planner.tidy(&actions));
-        actions.iter().for_each(|action| self.apply(action));
-        actions
-    }
-
-    fn apply(&mut self, action: &Action) {
-        let (second, blind) = (self.second, self.blind);
-        if let Action::Create(_) | Action::Revive(_) = action {
-            assert!(self.units(Process::is_up) < self.max, "a start at max");
-        }
-        match action {
-            Action::Create(weight) => drop(self.add(*weight)),
-            Action::Revive(id) => {
-                let process = self.get(id);
-                assert!(!process.is_up());
-                (process.container.phase, process.container.stopper) = (Phase::Starting, None);
-                process.signalled = None;
-            }
-            Action::Drain(id) => {
-                let process = self.get(id);
-                assert!(!blind && process.container.stopper.is_none(), "a needless signal");
-                (process.signalled, process.container.stopper) = (Some(second), Some(Stopper::Us));
-            }
-            Action::Kill(id) => {
-                let process = self.get(id);
-                assert!(!blind && second - process.signalled.unwrap() >= DRAIN_TIMEOUT);
-                process.exit(second, 137);
-            }
-            Action::Park(id) => {
-                assert!(!self.get(id).is_up());
-                self.get(id).container.stopper = Some(Stopper::Us);
-            }
-            Action::Cancel(id) | Action::Remove(id) => {
-                let Container { phase, role, .. } = self.get(id).container;
-                assert!(matches!(phase, Phase::Queued | Phase::Exited(_)), "{phase:?} removed");
-                assert!(role == Role::Copy || phase == Phase::Queued);
-                self.processes.retain(|process| process.container.id != *id);
-            }
-        }
-    }
-}
-
-impl Process {
-    fn live(&mut self, second: u64, turns: &mut impl Iterator) {
-        let told = self.container.stopper.is_some();
-        match (self.container.phase, self.habit) {
-            (Phase::Queued, _) if turns.next().is_none() => {}
-            (Phase::Queued | Phase::Starting, _) => {
-                (self.container.phase, self.started) = (Phase::Running, second);
-            }
-            (Phase::Running, Habit::Crashes(code)) => self.exit(second, code),
-            (Phase::Running, Habit::Deaf) => {}
-            (Phase::Running, Habit::DiesOnSignal) if told => self.exit(second, 143),
-            (Phase::Running | Phase::Restarting(_), _) if told && !self.busy => {
-                self.exit(second, 0)
-            }
-            _ => {}
-        }
-    }
-
-    fn exit(&mut self, second: u64, code: i64) {
-        let lived = Duration::from_secs(second - self.started) + Duration::from_nanos(second);
-        self.container.phase = Phase::Exited(Exit { code, lived, out_of_memory: false });
-        self.busy = false;
-    }
-
-    fn is_up(&self) -> bool {
-        !matches!(self.container.phase, Phase::Exited(_))
-    }
-
-    fn subscribed(&self, second: u64) -> bool {
-        let told = self.container.stopper.is_some();
-        self.container.phase == Phase::Running
-            && match self.habit {
-                Habit::Crashes(_) => false,
-                Habit::WorksAfter(seconds) => !told && second - self.started >= seconds,
-                Habit::Deaf | Habit::Lingers => true,
-                Habit::Good | Habit::DiesOnSignal => !told,
-            }
-    }
-}
+use super::{world::*, *};
 
 fn each(action: fn(String) -> Action, ids: &[u32]) -> Vec<Action> {
     ids.iter().map(|id| action(id.to_string())).collect()
@@ -253,6 +15,23 @@ fn queued_starts_are_listed_and_are_the_first_to_go() {
     assert_eq!(world.run(5, 2), vec![Action::Create(1); 3]);
     assert_eq!(world.planner.listing().fleet().starting, 3);
     assert_eq!(world.step(3), each(Action::Cancel, &[5, 4]));
+}
+
+#[test]
+fn queued_starts_are_given_up_without_readings_too() {
+    let mut world = World::new(Habit::Good).settled(2);
+    (world.turns, world.blind) = (0, true);
+    world.step(4);
+    assert_eq!(world.step(1), each(Action::Cancel, &[4, 3]));
+}
+
+#[test]
+fn a_container_that_the_engine_may_still_be_starting_counts_towards_max_until_it_is_removed() {
+    let mut world = World::new(Habit::Good).settled(9);
+    world.add(1).container.phase = Phase::Created;
+    assert_eq!(world.step(10), each(Action::Remove, &[10]));
+    assert_eq!(world.planner.listing().warnings, []);
+    assert_eq!(world.step(10), [Action::Create(1)]);
 }
 
 #[test]
