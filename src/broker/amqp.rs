@@ -20,7 +20,7 @@ const CHANNELS: usize = 32;
 
 pub(super) const ACCESS_REFUSED: u16 = 403;
 pub(super) const NOT_FOUND: u16 = 404;
-const RESOURCE_LOCKED: u16 = 405;
+pub(super) const RESOURCE_LOCKED: u16 = 405;
 const NOT_ALLOWED: u16 = 530;
 
 type Depth = (String, Result<Reading, QueueFault>);

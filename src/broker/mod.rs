@@ -4,7 +4,9 @@
 mod amqp;
 mod api;
 mod depths;
+mod lock;
 mod management;
+mod peers;
 mod prometheus;
 mod stats;
 mod taps;
@@ -13,6 +15,7 @@ mod wanted;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use async_trait::async_trait;
 use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::{
     sync::{mpsc, watch},
@@ -20,16 +23,17 @@ use tokio::{
 };
 
 pub(crate) use api::client;
-pub use management::Management;
+pub use lock::Claim;
 pub use taps::Notice;
 pub use wanted::{Queues, Wanted, is_pattern};
 
 use crate::{
     config,
-    model::{Reading, Report, Tap, Warning},
+    model::{Consumer, Reading, Report, Tap, Warning},
 };
 use amqp::Session;
 use depths::Depths;
+use lock::Lock;
 use stats::{Latest, Sources};
 use taps::Taps;
 
@@ -100,18 +104,52 @@ pub enum QueueFault {
     Unlisted { pattern: String, cause: String },
 }
 
+/// One vhost, as the daemon uses it.
+#[async_trait]
+pub trait Link: Send + Sync {
+    /// Sends a round after each poll, and the reason whenever the broker is lost, until nobody
+    /// listens. It reconnects by itself.
+    async fn poll(&self, queues: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>);
+
+    /// Where the consumers of these queues connect from, and what each holds.
+    async fn consumers(&self, queues: &[String]) -> Result<Vec<Consumer>>;
+
+    /// Takes the project's lock on the connection of `poll`, or makes sure of it.
+    async fn claim(&self, project: &str) -> Claim;
+
+    /// Carries words between the project's instances, ourselves included. Some may be lost.
+    async fn talk(
+        &self,
+        project: &str,
+        said: mpsc::Receiver<Vec<u8>>,
+        heard: mpsc::Sender<Vec<u8>>,
+    );
+}
+
 pub struct Broker {
     settings: config::Broker,
-    sources: Arc<Sources>,
+    sources: Sources,
+    line: watch::Sender<Line>,
+}
+
+#[derive(Clone)]
+enum Line {
+    /// At the start and after a loss, until the next try to connect has ended.
+    Connecting,
+    Up(Arc<Lock>),
+    Down,
 }
 
 impl Broker {
     pub fn new(settings: &config::Broker) -> Result<Self> {
-        Ok(Self { settings: settings.clone(), sources: Arc::new(Sources::new(settings)?) })
+        let (sources, line) = (Sources::new(settings)?, watch::Sender::new(Line::Connecting));
+        Ok(Self { settings: settings.clone(), sources, line })
     }
 
-    pub fn management(&self) -> Management {
-        self.sources.management.clone()
+    /// Whether some instance is known to hold the project's lock.
+    pub async fn is_led(&self, project: &str) -> bool {
+        let Ok(session) = Session::connect(&self.settings.amqp).await else { return false };
+        Lock::new(session.connection).claim(project).await == Claim::Theirs
     }
 
     /// Reads the queues once. The second part says what a missing API or permission would add.
@@ -132,10 +170,11 @@ impl Broker {
         }
         Ok((round, notes))
     }
+}
 
-    /// Sends a round after each poll, and the reason whenever the broker is lost, until nobody
-    /// listens. It reconnects by itself.
-    pub async fn poll(self, queues: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>) {
+#[async_trait]
+impl Link for Broker {
+    async fn poll(&self, queues: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>) {
         let pauses = ExponentialBuilder::new()
             .with_min_delay(POLL)
             .with_max_delay(Duration::from_secs(2))
@@ -146,10 +185,15 @@ impl Broker {
             let mut pause = pauses.build();
             loop {
                 let Err(error) = async {
-                    let session = Session::connect(&self.settings.amqp).await?;
+                    let session = Session::connect(&self.settings.amqp).await;
+                    let session =
+                        session.inspect_err(|_| _ = self.line.send_replace(Line::Down))?;
                     tracing::info!(broker = %self.settings.amqp, "connected");
                     pause = pauses.build();
-                    follow(session, queues.clone(), &mut latest, &rounds).await
+                    self.line.send_replace(Line::Up(Lock::new(session.connection.clone()).into()));
+                    let end = follow(session, queues.clone(), &mut latest, &rounds).await;
+                    self.line.send_replace(Line::Connecting);
+                    end
                 }
                 .await
                 else {
@@ -165,6 +209,42 @@ impl Broker {
             () = depths => {}
             () = self.sources.follow(queues.clone(), publish) => {}
         }
+    }
+
+    async fn consumers(&self, queues: &[String]) -> Result<Vec<Consumer>> {
+        self.sources.management.consumers(queues).await
+    }
+
+    async fn claim(&self, project: &str) -> Claim {
+        let mut lines = self.line.subscribe();
+        let settled = lines.wait_for(|line| !matches!(line, Line::Connecting));
+        match settled.await.map(|line| line.clone()) {
+            Ok(Line::Up(lock)) => lock.claim(project).await,
+            _ => Claim::Unreachable,
+        }
+    }
+
+    async fn talk(
+        &self,
+        project: &str,
+        said: mpsc::Receiver<Vec<u8>>,
+        heard: mpsc::Sender<Vec<u8>>,
+    ) {
+        let mut lines = self.line.subscribe();
+        let listening = async {
+            loop {
+                let line = lines.borrow_and_update().clone();
+                let listen = async {
+                    let Line::Up(lock) = line else { return std::future::pending().await };
+                    peers::listen(&lock.connection, project, &heard).await
+                };
+                tokio::select! {
+                    _ = lines.changed() => {}
+                    () = listen => {}
+                }
+            }
+        };
+        tokio::join!(listening, peers::tell(&self.settings, project, said));
     }
 }
 

@@ -1,6 +1,9 @@
 //! What is to be watched on the broker.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use crate::{config, model::Tap};
 
@@ -10,6 +13,12 @@ pub(super) const OURS: &str = "queuepace.";
 pub(super) const DELAYED: &str = ".DQ";
 pub(super) const DEAD: &str = ".XQ";
 
+/// The share of its SLA's limit that a message may wait unseen in a queue that was at rest.
+const UNSEEN: f64 = 1.0 / 40.0;
+/// The same without an SLA, and at most.
+const FOR_RULES: Duration = Duration::from_secs(1);
+const LONGEST: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Default, PartialEq)]
 pub struct Wanted {
     pub(super) queues: Queues,
@@ -17,6 +26,8 @@ pub struct Wanted {
     pub(super) taps: BTreeMap<Tap, Queues>,
     /// Patterns also match queues that could have no pool, such as exclusive ones.
     pub(super) any_kind: bool,
+    /// How long a resting queue may go unasked, by its name or pattern.
+    patience: BTreeMap<String, Duration>,
 }
 
 impl Wanted {
@@ -24,7 +35,15 @@ impl Wanted {
     pub fn for_pools<'a>(pools: impl IntoIterator<Item = &'a config::Pool>) -> Self {
         let mut wanted = Self::default();
         for pool in pools {
-            wanted.queues.extend(pool.queues.iter().cloned().chain(pool.watched_queues()));
+            let limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
+            let unseen =
+                limits.reduce(f64::min).map(|limit| Duration::from_secs_f64(limit * UNSEEN));
+            let unseen = unseen.unwrap_or(FOR_RULES);
+            for queue in pool.queues.iter().cloned().chain(pool.watched_queues()) {
+                let patience = wanted.patience.entry(queue.clone()).or_insert(LONGEST);
+                *patience = unseen.min(*patience);
+                wanted.queues.extend([queue]);
+            }
             if let Some(tap) = &pool.tap {
                 wanted.taps.entry(tap.clone()).or_default().extend(pool.queues.iter().cloned());
             }
@@ -35,7 +54,18 @@ impl Wanted {
 
     /// These queues, to be looked at only.
     pub fn for_show(queues: Queues) -> Self {
-        Self { taps: [(Tap::Reports, queues.clone())].into(), queues, any_kind: true }
+        Self {
+            taps: [(Tap::Reports, queues.clone())].into(),
+            queues,
+            any_kind: true,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn patience(&self, queue: &str) -> Duration {
+        let patterns = self.queues.patterns.iter().filter(|pattern| matches(pattern, queue));
+        let keys = patterns.map(String::as_str).chain([queue]);
+        keys.filter_map(|key| self.patience.get(key).copied()).min().unwrap_or(LONGEST)
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::{output::Output, project};
 use crate::{
     broker::{Broker, Wanted, is_pattern},
-    config::{Custom, Customs, Flags, Invalid, Origin, Pool, Settings},
+    config::{self, Custom, Customs, Flags, Invalid, Origin, Pool, Settings},
     daemon::with_labelled,
     decide::advice,
     model::{Amount, Count, Reading, Warning},
@@ -44,8 +44,11 @@ pub async fn run(args: Args) -> Result<()> {
             }
             findings.errors.push(format!("{error:#}"));
         }
-        if let Err(error) = findings.broker(&settings, &pools).await {
-            findings.errors.push(format!("{error:#}"));
+        for (name, broker) in settings.all_brokers() {
+            let pools = pools.iter().filter(|pool| pool.broker == name).cloned().collect_vec();
+            if let Err(error) = findings.broker(broker, &pools).await {
+                findings.errors.push(format!("{error:#}"));
+            }
         }
         if let Err(error) = findings.queries(&pools).await {
             findings.errors.push(format!("{error:#}"));
@@ -90,10 +93,9 @@ impl Findings {
         Ok(())
     }
 
-    async fn broker(&mut self, settings: &Settings, pools: &[Pool]) -> Result<()> {
-        let (round, notes) =
-            Broker::new(&settings.broker)?.inspect(&Wanted::for_pools(pools)).await?;
-        self.passed.push(format!("the broker at {} accepts the login", settings.broker.amqp));
+    async fn broker(&mut self, broker: &config::Broker, pools: &[Pool]) -> Result<()> {
+        let (round, notes) = Broker::new(broker)?.inspect(&Wanted::for_pools(pools)).await?;
+        self.passed.push(format!("the broker at {} accepts the login", broker.amqp));
         self.warnings.extend(notes);
         self.warnings.extend(round.alarm.clone().map(|it| Warning::Alarm(it).to_string()));
         self.errors.extend(round.notices.iter().map(|notice| notice.warning.to_string()));

@@ -2,7 +2,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::{client::Remote, output::Output, project};
-use crate::{config::Flags, daemon::with_labelled, model::Count, workers::Engines};
+use crate::{broker::Broker, config::Flags, daemon::with_labelled, model::Count, workers::Engines};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,13 +16,16 @@ pub struct Args {
 
 pub async fn run(mut args: Args) -> Result<()> {
     // Draining needs no broker, so a project's name is enough.
-    if args.flags.project.is_some() {
+    let has_broker = args.flags.load().is_ok();
+    if !has_broker && args.flags.project.is_some() {
         args.flags.broker.get_or_insert_with(|| "amqp://localhost".into());
     }
     let settings = args.flags.load()?;
     let project = project::name(&settings).await?;
     let running = args.remote.client(Some(settings.http.listen())).status().await;
-    if running.is_ok_and(|status| status.project == project) {
+    if running.is_ok_and(|status| status.project == project)
+        || has_broker && Broker::new(&settings.broker)?.is_led(&project).await
+    {
         bail!(
             "queuepace is scaling project `{project}` and would start workers again: stop it first"
         );

@@ -11,7 +11,7 @@ use tracing_subscriber::EnvFilter;
 use super::{client::State, project};
 use crate::{
     config::Flags,
-    daemon::{self, Origin, Setup},
+    daemon::{self, Origin, Setup, World},
     report::{self, Access, History},
 };
 
@@ -51,8 +51,9 @@ pub async fn run(args: Args) -> Result<()> {
 
     let (dry_run, folder) = (args.dry_run, args.state.dir().of_project(&project, args.dry_run));
     let history = Arc::new(History::open(folder.join("history.db"), settings.keep));
+    let (origin, world) = (Some((origin, hangup)), World::real(&settings, &project)?);
     let setup =
-        Setup { settings, origin, project, dry_run, folder, history: history.clone(), hangup };
+        Setup { settings, origin, project, dry_run, folder, history: history.clone(), world };
     let (ask, requests) = mpsc::channel(64);
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {

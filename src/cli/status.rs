@@ -10,7 +10,7 @@ use super::{
     output::{Colour, Output, cell, paint, plain, table},
 };
 use crate::{
-    model::{Rounded, Source, Span},
+    model::{Role, Rounded, Source, Span},
     report::{PoolStatus, Status},
 };
 
@@ -64,6 +64,9 @@ fn text(status: &Status) -> String {
         Vec::from_iter(table.lines().zip(colours).map(|(row, colour)| paint(row, colour)));
     lines.push(String::new());
     let mut say = |line: String, colour| lines.push(paint(&plain(&line), colour));
+    if let Some(role @ Role::Standby) = status.role {
+        say(role.to_string(), Some(Colour::Yellow));
+    }
     for PoolStatus { name, reasons, warnings, alerts, hold, .. } in &status.pools {
         alerts.iter().for_each(|alert| say(format!("{name}: alert: {alert}"), Some(Colour::Red)));
         hold.iter().for_each(|hold| say(format!("{name}: {hold}"), Some(Colour::Yellow)));

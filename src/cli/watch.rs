@@ -17,7 +17,7 @@ use tokio::{
 
 use super::output::{Output, cell, table};
 use crate::{
-    broker::{Broker, QueueFault, Round, Wanted, is_pattern},
+    broker::{Broker, Link, QueueFault, Round, Wanted, is_pattern},
     config::Flags,
     daemon::Gauge,
     decide::Doctor,
@@ -97,7 +97,7 @@ pub async fn run(args: Args) -> Result<()> {
     let broker = Broker::new(&flags.load_with(None, |_| None)?.broker)?;
     let (_wanted, wanted) = watch::channel(Wanted::for_show(queue.into_iter().collect()));
     let (send, mut rounds) = mpsc::channel(1);
-    tokio::spawn(broker.poll(wanted, send));
+    tokio::spawn(async move { broker.poll(wanted, send).await });
 
     let once = once || output.json || !stdout().is_terminal();
     let (mut queues, mut started, mut drawn) = (BTreeMap::new(), None, None::<Instant>);

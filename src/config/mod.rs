@@ -45,6 +45,9 @@ pub use workers::{Container, Size, Target};
 use problem::{Problem, Within};
 use values::Text;
 
+/// One of `[brokers.NAME]`, or `None` for `[broker]`.
+pub type BrokerName = Option<String>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     /// The project, if the user named it.
@@ -53,7 +56,9 @@ pub struct Settings {
     pub fallback_project: Option<String>,
     /// Where on Kubernetes annotated workloads are looked for, if anywhere.
     pub namespace: Option<String>,
+    /// It has the leader lock, and the queues of the pools that name no other.
     pub broker: Broker,
+    pub brokers: BTreeMap<String, Broker>,
     pub http: Http,
     pub pools: Vec<Pool>,
     /// The most workers of all pools together.
@@ -74,6 +79,9 @@ struct SettingsKeys {
     namespace: Option<String>,
     #[serde(default)]
     broker: broker::BrokerKeys,
+    /// Further brokers or vhosts, for pools that name one as their `broker`.
+    #[serde(default)]
+    brokers: BTreeMap<String, broker::BrokerKeys>,
     #[serde(default)]
     http: Http,
     #[serde(default)]
@@ -106,6 +114,23 @@ pub fn schema() -> schemars::Schema {
 }
 
 impl Settings {
+    pub fn all_brokers(&self) -> impl Iterator<Item = (BrokerName, &Broker)> {
+        let named = self.brokers.iter().map(|(name, broker)| (Some(name.clone()), broker));
+        [(None, &self.broker)].into_iter().chain(named)
+    }
+
+    pub fn knows_broker_of(&self, pool: &Pool) -> Result<(), String> {
+        let Some(name) = pool.broker.as_ref().filter(|it| !self.brokers.contains_key(*it)) else {
+            return Ok(());
+        };
+        Err(match problem::nearest(name, self.brokers.keys().map(String::as_str)) {
+            Some(near) => format!("there is no broker `{name}`: did you mean `{near}`?"),
+            None => "there is no broker of this name: give the NAME of a [brokers.NAME] in the \
+                     settings file, or leave the key out to use [broker]"
+                .into(),
+        })
+    }
+
     /// Relative paths in `table` start from `folder`. `home` is the namespace of our own pod.
     fn from_table(
         table: toml::Table,
@@ -123,12 +148,16 @@ impl Settings {
         if keys.project.as_ref().is_some_and(|name| name.trim().is_empty()) {
             return Err(Problem::at("project", "the name is empty: give one or leave the key out"));
         }
+        let brokers = keys.brokers.into_iter().map(|(name, broker)| {
+            broker.check().within(&name).within("brokers").map(|broker| (name, broker))
+        });
         let mut settings = Self {
             namespace: keys.namespace.map(deployed::object_name).transpose().within("namespace")?,
             project: keys.project,
             fallback_project: None,
             pools: pools.collect::<Result<_, _>>()?,
             broker: keys.broker.check().within("broker")?,
+            brokers: brokers.collect::<Result<_, _>>()?,
             http: keys.http,
             max_workers: keys.limits.max_workers.map(|limit| limit.0),
             customs,
@@ -140,6 +169,10 @@ impl Settings {
             if let Some(clash) = settings.pools[..index].iter().find_map(|p| pool.clash_with(p)) {
                 return Err(Problem::at(&pool.name, clash)).within("pools");
             }
+        }
+        for pool in &settings.pools {
+            let unknown = settings.knows_broker_of(pool).map_err(|it| Problem::at("broker", it));
+            unknown.within(&pool.name).within("pools")?;
         }
         let least: u64 = settings.pools.iter().map(|pool| u64::from(pool.policy.usual.min)).sum();
         if let Some(limit) = settings.max_workers.filter(|limit| u64::from(*limit) < least) {

@@ -36,7 +36,10 @@ impl Settings {
 
 fn stand_in(table: &mut Table) {
     table.retain(|key, _| !matches!(key, "project" | "http" | "alerts"));
-    table.insert("broker".into(), toml::toml! { url = "amqp://offline" }.into());
+    let offline = Value::from(toml::toml! { url = "amqp://offline" });
+    let named = table.get_mut("brokers").and_then(Value::as_table_mut).into_iter().flatten();
+    named.for_each(|(_, broker)| *broker = offline.clone());
+    table.insert("broker".into(), offline);
     for docker in inner(table, "pools", "docker") {
         let mut sizes = docker.remove("sizes").unwrap_or(Value::Array(Vec::new()));
         let each = sizes.as_array_mut().into_iter().flatten().filter_map(Value::as_table_mut);

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
+    BrokerName,
     custom::{Customs, Names},
     deployed::{KubernetesKeys, SwarmKeys},
     policy::{Agreement, Headroom, Policy, ProfileKeys, Terms},
@@ -21,6 +22,7 @@ pub(super) const LONGEST_QUEUE_NAME: usize = 255;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pool {
     pub name: String,
+    pub broker: BrokerName,
     /// Names, and patterns with `*`.
     pub queues: Vec<String>,
     /// Where its exact times come from, besides the workers' own reports.
@@ -42,6 +44,8 @@ pub struct Pool {
 pub(super) struct PoolKeys {
     /// The queue, or a list of them; `*` matches any text. Default: the pool's name.
     queue: Option<Strings>,
+    /// The NAME of the [brokers.NAME] that has its queues. Default: [broker].
+    broker: Option<String>,
     /// The exchange that NServiceBus or Rebus sends audit copies to, for the exact critical time.
     audit_exchange: Option<String>,
     /// The routing key of those copies, which is the audit queue's name. Default: audit.
@@ -124,6 +128,7 @@ impl PoolKeys {
         };
         Ok(Pool {
             name: name.into(),
+            broker: self.broker,
             queues: queues.into_iter().unique().collect(),
             tap,
             policy,

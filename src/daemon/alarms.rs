@@ -40,10 +40,11 @@ impl Alarms {
         self.0.iter().filter(|(_, latch)| latch.on).map(|(key, _)| key)
     }
 
-    /// Those that are on for this pool, or for all.
-    pub fn of(&self, pool: &str) -> Vec<Alert> {
+    /// Those that are on for this pool, and those of the whole project if they `concern` it.
+    pub fn of(&self, pool: &str, concern: bool) -> Vec<Alert> {
         let is_on = |key: Key| self.0.get(&key).is_some_and(|latch| latch.on);
-        let either = |alert: &Alert| is_on((Some(pool.into()), *alert)) || is_on((None, *alert));
+        let either =
+            |alert: &Alert| is_on((Some(pool.into()), *alert)) || concern && is_on((None, *alert));
         Alert::ALL.into_iter().filter(either).collect()
     }
 

@@ -34,7 +34,9 @@ pub async fn with_labelled(engine: &dyn Engine, project: &str, settings: &Settin
             continue;
         }
         match pool_from_labels(&name, &service, &labels, &settings.customs) {
-            Some(Ok(pool)) => match found.pools.iter().find_map(|other| pool.clash_with(other)) {
+            Some(Ok(pool)) => match (settings.knows_broker_of(&pool).err())
+                .or_else(|| found.pools.iter().find_map(|other| pool.clash_with(other)))
+            {
                 Some(clash) => found.problems.push(format!("{service}: {clash}")),
                 None => found.pools.push(pool),
             },

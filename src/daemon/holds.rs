@@ -2,46 +2,85 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
 use crate::{
     model::{Decision, Fleet, Now, Reason, Time},
     report::Hold,
 };
 
-/// By pool. Each has its end on the monotonic clock too, so a jump of the other does not move it.
+/// The operator's last word on each pool. Of two instances' entries the later one counts.
+pub(super) type Book = BTreeMap<String, Entry>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    /// `None` once it has ended, so that an instance that was away does not bring it back.
+    hold: Option<Hold>,
+    /// Milliseconds since 1970, but always after the entry that it replaced.
+    at: i64,
+}
+
 #[derive(Default)]
-pub(super) struct Holds(BTreeMap<String, (Hold, Option<Time>)>);
+pub(super) struct Holds {
+    pub book: watch::Sender<Book>,
+    /// On the monotonic clock, so that a jump of the other does not move them.
+    ends: BTreeMap<String, Time>,
+}
 
 impl Holds {
     pub fn set(&mut self, now: Now, pool: &str, hold: Option<Hold>) {
-        let Some(hold) = hold else {
-            self.0.remove(pool);
-            return;
-        };
-        let end = hold.until.map(|until| now.time + (until - now.wall).as_seconds_f64());
-        self.0.insert(pool.into(), (hold, end));
+        let last = self.book.borrow().get(pool).map_or(0, |entry| entry.at);
+        let at = now.wall.timestamp_millis().max(last.saturating_add(1));
+        self.merge(now, [(pool.into(), Entry { hold, at })].into());
+    }
+
+    /// Takes in the entries that are later than ours, and returns the holds that this changes.
+    pub fn merge(&mut self, now: Now, theirs: Book) -> Vec<(String, Option<Hold>)> {
+        let mut changes = Vec::new();
+        for (pool, entry @ Entry { hold, at }) in theirs {
+            if self.book.borrow().get(&pool).is_some_and(|ours| ours.at >= at) {
+                continue;
+            }
+            changes.extend((hold != self.of(&pool)).then(|| (pool.clone(), hold)));
+            match hold.and_then(|hold| hold.until) {
+                Some(end) => {
+                    self.ends.insert(pool.clone(), now.time + (end - now.wall).as_seconds_f64())
+                }
+                None => self.ends.remove(&pool),
+            };
+            self.book.send_modify(|book| _ = book.insert(pool, entry));
+        }
+        changes
     }
 
     pub fn of(&self, pool: &str) -> Option<Hold> {
-        self.0.get(pool).map(|(hold, _)| *hold)
-    }
-
-    pub fn all(&self) -> BTreeMap<String, Hold> {
-        self.0.iter().map(|(pool, (hold, _))| (pool.clone(), *hold)).collect()
+        self.book.borrow().get(pool)?.hold
     }
 
     /// Ends those whose time is up, and returns their pools.
     pub fn expire(&mut self, now: Time) -> Vec<String> {
-        let over = self.0.extract_if(.., |_, (_, end)| end.is_some_and(|end| end <= now));
-        over.map(|(pool, _)| pool).collect()
+        let over = Vec::from_iter(self.ends.extract_if(.., |_, end| *end <= now).map(|it| it.0));
+        for pool in &over {
+            // Its date stays: each instance ends it by its own clock.
+            self.book
+                .send_modify(|book| _ = book.entry(pool.clone()).and_modify(|it| it.hold = None));
+        }
+        over
     }
+}
+
+/// Leaves the count as it is, for a reason that tells what the policy asks for.
+pub(super) fn stand_still(decision: &mut Decision, fleet: Fleet, reason: fn(u32) -> Reason) {
+    decision.reasons = vec![reason(decision.desired)];
+    (decision.desired, decision.min) = (fleet.size(), fleet.size());
 }
 
 /// Puts the operator's wish in place of the policy's. A shared limit is applied after this.
 pub(super) fn impose(hold: Hold, decision: &mut Decision, fleet: Fleet, auto_delete: bool) {
     let wanted = decision.desired;
     let Some(count) = hold.workers else {
-        (decision.desired, decision.min) = (fleet.size(), fleet.size());
-        return decision.reasons = vec![Reason::Paused { wanted }];
+        return stand_still(decision, fleet, |wanted| Reason::Paused { wanted });
     };
     if decision.reasons.contains(&Reason::Stopped) {
         return;
@@ -62,7 +101,25 @@ pub(super) fn impose(hold: Hold, decision: &mut Decision, fleet: Fleet, auto_del
 
 #[cfg(test)]
 mod tests {
+    use chrono::{DateTime, TimeDelta};
+
     use super::*;
+
+    #[test]
+    fn the_later_word_counts_whatever_the_clocks_say_and_an_end_is_not_undone() {
+        let at =
+            |hours| Now { time: Time::START, wall: DateTime::UNIX_EPOCH + TimeDelta::hours(hours) };
+        let pause = Some(Hold { workers: None, until: None, above_max: false });
+        let (mut ahead, mut behind) = (Holds::default(), Holds::default());
+        ahead.set(at(9), "orders", pause);
+        let paused = ahead.book.borrow().clone();
+        assert_eq!(behind.merge(at(8), paused.clone()), [("orders".into(), pause)]);
+
+        behind.set(at(8), "orders", None);
+
+        assert_eq!(ahead.merge(at(9), behind.book.borrow().clone()), [("orders".into(), None)]);
+        assert_eq!(behind.merge(at(8), paused), []);
+    }
 
     #[test]
     fn an_override_passes_max_only_when_told_to_and_never_deletes_a_queue() {

@@ -17,6 +17,7 @@ use tokio::{
 
 use super::Shared;
 use crate::{
+    broker::Link,
     config,
     model::{Consumer, Listing, Order},
     workers::{Mandate, Workers},
@@ -45,7 +46,9 @@ impl Keeper {
         let (show, sight) = watch::channel(Sight::default());
         let task = tokio::spawn(async move {
             let (queues, orders, planned) = (pool.queues.clone(), order.clone(), <_>::default());
-            let mandate = Arc::new(OfPool { shared: shared.clone(), queues, orders, planned });
+            let link = shared.links[&pool.broker].clone();
+            let mandate =
+                Arc::new(OfPool { shared: shared.clone(), link, queues, orders, planned });
             loop {
                 match shared.engine.workers(&pool, mandate.clone()).await {
                     Ok(workers) => return keep(workers, &mandate, order, show).await,
@@ -77,6 +80,7 @@ impl Drop for Keeper {
 
 struct OfPool {
     shared: Arc<Shared>,
+    link: Arc<dyn Link>,
     queues: Vec<String>,
     orders: watch::Receiver<Option<Order>>,
     /// The highest count that a queued start may have been planned for.
@@ -86,17 +90,17 @@ struct OfPool {
 #[async_trait]
 impl Mandate for OfPool {
     async fn consumers(&self) -> Option<Vec<Consumer>> {
-        timeout(HINT_DEADLINE, self.shared.management.consumers(&self.queues)).await.ok()?.ok()
+        timeout(HINT_DEADLINE, self.link.consumers(&self.queues)).await.ok()?.ok()
     }
 
     async fn may_start(&self) -> bool {
         // While the engine hangs, the workers do not hear of a pause or of a lower count.
         let current = |order: Order| order.count >= self.planned.load(SeqCst);
-        !self.shared.dry_run && self.orders.borrow().is_some_and(current)
+        self.shared.election.may_start().await && self.orders.borrow().is_some_and(current)
     }
 
     async fn may_stop(&self) -> bool {
-        !self.shared.dry_run
+        self.shared.election.may_stop().await
     }
 }
 
@@ -110,7 +114,7 @@ async fn keep(
     loop {
         let listing = workers.list().await;
         // Read after the listing, which may have taken long.
-        let order = orders.borrow_and_update().filter(|_| !pool.shared.dry_run);
+        let order = orders.borrow_and_update().filter(|_| pool.shared.acts());
         let outcome = async {
             let listing = listing?;
             sight.send_modify(|sight| sight.listing = Some(listing));
@@ -125,6 +129,7 @@ async fn keep(
         // A new count is listed again at once, so that the workers it asked for are seen.
         if std::mem::replace(&mut count, order.map(|order| order.count)) == count {
             tokio::select! {
+                biased;
                 () = workers.changed() => {}
                 Ok(()) = orders.changed() => {}
             }

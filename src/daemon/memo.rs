@@ -12,15 +12,15 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use super::roster::Entry;
-use crate::report::{Alert, Hold};
+use super::{holds::Book, roster::Entry};
+use crate::report::Alert;
 
 const FORMAT: u32 = 1;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Memo {
-    pub holds: BTreeMap<String, Hold>,
+    pub holds: Book,
     /// The pools of the settings file, and those that left it and are not drained yet.
     pub pools: BTreeMap<String, Entry>,
     /// Those that are on, each with its pool.

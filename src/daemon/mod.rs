@@ -1,11 +1,13 @@
 //! The loop that joins broker, workers and decisions.
 //!
-//! The loop itself never waits for I/O. The broker has one task and each pool's workers have
+//! The loop itself never waits for I/O. Each broker has one task and each pool's workers have
 //! another, so a slow engine call for one pool delays no other.
 
 mod alarms;
+mod brokers;
 mod change;
 mod discover;
+mod election;
 mod gauge;
 mod holds;
 mod keeper;
@@ -18,26 +20,29 @@ mod roster;
 mod tally;
 mod upkeep;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
-use chrono::Utc;
+use chrono::{DateTime, Utc};
 use tokio::{
     signal::unix::Signal,
     sync::{mpsc, watch},
-    time::{Instant, sleep_until},
+    task::JoinSet,
+    time::Instant,
 };
 
 use crate::{
-    broker::{Broker, Management, Round, Wanted},
-    config::{self, Settings},
+    broker::{Broker, Link, Round},
+    config::{self, BrokerName, Settings},
     decide::share,
-    model::{Now, Time, Warning},
+    model::{Now, Role, Time, Warning},
     report::{History, Journal, PoolStatus, Request, Status},
     workers::{Engine, Engines},
 };
 use alarms::Alarms;
+use brokers::Brokers;
 pub use discover::{Found, with_labelled};
+use election::Election;
 pub use gauge::Gauge;
 use holds::Holds;
 use memo::MemoFile;
@@ -47,33 +52,72 @@ use pool::{Knowledge, Pool};
 pub use reload::Origin;
 use roster::Roster;
 
-/// A broker that has sent no round for this long is taken for lost.
-const SILENCE: Duration = Duration::from_secs(3);
+/// All that a daemon starts with.
+pub struct Setup {
+    pub settings: Settings,
+    /// Where to read them again, and the signal to.
+    pub origin: Option<(Origin, Signal)>,
+    pub project: String,
+    pub dry_run: bool,
+    /// The project's part of the state folder.
+    pub folder: PathBuf,
+    pub history: Arc<History>,
+    pub world: World,
+}
+
+/// What lies outside the daemon. The tests of faults simulate it.
+pub struct World {
+    links: BTreeMap<BrokerName, Arc<dyn Link>>,
+    engine: Arc<dyn Engine>,
+    wall: Box<dyn Fn() -> DateTime<Utc> + Send + Sync>,
+}
+
+impl World {
+    pub fn real(settings: &Settings, project: &str) -> Result<Self> {
+        let link = |(name, broker)| Ok((name, Arc::new(Broker::new(broker)?) as Arc<dyn Link>));
+        let links = settings.all_brokers().map(link).collect::<Result<_>>()?;
+        Ok(Self { links, engine: Arc::new(Engines::new(project)), wall: Box::new(Utc::now) })
+    }
+}
 
 /// What the tasks of all pools share.
 struct Shared {
     project: String,
     dry_run: bool,
-    management: Management,
+    links: BTreeMap<BrokerName, Arc<dyn Link>>,
     engine: Arc<dyn Engine>,
+    /// A dry run takes no part in it, and so has no role.
+    election: Election,
     journal: Journal,
+}
+
+impl Shared {
+    fn stands_by(&self) -> bool {
+        self.election.role() == Some(Role::Standby)
+    }
+
+    fn acts(&self) -> bool {
+        self.election.role().is_some_and(|role| role != Role::Standby)
+    }
 }
 
 struct Daemon {
     shared: Arc<Shared>,
     started: Instant,
+    wall: Box<dyn Fn() -> DateTime<Utc> + Send + Sync>,
+    brokers: Brokers,
     pools: BTreeMap<String, Pool>,
     outside: Outside,
     settings: watch::Sender<Arc<Settings>>,
-    queues: watch::Sender<Wanted>,
-    /// Warnings that belong to no pool.
+    /// Warnings that belong to no pool and no broker.
     notices: Notices,
-    /// Why the broker is lost, while it is.
-    outage: Option<String>,
     label_problems: Vec<String>,
     /// The settings file, and why it was refused, while it is.
     file: Option<PathBuf>,
     refusal: Option<String>,
+    /// As they were in the last round.
+    role: Option<Role>,
+    out_of_touch: bool,
     holds: Holds,
     alarms: Alarms,
     roster: Roster,
@@ -81,90 +125,78 @@ struct Daemon {
     /// What earlier runs learned of pools that have not appeared yet, and when ours was saved.
     recalled: BTreeMap<String, Knowledge>,
     saved: Time,
-}
-
-/// All that a daemon starts with.
-pub struct Setup {
-    pub settings: Settings,
-    pub origin: Origin,
-    pub project: String,
-    pub dry_run: bool,
-    /// The project's part of the state folder.
-    pub folder: PathBuf,
-    pub history: Arc<History>,
-    pub hangup: Signal,
+    kept_up: Time,
 }
 
 /// Scales the pools and answers `requests` until it is dropped. That leaves the workers running.
 pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<()> {
-    let Setup { settings, origin, project, dry_run, folder, history, hangup } = setup;
+    let Setup { settings, origin, project, dry_run, folder, history, world } = setup;
+    let World { links, engine, wall } = world;
     let (memo_file, memo) = MemoFile::open(folder.join("state.json"))?;
     let recalled = upkeep::recall(&history).await;
-    let broker = Broker::new(&settings.broker)?;
-    let (management, journal) = (broker.management(), Journal::new(&project, history));
-    let engine = Arc::new(Engines::new(&project));
-    let shared = Arc::new(Shared { project, dry_run, management, engine, journal });
+    let election = Election::new(links[&None].clone(), &project);
+    let journal = Journal::new(&project, history);
+    let shared = Arc::new(Shared { project, dry_run, links, engine, election, journal });
+    let mut tasks = JoinSet::new();
+    let (brokers, mut rounds) = Brokers::start(&shared.links, &mut tasks);
     let found = Found { pools: settings.pools.clone(), ..Found::default() };
     let mut daemon = Daemon {
         shared: shared.clone(),
         started: Instant::now(),
+        wall,
+        brokers,
         pools: BTreeMap::new(),
         outside: Outside::new(shared.clone())?,
         settings: watch::Sender::new(settings.into()),
-        queues: watch::Sender::default(),
         notices: Notices::default(),
-        outage: None,
         label_problems: Vec::new(),
-        file: origin.path(),
+        file: origin.as_ref().and_then(|(origin, _)| origin.path()),
         refusal: None,
+        role: None,
+        out_of_touch: false,
         holds: Holds::default(),
         alarms: Alarms::new(memo.alerts),
         roster: Roster::new(memo.pools),
         memo: memo_file,
         recalled,
         saved: Time::START,
+        kept_up: Time::START,
     };
-    let now = daemon.now();
-    memo.holds.into_iter().for_each(|(pool, hold)| daemon.holds.set(now, &pool, Some(hold)));
+    daemon.holds.merge(daemon.now(), memo.holds);
     daemon.direct_reports();
     daemon.configure(found);
-    let (send_round, mut rounds) = mpsc::channel(1);
-    tokio::spawn(broker.poll(daemon.queues.subscribe(), send_round));
     let (send_found, mut found) = mpsc::channel(1);
-    tokio::spawn(discover::follow(shared, daemon.settings.subscribe(), send_found));
+    tasks.spawn(discover::follow(shared.clone(), daemon.settings.subscribe(), send_found));
     let (send_reload, mut reloads) = mpsc::channel(1);
-    tokio::spawn(reload::follow(origin, daemon.settings.subscribe(), hangup, send_reload));
+    if let Some((origin, hangup)) = origin {
+        let follow = reload::follow(origin, daemon.settings.subscribe(), hangup, send_reload);
+        tasks.spawn(async { _ = follow.await });
+    }
+    let ((send_holds, mut holds), ours) = (mpsc::channel(4), daemon.holds.book.subscribe());
+    if !dry_run {
+        tasks.spawn(async move { shared.election.run(ours, send_holds).await });
+    }
 
-    let mut due = Instant::now() + SILENCE;
     loop {
-        let round = tokio::select! {
-            round = rounds.recv() => {
-                let round = round.context("the broker's task has ended")?;
-                daemon.outage = round.as_ref().err().map(|error| format!("{error:#}"));
-                round.ok()
+        tokio::select! {
+            // A scaler that goes on without one of its tasks would be wrong unseen.
+            Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a task has failed"),
+            Some((broker, news)) = rounds.recv() => {
+                daemon.note_role();
+                let round = daemon.brokers.hear(&daemon.shared.journal, &broker, news);
+                daemon.step(&broker, round.as_ref());
             }
-            () = sleep_until(due) => None,
-            Some(reload) = reloads.recv() => {
-                daemon.reload(reload);
-                continue;
-            }
-            Some((given, found)) = found.recv() => {
-                daemon.discovered(&given, found);
-                continue;
-            }
-            Some(request) = requests.recv() => {
-                daemon.answer(request);
-                continue;
-            }
-        };
-        daemon.step(round.as_ref());
-        due = Instant::now() + SILENCE;
+            Some(theirs) = holds.recv() => daemon.merge(theirs),
+            Some(reload) = reloads.recv() => daemon.reload(reload),
+            Some((given, found)) = found.recv() => daemon.discovered(&given, found),
+            Some(request) = requests.recv() => daemon.answer(request),
+        }
     }
 }
 
 impl Daemon {
     fn now(&self) -> Now {
-        Now { time: Time::START + self.started.elapsed().as_secs_f64(), wall: Utc::now() }
+        Now { time: Time::START + self.started.elapsed().as_secs_f64(), wall: (self.wall)() }
     }
 
     fn discovered(&mut self, given: &Settings, found: Found) {
@@ -185,17 +217,17 @@ impl Daemon {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
         self.outside.configure(&self.pools);
-        let queues = Wanted::for_pools(self.pools.values().map(|pool| &pool.settings));
-        if *self.queues.borrow() != queues {
-            self.queues.send_replace(queues);
-        }
+        self.brokers.configure(self.pools.values().map(|pool| &pool.settings));
         self.label_problems = [found.problems, found.failures].concat();
     }
 
     fn adopt(&mut self, known: Option<Pool>, settings: config::Pool) -> Pool {
         match known {
             Some(pool) if pool.settings == settings => pool,
-            Some(pool) if pool.settings.queues == settings.queues => {
+            Some(pool)
+                if (&pool.settings.broker, &pool.settings.queues)
+                    == (&settings.broker, &settings.queues) =>
+            {
                 pool.with(settings, &self.shared)
             }
             _ => {
@@ -210,33 +242,34 @@ impl Daemon {
         }
     }
 
-    fn step(&mut self, round: Option<&Round>) {
+    /// Takes the pools of one broker from its round to their orders.
+    fn step(&mut self, broker: &BrokerName, round: Option<&Round>) {
         let now = self.now();
         self.end_holds(now);
+        let due = |pool: &Pool| pool.settings.broker == *broker;
         // All are measured first, as a rule may look at another pool.
-        self.pools.values_mut().for_each(|pool| pool.measure(now, round));
-        self.outside.measure(now, round);
+        self.pools.values_mut().filter(|pool| due(pool)).for_each(|pool| pool.measure(now, round));
+        self.outside.measure(now, broker, round);
         let mut plans = Vec::from_iter(self.pools.values().map(|pool| {
+            if !due(pool) {
+                return (pool.wish.clone(), Vec::new());
+            }
             let (samples, warnings) = self.outside.read(&pool.settings, &self.pools);
             (pool.propose(now, &samples, self.holds.of(&pool.settings.name)), warnings)
         }));
         if let Some(limit) = self.settings.borrow().max_workers {
-            let pools = self.pools.values().zip(&mut plans);
-            let claims = pools.filter_map(|(pool, (wish, _))| Some(pool.claim(wish.as_mut()?)));
+            let pools = self.pools.values_mut().zip(&mut plans);
+            let claims = pools.filter_map(|(pool, (wish, _))| pool.claim(wish));
             let mut claims = Vec::from_iter(claims);
-            let undecided = self.pools.values().filter(|pool| !pool.is_ready());
+            let undecided = self.pools.values().filter(|pool| pool.wish.is_none());
             share(limit, undecided.map(Pool::may_hold).sum(), &mut claims);
         }
         for (pool, (decision, warnings)) in self.pools.values_mut().zip(plans) {
-            pool.act(now, decision, warnings);
+            if due(pool) {
+                pool.act(now, decision, warnings);
+            }
         }
-        let warnings = (self.outage.clone().map(Warning::Outage).into_iter())
-            .chain(round.into_iter().flat_map(Round::warnings))
-            .chain(self.label_problems.iter().cloned().map(Warning::Labels))
-            .chain(self.problems().map(Warning::Upkeep));
-        let warnings = warnings.collect();
-        self.notices.update(&self.shared.journal, None, warnings);
-        self.keep_up(now, round.is_none());
+        self.keep_up(now);
     }
 
     fn answer(&mut self, request: Request) {
@@ -251,21 +284,25 @@ impl Daemon {
     }
 
     fn status(&self) -> Status {
-        // What is wrong with the broker is wrong for each pool.
-        let of_broker =
-            || self.notices.all().filter(|w| !matches!(w, Warning::Labels(_) | Warning::Upkeep(_)));
-        let pools = self.pools.iter().map(|(name, pool)| PoolStatus {
-            hold: self.holds.of(name),
-            alerts: self.alarms.of(name),
-            ..pool.status(of_broker())
+        let pools = self.pools.iter().map(|(name, pool)| {
+            // What is wrong with a broker is wrong for each of its pools.
+            let broker = &pool.settings.broker;
+            let spared = self.brokers.outage().is_some() && !self.brokers.is_lost(broker);
+            PoolStatus {
+                hold: self.holds.of(name),
+                alerts: self.alarms.of(name, !spared),
+                ..pool.status(self.brokers.warnings_of(broker))
+            }
         });
+        let warnings = self.brokers.warnings().chain(self.notices.all());
         Status {
             project: self.shared.project.clone(),
             at: Utc::now(),
             dry_run: self.shared.dry_run,
+            role: self.shared.election.role(),
             pools: pools.collect(),
             removed: self.roster.draining(),
-            warnings: self.notices.all().map(Warning::to_string).collect(),
+            warnings: warnings.map(Warning::to_string).collect(),
         }
     }
 }

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::{Shared, gauge::Gauge, pool::Pool};
 use crate::{
     broker::Round,
-    config,
+    config::{self, BrokerName},
     measure::Meter,
     model::{Builtin, Fleet, Metric, Now, Sample, Usage, Warning},
     sources::{Feed, Feeds},
@@ -21,7 +21,7 @@ pub(super) struct Outside {
     pub feeds: Feeds,
     /// By pool, with the settings that each is asked with.
     usage: BTreeMap<String, (config::Pool, Feed<Vec<Usage>>)>,
-    queues: BTreeMap<String, Gauge>,
+    queues: BTreeMap<(BrokerName, String), Gauge>,
 }
 
 impl Outside {
@@ -34,7 +34,9 @@ impl Outside {
         self.feeds.configure(pools().flat_map(|pool| pool.customs.clone()).collect());
 
         let mut known = std::mem::take(&mut self.queues);
-        for queue in pools().flat_map(config::Pool::watched_queues).unique() {
+        let watched =
+            pools().flat_map(|pool| pool.watched_queues().map(|it| (pool.broker.clone(), it)));
+        for queue in watched.unique() {
             let entry = known.remove(&queue).unwrap_or_default();
             self.queues.insert(queue, entry);
         }
@@ -56,8 +58,8 @@ impl Outside {
         })
     }
 
-    pub fn measure(&mut self, now: Now, round: Option<&Round>) {
-        for (queue, gauge) in &mut self.queues {
+    pub fn measure(&mut self, now: Now, broker: &BrokerName, round: Option<&Round>) {
+        for ((_, queue), gauge) in self.queues.iter_mut().filter(|((of, _), _)| of == broker) {
             gauge.read_queues(std::slice::from_ref(queue), None, now, round, Fleet::default());
         }
     }
@@ -92,7 +94,7 @@ impl Outside {
             Metric::Custom(name, _) => return Ok(Sample::of(self.feeds.latest(name)?)),
             Metric::Queue(queue, builtin) => {
                 // A lost broker has a warning of its own.
-                let gauge = &self.queues[&**queue];
+                let gauge = &self.queues[&(pool.broker.clone(), queue.to_string())];
                 return match gauge.fault() {
                     Some(fault) => Err(fault.to_string()),
                     None => Ok(builtin.sample(gauge.fresh().map(Meter::metrics), &[])),

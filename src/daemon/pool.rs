@@ -10,7 +10,7 @@ use super::{
     alarms::Sign,
     change::Change,
     gauge::Gauge,
-    holds::impose,
+    holds::{impose, stand_still},
     keeper::{Keeper, Sight},
     notices::Notices,
     tally::Tally,
@@ -21,8 +21,8 @@ use crate::{
     decide::{Claim, Decider, Experience, Situation},
     measure::{Learned, Meter},
     model::{
-        Admission, Decision, Fleet, Jobs, Metric, Metrics, Now, Order, Reason, Sample, Source,
-        Warning, WorkerWarning,
+        Admission, Decision, Fleet, Jobs, Metric, Metrics, Now, Order, Reason, Role, Sample,
+        Source, Warning, WorkerWarning,
     },
     report::{Alert, Event, Hold, Kind, Outcome, PoolStatus, Record},
 };
@@ -37,6 +37,8 @@ pub(super) struct Pool {
     decider: RefCell<Decider>,
     /// `None` until the engine has listed the workers.
     decision: Option<Decision>,
+    /// What it last asked for, before a shared limit was applied.
+    pub wish: Option<Decision>,
     notices: Notices,
     tally: Tally,
     /// The last change of the count, until it has an outcome.
@@ -60,6 +62,7 @@ impl Pool {
             gauge: Gauge::default(),
             sight: Sight::default(),
             decision: None,
+            wish: None,
             notices: Notices::default(),
             shared: shared.clone(),
             tally: Tally::default(),
@@ -105,8 +108,9 @@ impl Pool {
     }
 
     /// Whether enough is known for a decision.
-    pub fn is_ready(&self) -> bool {
-        self.sight.listing.is_some() && !self.gauge.is_awaited()
+    fn is_ready(&self) -> bool {
+        let knows_its_role = self.shared.dry_run || self.shared.election.role().is_some();
+        knows_its_role && self.sight.listing.is_some() && !self.gauge.is_awaited()
     }
 
     pub fn propose(
@@ -122,7 +126,9 @@ impl Pool {
             queue_missing: self.gauge.queue_missing(),
             ..Situation::new(now, listing.fleet(), self.metrics())
         });
-        if let Some(hold) = hold {
+        if self.shared.stands_by() {
+            stand_still(&mut decision, listing.fleet(), |wanted| Reason::Standby { wanted });
+        } else if let Some(hold) = hold {
             impose(hold, &mut decision, listing.fleet(), self.gauge.meter.metrics().auto_delete);
         }
         Some(decision)
@@ -133,14 +139,16 @@ impl Pool {
         self.keeper.order(None);
     }
 
-    pub fn claim<'a>(&self, decision: &'a mut Decision) -> Claim<'a> {
-        Claim {
+    /// Takes note of the wish, for the rounds of other brokers.
+    pub fn claim<'a>(&mut self, wish: &'a mut Option<Decision>) -> Option<Claim<'a>> {
+        self.wish.clone_from(wish);
+        Some(Claim {
             priority: self.settings.priority,
-            decision,
+            decision: wish.as_mut()?,
             fleet: self.fleet().unwrap_or_default(),
             ordered: self.decision.as_ref().map_or(0, |last| last.desired),
             blind: self.gauge.fresh().is_none(),
-        }
+        })
     }
 
     /// The most of a shared limit that its workers may be taking up.
@@ -176,14 +184,20 @@ impl Pool {
 
     fn order(&mut self, decision: Decision, fleet: Fleet) {
         let metrics = self.metrics();
-        let paused = matches!(decision.reasons[..], [Reason::Paused { .. }, ..]);
+        let first = decision.reasons.first();
+        let paused = matches!(first, Some(Reason::Paused { .. } | Reason::Standby { .. }));
+        // Another instance may have the lock by now, and know better.
+        let cut_off = self.shared.election.role() == Some(Role::CutOff);
+        let in_the_dark =
+            cut_off && metrics.is_none() && !matches!(first, Some(Reason::Override { .. }));
+        let floor = || decision.min.max(self.profile(&decision).default);
         let spare = self.settings.target.is_replicated() && decision.desired < fleet.size();
         let order = Order {
-            count: decision.desired,
+            count: if in_the_dark { decision.desired.min(floor()) } else { decision.desired },
             max: decision.max,
             working: metrics.map_or(fleet.running, |metrics| metrics.working),
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
-            blind: metrics.is_none(),
+            blind: cut_off || metrics.is_none(),
             jobs: metrics.filter(|_| spare).map(Jobs::of),
         };
         self.keeper.order((!paused).then_some(order));
@@ -218,7 +232,7 @@ impl Pool {
     fn follow_change(&mut self, cut_short: bool) {
         let under_way = self.change.as_ref().zip(self.sight.listing.as_ref());
         if let Some(event) = under_way.and_then(|(change, now)| change.end(now, cut_short)) {
-            self.shared.journal.history.write(Record::Event(event.into()));
+            self.shared.journal.store(Record::Event(event.into()));
             self.change = None;
         }
     }
@@ -228,7 +242,7 @@ impl Pool {
         let (metrics, fleet) = (self.gauge.fresh().map(Meter::metrics), self.fleet());
         let records =
             self.tally.add(&self.settings.name, now, metrics, fleet, self.decision.as_ref());
-        records.into_iter().for_each(|record| self.shared.journal.history.write(record));
+        records.into_iter().for_each(|record| self.shared.journal.store(record));
     }
 
     /// A lost broker has one alert for all pools.
@@ -258,10 +272,13 @@ impl Pool {
 
     /// The maximum in force.
     pub fn max(&self) -> u32 {
+        let usual = &self.settings.policy.usual;
+        self.decision.as_ref().map_or(usual, |last| self.profile(last)).max
+    }
+
+    fn profile(&self, decision: &Decision) -> &config::Profile {
         let policy = &self.settings.policy;
-        let in_force = |name| policy.profiles().find(|profile| profile.name == name);
-        let profile = self.decision.as_ref().and_then(|last| in_force(last.profile.clone()));
-        profile.unwrap_or(&policy.usual).max
+        policy.profiles().find(|it| it.name == decision.profile).unwrap_or(&policy.usual)
     }
 
     fn fleet(&self) -> Option<Fleet> {

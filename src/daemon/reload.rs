@@ -37,6 +37,7 @@ impl Origin {
         let fixed = [
             ("project", project(&new) == project(old)),
             ("[broker]", new.broker == old.broker),
+            ("[brokers]", new.brokers == old.brokers),
             ("[http]", new.http == old.http),
         ];
         if let Some((key, _)) = fixed.iter().find(|(_, same)| !same) {

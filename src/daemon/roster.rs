@@ -91,6 +91,9 @@ impl Drain {
             if shared.dry_run {
                 return note("removed from the settings, so its workers would be drained".into());
             }
+            while !shared.election.may_stop().await {
+                sleep(RETRY).await;
+            }
             note("removed from the settings, so its workers are drained".into());
             let (service, limit) =
                 (entry.service.as_ref(), Duration::from_secs(entry.drain_seconds));

@@ -5,16 +5,19 @@ use std::collections::BTreeMap;
 use chrono::{TimeDelta, Utc};
 use tokio::sync::oneshot;
 
-use super::{Daemon, alarms::Sign, memo::Memo, pool::Knowledge};
+use super::{Daemon, alarms::Sign, holds::Book, memo::Memo, pool::Knowledge};
 use crate::{
     config::Settings,
-    model::{Now, Seconds},
+    model::{Now, Role, Seconds, Warning},
     report::{Alert, Denial, Event, History, Hold, Kind, Receipt, Record},
 };
 
+const UPKEEP: Seconds = 0.9;
 const SAVING: Seconds = 60.0;
 /// What was learned longer ago may be of other workers and other traffic.
 const STALE: TimeDelta = TimeDelta::days(1);
+const OUT_OF_TOUCH: &str = "the leader does not answer, so pauses and overrides do not pass between \
+    it and this standby: give both the same user, with all three permissions on ^queuepace\\.";
 
 /// Without a history, all is learned again.
 pub(super) async fn recall(history: &History) -> BTreeMap<String, Knowledge> {
@@ -53,16 +56,31 @@ impl Daemon {
         if let Err(denial) = self.check(&pool, hold) {
             return drop(reply.send(Err(denial)));
         }
-        if hold.is_some_and(|hold| hold.workers.is_none()) {
-            self.pools[&pool].pause();
-        }
         if hold != self.holds.of(&pool) {
-            let text = hold.map_or("resumed".into(), |hold| hold.to_string());
-            self.shared.journal.record(Event::new(Kind::Operator, Some(&pool), text));
+            self.heed(&pool, hold);
         }
         self.holds.set(self.now(), &pool, hold);
-        let done = move |warning| drop(reply.send(Ok(Receipt { pool, hold, warning })));
+        let unheard = self.shared.election.is_out_of_touch().then(|| OUT_OF_TOUCH.into());
+        let done = move |unsaved: Option<String>| {
+            drop(reply.send(Ok(Receipt { pool, hold, warning: unheard.or(unsaved) })));
+        };
         self.memo.save(self.to_memo(), done);
+    }
+
+    /// Takes in the holds of another instance.
+    pub(super) fn merge(&mut self, theirs: Book) {
+        let changes = self.holds.merge(self.now(), theirs);
+        changes.iter().for_each(|(pool, hold)| self.heed(pool, *hold));
+        if !changes.is_empty() {
+            self.save_memo();
+        }
+    }
+
+    fn heed(&self, name: &str, hold: Option<Hold>) {
+        let pauses = hold.is_some_and(|hold| hold.workers.is_none());
+        self.pools.get(name).filter(|_| pauses).inspect(|pool| pool.pause());
+        let text = hold.map_or("resumed".into(), |hold| hold.to_string());
+        self.shared.journal.record(Event::new(Kind::Operator, Some(name), text));
     }
 
     fn check(&self, name: &str, hold: Option<Hold>) -> Result<(), Denial> {
@@ -87,16 +105,44 @@ impl Daemon {
         }
     }
 
-    pub(super) fn problems(&self) -> impl Iterator<Item = String> {
+    pub(super) fn note_role(&mut self) {
+        let (election, journal) = (&self.shared.election, &self.shared.journal);
+        let (before, role) = (self.role, election.role());
+        self.role = role;
+        journal.mute(self.shared.stands_by());
+        let text = match role.filter(|_| role != before) {
+            Some(Role::Leader) if before == Some(Role::Standby) => match self.out_of_touch {
+                true => "this instance takes over, without the last leader's pauses and overrides",
+                false => "this instance takes over",
+            }
+            .into(),
+            Some(role @ Role::Standby) => role.to_string(),
+            _ => return self.out_of_touch = election.is_out_of_touch(),
+        };
+        journal.record(Event::new(Kind::Leader, None, text));
+    }
+
+    fn problems(&self) -> impl Iterator<Item = String> {
+        let lockless = self.role.filter(|role| matches!(role, Role::Alone | Role::CutOff));
         (self.refusal.clone().into_iter())
+            .chain(lockless.map(|role| role.to_string()))
+            .chain(self.out_of_touch.then(|| OUT_OF_TOUCH.into()))
             .chain(self.shared.journal.problems())
             .chain(self.memo.problem())
             .chain(self.roster.problems())
     }
 
     /// Follows each round.
-    pub(super) fn keep_up(&mut self, now: Now, broker_lost: bool) {
-        let (alerts, drained) = (self.sound_alarms(now, broker_lost), self.roster.reap());
+    pub(super) fn keep_up(&mut self, now: Now) {
+        let labels = self.label_problems.iter().cloned().map(Warning::Labels);
+        let warnings = labels.chain(self.problems().map(Warning::Upkeep)).collect();
+        self.notices.update(&self.shared.journal, None, warnings);
+        // The rest looks at every pool, and there may be many brokers with rounds.
+        if now.time - self.kept_up < UPKEEP {
+            return;
+        }
+        self.kept_up = now.time;
+        let (alerts, drained) = (self.sound_alarms(now), self.roster.reap());
         drained.iter().for_each(|pool| self.holds.set(now, pool, None));
         let due = now.time - self.saved >= SAVING;
         if !alerts.is_empty() || !drained.is_empty() || due && self.memo.problem().is_some() {
@@ -109,23 +155,22 @@ impl Daemon {
         }
     }
 
-    fn sound_alarms(&mut self, now: Now, broker_lost: bool) -> Vec<Event> {
+    fn sound_alarms(&mut self, now: Now) -> Vec<Event> {
         let of_pools = self.pools.iter().flat_map(|(name, pool)| {
+            let broker_lost = self.brokers.is_lost(&pool.settings.broker);
             let signs = Alert::ALL.map(|alert| (alert, pool.sign(alert, broker_lost)));
             let amiss = signs.into_iter().filter(|(_, sign)| !matches!(sign, Sign::Fine));
             amiss.map(|(alert, sign)| ((Some(name.clone()), alert), sign))
         });
-        let of_broker = broker_lost.then(|| {
-            let cause = self.outage.clone().unwrap_or("the broker does not answer".into());
-            ((None, Alert::MetricsLost), Sign::Trouble(cause))
-        });
+        let of_broker =
+            self.brokers.outage().map(|cause| ((None, Alert::MetricsLost), Sign::Trouble(cause)));
         let after = self.settings.borrow().alerts.after.as_secs_f64();
         self.alarms.update(now.time, after, of_pools.chain(of_broker).collect())
     }
 
     fn to_memo(&self) -> Memo {
         let alerts = self.alarms.on().cloned().collect();
-        Memo { holds: self.holds.all(), pools: self.roster.entries.clone(), alerts }
+        Memo { holds: self.holds.book.borrow().clone(), pools: self.roster.entries.clone(), alerts }
     }
 
     pub(super) fn save_memo(&self) {
@@ -136,7 +181,7 @@ impl Daemon {
         let at = Utc::now().timestamp();
         for (name, pool) in &self.pools {
             let Ok(json) = serde_json::to_string(&pool.knowledge()) else { continue };
-            self.shared.journal.history.write(Record::Learned { pool: name.clone(), at, json });
+            self.shared.journal.store(Record::Learned { pool: name.clone(), at, json });
         }
     }
 }

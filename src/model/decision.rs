@@ -69,6 +69,10 @@ pub enum Reason {
     MissingQueue,
     AutoDelete,
     Stopped,
+    /// Another instance acts.
+    Standby {
+        wanted: u32,
+    },
     /// This and the next are an operator's doing. `wanted` is what the policy asks for.
     Paused {
         wanted: u32,
@@ -157,6 +161,7 @@ impl fmt::Display for Reason {
             Self::MissingQueue => write!(f, "a queue does not exist: one worker may declare it"),
             Self::AutoDelete => write!(f, "the queue is auto-delete, so it keeps one worker"),
             Self::Stopped => write!(f, "the service was stopped, and stays so until it is started"),
+            Self::Standby { wanted } => write!(f, "left to the leader; {wanted} wanted here"),
             Self::Paused { wanted } => write!(f, "paused by an operator; {wanted} wanted"),
             Self::Override { count, wanted } => {
                 write!(f, "an operator set {count}, in place of {wanted}")

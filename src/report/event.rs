@@ -39,6 +39,7 @@ pub enum Kind {
     Operator,
     Profile,
     Settings,
+    Leader,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

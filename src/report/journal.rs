@@ -1,4 +1,7 @@
-use std::sync::{Arc, Mutex};
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use super::{Event, History, Record, webhook::Outbox};
 use crate::config::Webhook;
@@ -8,17 +11,31 @@ pub struct Journal {
     pub history: Arc<History>,
     project: String,
     outboxes: Mutex<Vec<Outbox>>,
+    muted: AtomicBool,
 }
 
 impl Journal {
     pub fn new(project: &str, history: Arc<History>) -> Self {
-        Self { history, project: project.into(), outboxes: Mutex::default() }
+        Self { history, project: project.into(), outboxes: Mutex::default(), muted: false.into() }
     }
 
     pub fn record(&self, event: Event) {
         event.log();
-        self.outboxes().iter().for_each(|outbox| outbox.offer(&event));
-        self.history.write(Record::Event(event.into()));
+        if !self.muted.load(Relaxed) {
+            self.outboxes().iter().for_each(|outbox| outbox.offer(&event));
+        }
+        self.store(Record::Event(event.into()));
+    }
+
+    pub fn store(&self, record: Record) {
+        if !self.muted.load(Relaxed) {
+            self.history.write(record);
+        }
+    }
+
+    /// Keeps to the log. A standby would tell all twice, and may share the leader's database.
+    pub fn mute(&self, muted: bool) {
+        self.muted.store(muted, Relaxed);
     }
 
     /// A webhook that stays keeps what it has yet to deliver.
@@ -40,7 +57,8 @@ impl Journal {
             let cause = outbox.problem()?;
             Some(format!("alerts do not reach webhook {number}, which {cause}: check its url"))
         });
-        self.history.problem().into_iter().chain(of_webhooks).collect()
+        let of_history = self.history.problem().filter(|_| !self.muted.load(Relaxed));
+        of_history.into_iter().chain(of_webhooks).collect()
     }
 
     fn outboxes(&self) -> std::sync::MutexGuard<'_, Vec<Outbox>> {

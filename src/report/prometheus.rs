@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use super::{Alert, PoolStatus, Status, word};
+use crate::model::Role;
 
 /// A sample's labels besides `project` and `pool`, and its value.
 type Samples = Vec<(String, Option<f64>)>;
@@ -77,6 +78,8 @@ pub(super) fn text(status: &Status) -> String {
     family("build_info", "The version of queuepace.", vec![(version, Some(1.0))]);
     let warnings = one(Some(status.warnings.len() as f64));
     family("project_warnings", "Warnings that belong to no one pool.", warnings);
+    let standby = one(Some(status.role == Some(Role::Standby)));
+    family("standby", "Whether another instance leads.", standby);
     for (name, help, samples) in OF_POOLS {
         let of_pools = status.pools.iter().flat_map(|pool| {
             let own = label("pool", &pool.name);

@@ -7,7 +7,7 @@ use super::{Alert, Hold};
 use crate::{
     config,
     measure::Meter,
-    model::{Decision, Fleet, Seconds, Source, Warning, Worker, WorkerState},
+    model::{Decision, Fleet, Role, Seconds, Source, Warning, Worker, WorkerState},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -15,6 +15,8 @@ pub struct Status {
     pub project: String,
     pub at: DateTime<Utc>,
     pub dry_run: bool,
+    /// `None` in a dry run, and until the broker has first answered.
+    pub role: Option<Role>,
     pub pools: Vec<PoolStatus>,
     /// Pools that left the settings and are being drained.
     pub removed: Vec<String>,

@@ -20,4 +20,5 @@ mod patterns;
 mod quick_start;
 mod rules;
 mod scaling;
+mod standby;
 mod troubles;

@@ -122,11 +122,21 @@ impl Daemon {
     }
 
     #[track_caller]
-    pub fn pools(&self) -> Vec<Pool> {
+    pub fn status(&self) -> Value {
         let body = self.get("/api/v1/pools").expect("queuepace does not answer");
         assert!(!body.contains(PASSWORD), "the API shows the password: {body}");
-        let pools = serde_json::from_str::<Value>(&body).unwrap()["pools"].take();
-        serde_json::from_value(pools).unwrap_or_else(|error| panic!("{error} in {body}"))
+        serde_json::from_str(&body).unwrap()
+    }
+
+    #[track_caller]
+    pub fn pools(&self) -> Vec<Pool> {
+        let pools = &self.status()["pools"];
+        Vec::deserialize(pools).unwrap_or_else(|error| panic!("{error} in {pools}"))
+    }
+
+    #[track_caller]
+    pub fn until_role(&self, role: &str) {
+        wait_for(&format!("its role is {role}"), || (self.status()["role"] == role).then_some(()));
     }
 
     /// The only pool, as it is now.

@@ -18,8 +18,7 @@ use futures_util::StreamExt;
 use lapin::{
     Channel, Connection, Consumer, ExchangeKind,
     message::Delivery,
-    options::{BasicAckOptions, ExchangeDeclareOptions, QueueDeclareOptions},
-    types::{AMQPValue, FieldTable},
+    options::{BasicAckOptions, ExchangeDeclareOptions},
 };
 use tokio::{
     task::JoinHandle,
@@ -29,6 +28,7 @@ use tokio::{
 use super::{
     Queues, Round,
     amqp::{ACCESS_REFUSED, DEADLINE, NOT_FOUND, refusal},
+    lock::declare_own,
     wanted::OURS,
 };
 use crate::model::{Tap, Warning};
@@ -214,17 +214,8 @@ async fn subscribe(
 ) -> lapin::Result<(Channel, Consumer)> {
     let channel = connection.create_channel().await?;
     let name = format!("{OURS}tap.{:016x}", rand::random::<u64>());
+    declare_own(&channel, &name, &LIMITS).await?;
     let name = || name.as_str().into();
-    let ours = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
-    let mut arguments = FieldTable::default();
-    for (limit, value) in LIMITS {
-        arguments.insert(limit.into(), AMQPValue::LongInt(value));
-    }
-    // Whatever the policies say, a full queue of ours must not refuse the user's messages.
-    for (key, value) in [("x-overflow", "drop-head"), ("x-queue-type", "classic")] {
-        arguments.insert(key.into(), AMQPValue::LongString(value.into()));
-    }
-    channel.queue_declare(name(), ours, arguments).await?;
     channel.basic_qos(prefetch, Default::default()).await?;
     let consumer =
         channel.basic_consume(name(), "".into(), Default::default(), Default::default()).await?;

@@ -11,6 +11,7 @@ const KINDS = {
   operator: ["held", "Operator"],
   profile: ["plain", "Profile"],
   settings: ["plain", "Settings"],
+  leader: ["plain", "Leader"],
 };
 
 export function look(event) {

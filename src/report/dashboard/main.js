@@ -55,6 +55,7 @@ function banners(stale) {
     stale && !locked && note("bad", `queuepace does not answer.${since}`),
     refusal && note("bad", `Nothing was changed: ${refusal}`),
     status?.dry_run && note("held", "This is a dry run: no worker is started or stopped."),
+    status?.role === "standby" && note("held", "This instance stands by. The leader acts, and keeps the history."),
     status?.warnings.map((text) => note("warn", sentence(text))),
     status?.removed.map((name) => note("held", `Pool ${name} was removed, and its workers are being drained.`)),
   ];

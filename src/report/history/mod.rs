@@ -129,7 +129,12 @@ impl Writer {
                     }
                 }
             }
-            self.write(&records);
+            if records.is_empty() {
+                // We stand by, and the leader may want the same file.
+                self.store = None;
+            } else {
+                self.write(&records);
+            }
         }
     }
 

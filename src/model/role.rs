@@ -1,0 +1,32 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// An instance's part among those of its project.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Leader,
+    Standby,
+    /// It may not take the lock, and acts without it.
+    Alone,
+    /// It cannot reach the lock's broker, and was no standby when it last could.
+    CutOff,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Leader => "this instance leads",
+            Self::Standby => {
+                "this instance stands by, as another leads a project of this name: it takes over \
+                 when that one ends (if they are unrelated, give one another `project`)"
+            }
+            Self::Alone => {
+                "this instance acts without the leader lock, so run no second one, or give the \
+                 user all three permissions on ^queuepace\\."
+            }
+            Self::CutOff => "the leader lock is out of reach, so no worker is stopped",
+        })
+    }
+}
