@@ -12,7 +12,8 @@ mod sum;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Cohort, Fleet, Metrics, Now, Reading, Report, Seconds, Source, Startup, Time, Warning,
+    Cohort, Fleet, Metrics, Now, OLDEST_MESSAGE, Reading, Report, Seconds, Source, Startup, Time,
+    Warning, in_seconds,
 };
 use crew::Crew;
 use critical::Critical;
@@ -25,7 +26,7 @@ pub use sum::Sum;
 /// After a longer gap between readings, nothing is concluded about what happened in it.
 const LONGEST_GAP: Seconds = 10.0;
 /// A timestamp that makes a message older than this, or younger than that, is wrong.
-const BELIEVABLE_AGE: std::ops::Range<Seconds> = -5.0..90.0 * 86_400.0;
+const BELIEVABLE_AGE: std::ops::Range<Seconds> = -5.0..OLDEST_MESSAGE;
 
 /// Measures one pool.
 #[derive(Default)]
@@ -148,11 +149,7 @@ impl Meter {
             self.set_aside = None;
         } else if let Some(stamp) = reading.stats.and_then(|stats| stats.head_timestamp) {
             // It should be seconds, but publishers also write milliseconds and finer units.
-            let mut sent = stamp as f64;
-            while sent > 1e11 {
-                sent /= 1000.0;
-            }
-            let age = now.wall.timestamp_millis() as f64 / 1000.0 - sent;
+            let age = now.wall.timestamp_millis() as f64 / 1000.0 - in_seconds(stamp as f64);
             self.set_aside = (!BELIEVABLE_AGE.contains(&age)).then_some(age);
             if self.set_aside.is_none() {
                 self.flow.date(now.time + -age);

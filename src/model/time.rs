@@ -5,6 +5,9 @@ use chrono::{DateTime, Utc};
 /// A length of time that is measured or calculated. Settings use `Duration`.
 pub type Seconds = f64;
 
+/// A timestamp that makes a message older than this is wrong.
+pub const OLDEST_MESSAGE: Seconds = 90.0 * 86_400.0;
+
 /// A moment on a monotonic clock, real or simulated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct Time(Seconds);
@@ -32,6 +35,14 @@ impl ops::Sub for Time {
 pub struct Now {
     pub time: Time,
     pub wall: DateTime<Utc>,
+}
+
+/// A timestamp in seconds, milliseconds or a finer unit, which its size tells apart.
+pub fn in_seconds(mut stamp: f64) -> Seconds {
+    while stamp > 1e11 && stamp.is_finite() {
+        stamp /= 1000.0;
+    }
+    stamp
 }
 
 /// Reads `5s`, `500 ms`, `1.5s` or `1h 30m`.

@@ -3,7 +3,7 @@
 use chrono::{DateTime, NaiveDateTime};
 
 use super::trace::{Form, Row, Trace};
-use crate::model::Seconds;
+use crate::model::{Seconds, in_seconds};
 
 const TIME_COLUMNS: [&str; 8] =
     ["offset_s", "offset", "time", "timestamp", "@timestamp", "datetime", "date", "sent"];
@@ -131,11 +131,8 @@ fn amount(text: &str) -> Option<f64> {
 
 /// Seconds, milliseconds or finer since 1970, or ISO 8601, which is UTC unless it names a zone.
 fn seconds(text: &str) -> Result<Seconds, String> {
-    if let Some(mut number) = amount(text) {
-        while number > 1e11 {
-            number /= 1000.0;
-        }
-        return Ok(number);
+    if let Some(number) = amount(text) {
+        return Ok(in_seconds(number));
     }
     let iso = text.to_uppercase().replacen(' ', "T", 1).replace(',', ".");
     let plain = |form| NaiveDateTime::parse_from_str(&iso, form).map(|time| time.and_utc());

@@ -6,14 +6,13 @@ use chrono::{DateTime, TimeZone};
 
 use crate::{
     broker::Queues,
-    model::{Report, Seconds, Warning},
+    model::{OLDEST_MESSAGE, Report, Seconds, Warning},
 };
 
 /// The most reports that are kept for one round, and the most queues with a warning.
 const MOST_WAITING: usize = 50_000;
 const MOST_WARNED: usize = 1000;
-/// A message that claims to have taken longer, or to end further from now, has a wrong timestamp.
-const LONGEST: Seconds = 90.0 * 86_400.0;
+/// A message that claims to end further from now has a wrong timestamp.
 const FURTHEST: Seconds = 86_400.0;
 /// Clocks that differ by less than this agree.
 const TOLERANCE: Seconds = 1.0;
@@ -55,7 +54,7 @@ impl Inbox {
         }
         let Times { due, started, finished, publisher, worker } = *times;
         let spans = [due, started.unwrap_or(finished)].map(|time| (finished - time).abs());
-        if !((finished - now).abs() < FURTHEST && spans.iter().all(|span| *span < LONGEST)) {
+        if !((finished - now).abs() < FURTHEST && spans.iter().all(|span| *span < OLDEST_MESSAGE)) {
             return self.discard(Some(queue), "had a time that cannot be right", now);
         }
         let worker = || clock_of("the worker", worker);

@@ -1,0 +1,46 @@
+//! What the fuzz targets share. Their inputs are lines of text, so that seeds are easy to write.
+
+use std::collections::HashMap;
+
+use chrono::{DateTime, TimeDelta, Utc};
+use queuepace::{
+    config::{Policy, pool_from_labels},
+    decide::{Decider, Situation, advice},
+    measure::Meter,
+    model::{Fleet, Now, Reading, Report, Stats, Time},
+};
+use toml::Table;
+
+/// 2027-01-04 09:30:15 UTC.
+pub const NOW: DateTime<Utc> = DateTime::from_timestamp(1_799_055_015, 0).unwrap();
+
+/// Gives each key the next line, and leaves out those whose line is empty.
+pub fn keys<'a>(names: &[&str], lines: &mut impl Iterator<Item = &'a str>) -> Table {
+    let given = names.iter().zip(lines).filter(|(_, line)| !line.is_empty());
+    given.map(|(name, line)| (name.to_string(), line.into())).collect()
+}
+
+/// The policy of a pool with these keys, if they are accepted.
+pub fn policy(keys: Table) -> Option<Policy> {
+    let labels = HashMap::from([("queuepace.rules".into(), keys.to_string())]);
+    Some(pool_from_labels("orders", &labels, &Default::default())?.ok()?.policy)
+}
+
+/// Measures and decides for a few seconds from `start`, and shows all that a user would see.
+pub fn run(policy: &Policy, start: DateTime<Utc>, head_timestamp: Option<u64>) {
+    advice(policy, start);
+    let (mut meter, mut decider) = (Meter::default(), Decider::new(policy.clone()));
+    let fleet = Fleet { running: 2, ..Fleet::default() };
+    let stats = Some(Stats { head_timestamp, unacked: Some(2), ..Stats::default() });
+    for (second, ready) in [(0, 40), (1, 90), (9, 500), (11, 0), (19, 3)] {
+        let now =
+            Now { time: Time::START + second as f64, wall: start + TimeDelta::seconds(second) };
+        let reading = Reading { ready, consumers: 2, stats, ..Reading::default() };
+        meter.read(now, &reading, fleet, &[Report { critical_time: 2.0, service_time: Some(0.5) }]);
+        let decision = decider.decide(Situation::new(now, fleet, Some(meter.metrics())));
+        assert!(decision.desired <= decision.max);
+        decision.reasons.iter().for_each(|reason| drop(reason.to_string()));
+        let warnings = decider.warnings(&decision, meter.metrics()).chain(meter.warning());
+        warnings.for_each(|warning| drop(warning.to_string()));
+    }
+}
