@@ -14,8 +14,7 @@ mod inbox;
 mod reports;
 
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-#[allow(unused_imports)]
-use queuepace::{broker, config, model};
+use queuepace::{broker, limits, model};
 use queuepace::{
     measure::Meter,
     model::{Fleet, Now, Reading, Time},

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use queuepace::{
-    config::{Policy, pool_from_labels},
+    config::{Deployed, Policy, pool_from_labels},
     decide::{Decider, Situation, advice},
     measure::Meter,
     model::{Fleet, Now, Reading, Report, Stats, Time},
@@ -23,7 +23,8 @@ pub fn keys<'a>(names: &[&str], lines: &mut impl Iterator<Item = &'a str>) -> Ta
 /// The policy of a pool with these keys, if they are accepted.
 pub fn policy(keys: Table) -> Option<Policy> {
     let labels = HashMap::from([("queuepace.rules".into(), keys.to_string())]);
-    Some(pool_from_labels("orders", &labels, &Default::default())?.ok()?.policy)
+    let service = Deployed::Compose("worker".into());
+    Some(pool_from_labels("orders", &service, &labels, &Default::default())?.ok()?.policy)
 }
 
 /// Measures and decides for a few seconds from `start`, and shows all that a user would see.

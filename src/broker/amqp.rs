@@ -1,121 +1,187 @@
 //! The AMQP connection, and fresh depth from passive declares.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
-use futures_util::future::try_join_all;
-use lapin::{
-    Channel, Connection, ConnectionProperties, ErrorKind,
-    options::QueueDeclareOptions,
-    uri::{AMQPAuthority, AMQPQueryString, AMQPScheme, AMQPUri, AMQPUserInfo},
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, try_join_all},
 };
-use tokio::time::timeout;
+use lapin::{Channel, Connection, ErrorKind, options::QueueDeclareOptions};
+use tokio::time::{Instant, timeout};
 
-use super::QueueFault;
-use crate::{config::Amqp, model::Reading};
+use super::{QueueFault, connect::connect};
+use crate::{
+    config::{Amqp, Node},
+    model::Reading,
+};
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
+/// A declare of a queue whose node is down hangs for a minute. No other queue waits for that.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// A channel answers one request at a time, so a distant broker is asked on several.
 const CHANNELS: usize = 32;
+/// How many hanging queues are asked again at once. Each holds a channel meanwhile.
+const MOST_RETRIES: usize = 64;
+/// A quorum queue without a leader claims to have no message and no consumer. Losing both at once
+/// is believed only after this long, by when it has a leader or the management API says not.
+const ELECTION: Duration = Duration::from_secs(10);
 
 pub(super) const ACCESS_REFUSED: u16 = 403;
 pub(super) const NOT_FOUND: u16 = 404;
 pub(super) const RESOURCE_LOCKED: u16 = 405;
-const NOT_ALLOWED: u16 = 530;
 
-type Depth = (String, Result<Reading, QueueFault>);
+type Depth = Result<Reading, QueueFault>;
+/// With its channel, if that is still open.
+type Declare = BoxFuture<'static, lapin::Result<(Depth, Option<Channel>)>>;
 
 pub(super) struct Session {
     pub connection: Arc<Connection>,
-    address: Amqp,
+    /// The one that answered.
+    pub node: Node,
+    vhost: Arc<str>,
     channels: Vec<Option<Channel>>,
+    /// The queues that did not answer in time, each with its declare if one is under way.
+    hanging: Mutex<HashMap<String, Option<Declare>>>,
+    /// When each queue last had both messages and consumers, if it did at the last look.
+    served: HashMap<String, Instant>,
 }
 
 impl Session {
     pub async fn connect(address: &Amqp) -> Result<Self> {
-        let uri = AMQPUri {
-            scheme: if address.tls { AMQPScheme::AMQPS } else { AMQPScheme::AMQP },
-            authority: AMQPAuthority {
-                userinfo: AMQPUserInfo {
-                    username: address.login.user.clone(),
-                    password: address.login.password.expose().into(),
-                },
-                host: address.host.trim_matches(['[', ']']).into(),
-                port: address.port,
-            },
-            vhost: address.vhost.clone(),
-            query: AMQPQueryString {
-                heartbeat: address.heartbeat.or(Some(5)),
-                ..Default::default()
-            },
-        };
-        let properties = ConnectionProperties::default().with_connection_name("queuepace".into());
-        let connection = timeout(DEADLINE, Connection::connect_uri(uri, properties))
-            .await
-            .map_err(|_| unreachable(address, &"no answer in time"))?
-            .map_err(|error| explain(address, &error))?;
+        let (connection, node) = connect(address).await?;
         Ok(Self {
             connection: connection.into(),
-            address: address.clone(),
+            node,
+            vhost: address.vhost.as_str().into(),
             channels: vec![None; CHANNELS],
+            hanging: Mutex::default(),
+            served: HashMap::new(),
         })
     }
 
     pub fn vhost(&self) -> &str {
-        &self.address.vhost
+        &self.vhost
     }
 
-    pub async fn depths(&mut self, queues: &[String]) -> Result<Vec<Depth>> {
-        let Self { connection, address, channels } = self;
-        let lost = |cause: &dyn std::fmt::Display| {
-            anyhow!("lost the broker at {address} ({cause}): workers stay while we reconnect")
-        };
-        if !connection.status().connected() {
-            return Err(lost(&"the connection closed"));
-        }
-        let (connection, vhost) = (&**connection, &address.vhost);
-        let lanes =
-            channels.iter_mut().enumerate().take(queues.len()).map(|(lane, channel)| async move {
-                let mut depths = Vec::new();
-                for queue in queues.iter().skip(lane).step_by(CHANNELS) {
-                    let depth =
-                        timeout(DEADLINE, depth(connection, channel, queue, vhost)).await??;
-                    depths.push((queue.clone(), depth));
+    pub async fn depths(&mut self, queues: &[String]) -> Result<Vec<(String, Depth)>> {
+        let mut depths = self.ask(queues).await.map_err(|cause| {
+            anyhow!("lost the broker at {} ({cause}): workers stay while we reconnect", self.node)
+        })?;
+        self.served.retain(|_, seen| seen.elapsed() < ELECTION);
+        for (queue, depth) in &mut depths {
+            match depth.as_ref().map(|depth| (depth.ready, depth.consumers)) {
+                Ok((1.., 1..)) => drop(self.served.insert(queue.clone(), Instant::now())),
+                Ok((0, 0)) if self.served.contains_key(queue) => {
+                    *depth = Err(unavailable(queue, "it may be electing a leader"));
                 }
-                anyhow::Ok(depths)
-            });
-        Ok(try_join_all(lanes).await.map_err(|error| lost(&error))?.concat())
+                Ok(_) => drop(self.served.remove(queue)),
+                Err(_) => {}
+            }
+        }
+        Ok(depths)
+    }
+
+    async fn ask(&mut self, queues: &[String]) -> Result<Vec<(String, Depth)>> {
+        let Self { connection, vhost, channels, hanging, .. } = self;
+        anyhow::ensure!(connection.status().connected(), "the connection closed");
+        let declare = |channel, queue: &String| {
+            depth(connection.clone(), channel, queue.clone(), vhost.clone()).boxed()
+        };
+        let silent = |queue: &String| (queue.clone(), Err(unavailable(queue, "no answer")));
+        let hanging = hanging.get_mut().expect("it is never locked");
+        hanging.retain(|_, declare| match declare.as_mut().and_then(FutureExt::now_or_never) {
+            Some(Ok((Ok(_) | Err(QueueFault::Missing { .. }), _))) => false,
+            Some(_) => declare.take().is_some(),
+            None => true,
+        });
+        let (late, prompt): (Vec<_>, Vec<_>) =
+            queues.iter().partition(|queue| hanging.contains_key(*queue));
+        let mut room = MOST_RETRIES.saturating_sub(hanging.values().flatten().count());
+        for &queue in &late {
+            if let Some(idle @ None) = hanging.get_mut(queue).filter(|_| room > 0) {
+                (*idle, room) = (Some(declare(None, queue)), room - 1);
+            }
+        }
+
+        let (prompt, declare, connection) = (&prompt, &declare, &**connection);
+        let lanes = channels.iter_mut().enumerate().take(prompt.len());
+        let lanes = lanes.map(|(lane, channel)| async move {
+            let (mut depths, mut overdue) = (Vec::new(), Vec::new());
+            for &queue in prompt.iter().skip(lane).step_by(CHANNELS) {
+                let mut declare = declare(channel.take(), queue);
+                let mut answer = timeout(PATIENCE, &mut declare).await.ok();
+                if answer.is_none() {
+                    // If the broker itself still answers, it is this queue alone that does not.
+                    let fresh = timeout(DEADLINE - PATIENCE, connection.create_channel()).await??;
+                    (*channel, answer) = (Some(fresh), (&mut declare).now_or_never());
+                }
+                match answer.transpose()? {
+                    Some((depth, open)) => {
+                        *channel = open;
+                        depths.push((queue.clone(), depth));
+                    }
+                    None => overdue.push((queue.clone(), Some(declare))),
+                }
+            }
+            anyhow::Ok((depths, overdue))
+        });
+        let mut depths = Vec::from_iter(late.into_iter().map(silent));
+        for (answered, overdue) in try_join_all(lanes).await? {
+            depths.extend(answered.into_iter().chain(overdue.iter().map(|it| silent(&it.0))));
+            hanging.extend(overdue);
+        }
+        Ok(depths)
     }
 }
 
 async fn depth(
-    connection: &Connection,
-    kept: &mut Option<Channel>,
-    queue: &str,
-    vhost: &str,
-) -> lapin::Result<Result<Reading, QueueFault>> {
-    let channel = match kept.take() {
+    connection: Arc<Connection>,
+    kept: Option<Channel>,
+    queue: String,
+    vhost: Arc<str>,
+) -> lapin::Result<(Depth, Option<Channel>)> {
+    let channel = match kept {
         Some(channel) => channel,
         None => connection.create_channel().await?,
     };
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    let error = match channel.queue_declare(queue.into(), passive, Default::default()).await {
+    let error = match channel.queue_declare(queue.as_str().into(), passive, <_>::default()).await {
         Ok(queue) => {
-            *kept = Some(channel);
             let (ready, consumers) = (queue.message_count().into(), queue.consumer_count());
-            return Ok(Ok(Reading { ready, consumers, ..Reading::default() }));
+            return Ok((Ok(Reading { ready, consumers, ..Reading::default() }), Some(channel)));
         }
         Err(error) => error,
     };
     // A refusal closes the channel and leaves the connection.
-    let queue = queue.to_owned();
-    let (reply, remedy) = match refusal(&error) {
-        Some((NOT_FOUND, _)) => return Ok(Err(QueueFault::Missing { queue, vhost: vhost.into() })),
-        Some((ACCESS_REFUSED, reply)) => (reply, "give the user `configure` permission on it"),
-        Some((RESOURCE_LOCKED, reply)) => (reply, "an exclusive queue can have no pool of workers"),
-        _ => return Err(error),
+    let fault = refusal(&error).and_then(|(code, reply)| fault(queue, &vhost, code, reply));
+    Ok((Err(fault.ok_or(error)?), None))
+}
+
+fn fault(queue: String, vhost: &str, code: u16, reply: String) -> Option<QueueFault> {
+    let remedy = match code {
+        // The same code also stands for a queue that has crashed, or whose node is down.
+        NOT_FOUND if reply.starts_with("NOT_FOUND - no ") => {
+            return Some(QueueFault::Missing { queue, vhost: vhost.into() });
+        }
+        NOT_FOUND => return Some(unavailable(&queue, &reply)),
+        ACCESS_REFUSED => {
+            "give the user `read` permission on it, or `configure` on RabbitMQ 4.2.6 and 4.3.0"
+        }
+        RESOURCE_LOCKED => "an exclusive queue can have no pool of workers",
+        _ => return None,
     };
-    Ok(Err(QueueFault::Refused { queue, reply, remedy }))
+    Some(QueueFault::Refused { queue, reply, remedy })
+}
+
+/// A queue that is there, and of which nothing can be known just now.
+pub(super) fn unavailable(queue: &str, sign: &str) -> QueueFault {
+    let remedy = "its node seems to be down, and its workers stay until it is back";
+    QueueFault::Refused { queue: queue.into(), reply: sign.into(), remedy }
 }
 
 pub(super) fn refusal(error: &lapin::Error) -> Option<(u16, String)> {
@@ -125,26 +191,24 @@ pub(super) fn refusal(error: &lapin::Error) -> Option<(u16, String)> {
     }
 }
 
-fn explain(address: &Amqp, error: &lapin::Error) -> anyhow::Error {
-    let (user, vhost) = (&address.login.user, &address.vhost);
-    match refusal(error) {
-        Some((ACCESS_REFUSED, _)) => anyhow!(
-            "the broker at {address} refused the login of user `{user}`: check the user and the \
-             password in the URL, where % is written as %25 (guest works only on the broker's host)"
-        ),
-        Some((NOT_ALLOWED, reply)) => anyhow!(
-            "the broker at {address} refused vhost `{vhost}` ({reply}): check the vhost at the end \
-             of the URL, and that user `{user}` has permissions on it"
-        ),
-        _ => unreachable(address, error),
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn unreachable(address: &Amqp, cause: &dyn std::fmt::Display) -> anyhow::Error {
-    let tls =
-        if address.tls { ", and that its certificate is trusted (SSL_CERT_FILE)" } else { "" };
-    anyhow!(
-        "cannot reach the broker at {address} ({cause}): \
-         check the host and the port, that RabbitMQ is running{tls}"
-    )
+    #[test]
+    fn only_a_queue_that_does_not_exist_is_missing() {
+        for (reply, missing) in [
+            ("no queue 'q' in vhost '/'", true),
+            (
+                "home node 'rabbit@a' of durable queue 'q' in vhost '/' is down or inaccessible",
+                false,
+            ),
+            ("failed to perform operation on queue 'q' in vhost '/' due to timeout", false),
+            ("queue 'q' in vhost '/' process is stopped by supervisor", false),
+            ("queue 'q' in vhost '/' has crashed and failed to restart", false),
+        ] {
+            let fault = fault("q".into(), "/", NOT_FOUND, format!("NOT_FOUND - {reply}")).unwrap();
+            assert_eq!(matches!(fault, QueueFault::Missing { .. }), missing, "{reply}");
+        }
+    }
 }

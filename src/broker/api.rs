@@ -1,26 +1,20 @@
 //! One of the broker's HTTP APIs, at whichever of its possible addresses answers.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use anyhow::{Result, anyhow};
-use reqwest::{Client, StatusCode};
+use anyhow::{Error, Result, anyhow};
+use itertools::Itertools;
+use reqwest::StatusCode;
 
-use crate::config::Endpoint;
-
-pub(crate) fn client() -> Result<Client> {
-    let client = Client::builder().timeout(Duration::from_secs(5));
-    // The login must go nowhere but to the address that it was meant for.
-    let client = client.redirect(reqwest::redirect::Policy::none());
-    // RabbitMQ closes a connection after 5 idle seconds, and a request sent just then would fail.
-    let client = client.pool_idle_timeout(Duration::from_secs(2));
-    Ok(client.connect_timeout(Duration::from_secs(2)).build()?)
-}
+use super::{amqp::DEADLINE, connect::TLS_KEYS};
+use crate::{
+    config::Endpoint,
+    limits::BROKER_ANSWER,
+    net::{self, Client, Route, Tls, tls_fault},
+};
 
 #[derive(Clone)]
 pub(super) struct Api {
@@ -28,7 +22,7 @@ pub(super) struct Api {
     /// What to do when it does not answer, and when it refuses the login.
     remedies: [&'static str; 2],
     client: Client,
-    endpoints: Arc<[Endpoint]>,
+    pub endpoints: Arc<[Endpoint]>,
     /// The one that answered last.
     preferred: Arc<AtomicUsize>,
 }
@@ -37,9 +31,11 @@ impl Api {
     pub fn new(
         name: &'static str,
         remedies: [&'static str; 2],
-        client: Client,
+        tls: &Tls,
         endpoints: &[Endpoint],
     ) -> Self {
+        // AMQP takes no proxy either, and one that is meant for the internet would see the login.
+        let client = Client::new(tls, Route::Direct, DEADLINE);
         Self { name, remedies, client, endpoints: endpoints.into(), preferred: Arc::default() }
     }
 
@@ -51,46 +47,60 @@ impl Api {
         parse: impl Fn(Option<&str>) -> Result<T>,
     ) -> Result<T> {
         let (count, first) = (self.endpoints.len(), self.preferred.load(Relaxed));
-        let (mut failures, mut refused) = (Vec::new(), false);
+        let mut failures = Vec::new();
         for index in (0..count).map(|step| (first + step) % count) {
-            let endpoint = &self.endpoints[index];
-            match self.fetch(endpoint, path, query).await.and_then(|body| parse(body.as_deref())) {
-                Ok(value) => {
-                    self.preferred.store(index, Relaxed);
-                    return Ok(value);
-                }
-                Err(error) => {
-                    refused |= error.downcast_ref() == Some(&StatusCode::UNAUTHORIZED);
-                    failures.push(format!("{} ({})", endpoint.url, error.root_cause()));
-                }
+            // A caller that gives up on a hanging node must not begin with it again.
+            if count > 1 && index != first {
+                self.preferred.store(index, Relaxed);
+            }
+            match self.fetch(index, path, query).await.and_then(|body| parse(body.as_deref())) {
+                Ok(value) => return Ok(value),
+                Err(error) => failures.push((index, error)),
             }
         }
-        let (name, remedy) = (self.name, self.remedies[usize::from(refused)]);
-        Err(match count {
-            0 => anyhow!("the {name} is switched off"),
-            _ => anyhow!("cannot read the {name} at {}: {remedy}", failures.join(" or ")),
-        })
+        Err(self.explain(failures))
     }
 
-    async fn fetch(
+    /// One message for what went wrong at each of these addresses.
+    pub fn explain(&self, mut failures: Vec<(usize, Error)>) -> Error {
+        if failures.is_empty() {
+            return anyhow!("the {} is switched off", self.name);
+        }
+        failures.sort_by_key(|(index, _)| *index);
+        let refused = |error: &Error| error.downcast_ref() == Some(&StatusCode::UNAUTHORIZED);
+        let remedy = self.remedies[usize::from(failures.iter().any(|(_, error)| refused(error)))];
+        let tls = failures.iter().find_map(|(index, error)| {
+            Some((&self.endpoints[*index], tls_fault(error.as_ref(), TLS_KEYS)?))
+        });
+        let places = (failures.iter())
+            .map(|(index, error)| format!("{} ({})", self.endpoints[*index], error.root_cause()));
+        match tls {
+            Some((place, fault)) => anyhow!("cannot read the {} at {place}, as {fault}", self.name),
+            None => anyhow!("cannot read the {} at {}: {remedy}", self.name, places.format(" or ")),
+        }
+    }
+
+    pub async fn fetch(
         &self,
-        endpoint: &Endpoint,
+        index: usize,
         path: &[&str],
         query: &[(&str, &str)],
     ) -> Result<Option<String>> {
-        let mut request = self.client.get(endpoint.below(path)).query(query);
-        if let Some(login) = &endpoint.login {
-            request = request.basic_auth(&login.user, Some(login.password.expose()));
-        }
-        let response = request.send().await?;
+        let endpoint = &self.endpoints[index];
+        let request = |client: &reqwest::Client| endpoint.get(client, path).query(query);
+        let response = self.client.send(request).await?;
         let is_json = (response.headers().get("content-type"))
             .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"));
-        match response.status() {
-            StatusCode::OK => Ok(Some(response.text().await?)),
+        let status = response.status();
+        let body = net::text(response, BROKER_ANSWER);
+        match status {
+            StatusCode::OK => Ok(Some(body.await?)),
             // A health check that fails says why.
-            StatusCode::SERVICE_UNAVAILABLE if is_json => Ok(Some(response.text().await?)),
+            StatusCode::SERVICE_UNAVAILABLE if is_json => Ok(Some(body.await?)),
             // Any web server says 404, but only the API says it in JSON.
             StatusCode::NOT_FOUND if is_json => Ok(None),
+            // Queues were deleted since the page before.
+            StatusCode::BAD_REQUEST if body.await?.contains("page_out_of_range") => Ok(None),
             status => Err(anyhow!(status)),
         }
     }

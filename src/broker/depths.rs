@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     POLL, QueueFault, Wanted,
-    amqp::Session,
+    amqp::{Session, unavailable},
     management::Queue,
     stats::Latest,
     wanted::{DEAD, DELAYED, OURS, matches},
@@ -85,6 +85,11 @@ impl Depths {
             let depth = match depth.or_else(|| Some(Ok(latest.described(name)?.depth()?))) {
                 Some(Err(QueueFault::Missing { .. })) if !names.contains(name) => continue,
                 Some(Ok(_)) if latest.is_stream(name) => Err(QueueFault::Stream(name.clone())),
+                Some(Ok(Reading { ready: 0, consumers: 0, .. }))
+                    if latest.described(name).is_some_and(Queue::is_down) =>
+                {
+                    Err(unavailable(name, "it has no leader"))
+                }
                 Some(depth) => depth,
                 None => continue,
             };

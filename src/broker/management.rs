@@ -1,8 +1,8 @@
 //! The management API: a queue's kind, its late statistics, and who holds its messages.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
@@ -10,23 +10,31 @@ use serde_json::Value;
 use super::{
     Queues,
     api::Api,
+    nodes::Nodes,
     stats::Deliveries,
     wanted::{DEAD, DELAYED},
 };
 use crate::{
     config,
+    limits::LISTED_QUEUES,
     model::{Consumer, Reading, Stats},
 };
 
 /// Up to this many queues are asked for one by one; more are cheaper from the list.
 const FEW: usize = 8;
-const COLUMNS: &str = "name,type,auto_delete,exclusive,arguments,effective_policy_definition,\
+const COLUMNS: &str = "name,type,state,auto_delete,exclusive,arguments,effective_policy_definition,\
     consumers,messages_ready,messages_unacknowledged,head_message_timestamp,message_stats";
+/// A broker that collects no statistics still gives the depth if it is asked so.
+const TOTALS: (&str, &str) = ("enable_queue_totals", "true");
+const PAGE: usize = 500;
+/// How often the nodes are looked up while all of them run.
+const NODES_LAST: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Management {
     api: Api,
     vhost: String,
+    nodes: Nodes,
 }
 
 #[derive(Deserialize)]
@@ -34,6 +42,9 @@ pub(super) struct Queue {
     pub name: String,
     #[serde(rename = "type")]
     kind: Option<String>,
+    state: Option<String>,
+    #[serde(skip)]
+    epoch: u32,
     #[serde(default)]
     auto_delete: bool,
     #[serde(default)]
@@ -78,6 +89,12 @@ struct Alarm {
 }
 
 #[derive(Deserialize)]
+struct Node {
+    name: String,
+    running: bool,
+}
+
+#[derive(Deserialize)]
 struct Channel {
     name: String,
     messages_unacknowledged: Option<u64>,
@@ -94,6 +111,14 @@ impl Queue {
         self.kind.as_deref() == Some("stream")
     }
 
+    /// Whether it has lost its node, or a quorum queue its leader.
+    pub fn is_down(&self) -> bool {
+        matches!(
+            self.state.as_deref(),
+            Some("down" | "minority" | "noproc" | "crashed" | "stopped")
+        )
+    }
+
     /// Whether its time runs out unless somebody uses it, and we can see it without doing so.
     pub fn may_expire(&self) -> bool {
         let limits = [&self.arguments["x-expires"], &self.effective_policy_definition["expires"]];
@@ -103,7 +128,8 @@ impl Queue {
 
     /// As it was some seconds ago.
     pub fn depth(&self) -> Option<Reading> {
-        let (ready, consumers) = self.messages_ready.zip(self.consumers)?;
+        let (ready, consumers) =
+            self.messages_ready.zip(self.consumers).filter(|_| !self.is_down())?;
         Some(Reading { ready, consumers, ..Reading::default() })
     }
 
@@ -129,18 +155,19 @@ impl Queue {
                 consumers => consumers.iter().any(|it| it.ack_required == Some(false)),
             },
             polls: self.message_stats.and_then(Deliveries::polls),
+            epoch: self.epoch,
         }
     }
 }
 
 impl Management {
-    pub(super) fn new(settings: &config::Broker, client: reqwest::Client) -> Self {
+    pub(super) fn new(settings: &config::Broker, nodes: Nodes) -> Self {
         let remedies = [
             "enable the rabbitmq_management plugin, or set management_url",
             "give the user the `monitoring` tag, or put another login in management_url",
         ];
-        let api = Api::new("management API", remedies, client, &settings.management);
-        Self { api, vhost: settings.amqp.vhost.clone() }
+        let api = Api::new("management API", remedies, &settings.amqp.tls, &settings.management);
+        Self { api, vhost: settings.amqp.vhost.clone(), nodes }
     }
 
     async fn get<T: DeserializeOwned>(
@@ -148,11 +175,14 @@ impl Management {
         path: &[&str],
         query: &[(&str, &str)],
     ) -> Result<Option<T>> {
-        self.api.get(path, query, |body| Ok(body.map(serde_json::from_str).transpose()?)).await
+        // The parser's own error may quote the answer.
+        let parse = |body: &str| serde_json::from_str(body).ok().context("this is not its answer");
+        self.api.get(path, query, |body| body.map(parse).transpose()).await
     }
 
     async fn each<'a>(&self, names: impl IntoIterator<Item = &'a String>) -> Result<Vec<Queue>> {
-        let one = async |name: &str| self.get(&["api", "queues", &self.vhost, name], &[]).await;
+        let one =
+            async |name: &str| self.get(&["api", "queues", &self.vhost, name], &[TOTALS]).await;
         let mut requests = Vec::new();
         for name in names {
             requests.push(one(name));
@@ -163,8 +193,12 @@ impl Management {
     async fn all(&self) -> Result<Vec<Queue>> {
         let mut queues = Vec::new();
         for number in 1.. {
-            let query =
-                [("page", &*number.to_string()), ("page_size", "500"), ("columns", COLUMNS)];
+            ensure!(
+                number as usize * PAGE <= LISTED_QUEUES,
+                "the vhost has over {LISTED_QUEUES} queues, which are too many to list"
+            );
+            let (page, size) = (number.to_string(), PAGE.to_string());
+            let query = [("page", &*page), ("page_size", &size), ("columns", COLUMNS), TOTALS];
             let page: Option<Page> = self.get(&["api", "queues", &self.vhost], &query).await?;
             let Some(page) = page else { break };
             queues.extend(page.items);
@@ -176,6 +210,7 @@ impl Management {
     }
 
     pub(super) async fn queues(&self, names: &Queues) -> Result<HashMap<String, Queue>> {
+        let epoch = self.nodes.epoch();
         let queues = if are_few(names) {
             let mut queues = self.each(&names.names).await?;
             let delayed = Vec::from_iter(queues.iter().filter_map(Queue::delay_queue));
@@ -185,7 +220,22 @@ impl Management {
             self.all().await?
         };
         let wanted = queues.into_iter().filter(|queue| names.concern(&queue.name));
-        Ok(wanted.map(|queue| (queue.name.clone(), queue)).collect())
+        // A node that returns brings its totals back, which must not be taken for new work.
+        if self.nodes.is_one_down() || self.nodes.running(NODES_LAST).is_none() {
+            self.look_up_nodes().await;
+        }
+        let epoch = epoch();
+        Ok(wanted.map(|queue| (queue.name.clone(), Queue { epoch, ..queue })).collect())
+    }
+
+    /// It takes the `monitoring` tag. Without it, the Prometheus plugin tells.
+    async fn look_up_nodes(&self) {
+        let nodes = self.get::<Vec<Node>>(&["api", "nodes"], &[("columns", "name,running")]).await;
+        let Some(nodes) = nodes.ok().flatten().filter(|all| all.iter().any(|it| it.running)) else {
+            return;
+        };
+        let all = Some(nodes.len());
+        self.nodes.saw(nodes.into_iter().filter(|it| it.running).map(|it| it.name).collect(), all);
     }
 
     /// What the broker is short of and where, such as "disk on rabbit@a", while it has an alarm.

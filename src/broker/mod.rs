@@ -3,9 +3,11 @@
 
 mod amqp;
 mod api;
+mod connect;
 mod depths;
 mod lock;
 mod management;
+mod nodes;
 mod peers;
 mod prometheus;
 mod stats;
@@ -22,7 +24,6 @@ use tokio::{
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
 
-pub(crate) use api::client;
 pub use lock::Claim;
 pub use taps::Notice;
 pub use wanted::{Queues, Wanted, is_pattern};
@@ -188,7 +189,7 @@ impl Link for Broker {
                     let session = Session::connect(&self.settings.amqp).await;
                     let session =
                         session.inspect_err(|_| _ = self.line.send_replace(Line::Down))?;
-                    tracing::info!(broker = %self.settings.amqp, "connected");
+                    tracing::info!(broker = %session.node, "connected");
                     pause = pauses.build();
                     self.line.send_replace(Line::Up(Lock::new(session.connection.clone()).into()));
                     let end = follow(session, queues.clone(), &mut latest, &rounds).await;

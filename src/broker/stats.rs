@@ -11,8 +11,9 @@ use tokio::{
 };
 
 use super::{
-    Queues, Wanted, api,
+    Queues, Wanted,
     management::{Management, Queue},
+    nodes::Nodes,
     prometheus::Prometheus,
 };
 use crate::{
@@ -151,6 +152,7 @@ impl Latest {
                 // The consumers themselves tell best, once they are listed.
                 auto_ack: late.auto_ack || live.auto_ack && late.prefetch.is_none(),
                 polls: live.polls.or(late.polls),
+                epoch: if live.counters.is_some() { live.epoch } else { late.epoch },
                 ..late
             },
             (live, late) => live.or(late)?,
@@ -173,9 +175,9 @@ pub(super) struct Sources {
 
 impl Sources {
     pub fn new(settings: &config::Broker) -> Result<Self> {
-        let client = api::client()?;
-        let management = Management::new(settings, client.clone());
-        Ok(Self { management, prometheus: Prometheus::new(settings, client) })
+        let nodes = Nodes::default();
+        let management = Management::new(settings, nodes.clone());
+        Ok(Self { management, prometheus: Prometheus::new(settings, nodes) })
     }
 
     /// Asks both APIs, and says what each that does not answer would add.

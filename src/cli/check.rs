@@ -123,7 +123,7 @@ impl Findings {
         let customs: Customs = pools.iter().flat_map(|pool| pool.customs.clone()).collect();
         for (name, Custom { origin, unit }) in customs {
             let Origin::Prometheus(query) = origin else { continue };
-            match Prometheus::new()?.ask(&query).await {
+            match Prometheus::new(*query).ask().await {
                 Ok(value) => {
                     self.passed.push(format!("metric `{name}` is {}", Amount(value, unit)))
                 }

@@ -7,7 +7,8 @@ use reqwest::{Method, StatusCode};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    config::{Invalid, Secret},
+    config::{Invalid, Secret, secret_from_flag},
+    net::Route,
     report::{Action, Events, Receipt, Recorded, Search, StateDir, Status, Terms, word},
 };
 
@@ -31,11 +32,12 @@ impl State {
 #[command(next_help_heading = "The running queuepace")]
 pub struct Remote {
     /// Its address [default: http://127.0.0.1:7467, or that of QUEUEPACE_LISTEN]
-    #[arg(long, env = "QUEUEPACE_URL")]
+    #[arg(long, env = "QUEUEPACE_URL", hide_env_values = true)]
     url: Option<url::Url>,
     /// Its http.token [default: the one in the state folder]
     #[arg(long, env = "QUEUEPACE_TOKEN", hide_env_values = true)]
-    token: Option<String>,
+    #[arg(value_parser = |text: &str| secret_from_flag(text))]
+    token: Option<Secret>,
     #[command(flatten)]
     state: State,
 }
@@ -56,7 +58,7 @@ impl Remote {
         let local = || format!("http://{listen}").parse().expect("an address makes a URL");
         Client {
             url: self.url.clone().unwrap_or_else(local),
-            token: self.token.clone().map(Secret::from).or_else(|| self.state.dir().token()),
+            token: self.token.clone().or_else(|| self.state.dir().token()),
         }
     }
 }
@@ -89,6 +91,9 @@ impl Client {
         if self.url.scheme() == "http" {
             // Reading the system's certificates would take longer than all the rest.
             client = client.tls_certs_only([]);
+        }
+        if Route::to(&self.url) == Route::Direct {
+            client = client.no_proxy();
         }
         let mut url = self.url.join("api/v1")?;
         url.path_segments_mut().ok().context("begin --url with http://")?.extend(path);

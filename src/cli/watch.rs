@@ -18,7 +18,7 @@ use tokio::{
 use super::output::{Output, cell, table};
 use crate::{
     broker::{Broker, Link, QueueFault, Round, Wanted, is_pattern},
-    config::Flags,
+    config::{BrokerFlags, Flags},
     daemon::Gauge,
     decide::Doctor,
     model::{Fleet, Now, Rounded, STATS_INTERVAL, Seconds, Sla, Source, Span, Time, Warning},
@@ -31,15 +31,8 @@ const LATE_LOOK: Seconds = 2.0 * STATS_INTERVAL + 1.0;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// amqp://USER:PASSWORD@HOST/VHOST, or amqps://
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_BROKER", hide_env_values = true)]
-    broker: Option<String>,
-    /// The management API, or "off" [default: on the broker's host]
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_MANAGEMENT_URL", hide_env_values = true)]
-    management_url: Option<String>,
-    /// The broker's Prometheus plugin, or "off" [default: on the broker's host]
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_PROMETHEUS_URL", hide_env_values = true)]
-    prometheus_url: Option<String>,
+    #[command(flatten)]
+    broker: BrokerFlags,
     /// Only this queue; repeat it for several, or use *
     #[arg(long, value_name = "NAME", default_value = "*", value_parser = queue_name)]
     queue: Vec<String>,
@@ -92,8 +85,8 @@ struct Watched {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { broker, management_url, prometheus_url, queue, sla, once, output } = args;
-    let flags = Flags { broker, management_url, prometheus_url, ..Flags::default() };
+    let Args { broker, queue, sla, once, output } = args;
+    let flags = Flags { broker, ..Flags::default() };
     let broker = Broker::new(&flags.load_with(None, |_| None)?.broker)?;
     let (_wanted, wanted) = watch::channel(Wanted::for_show(queue.into_iter().collect()));
     let (send, mut rounds) = mpsc::channel(1);

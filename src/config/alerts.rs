@@ -1,6 +1,6 @@
 //! Who is told of trouble, and how long it is remembered.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -8,8 +8,10 @@ use url::Url;
 
 use super::{
     problem::{Problem, Within},
+    tls::TlsKeys,
     values::{Parse, Secret, Text, one_of},
 };
+use crate::net::Tls;
 
 const AFTER: Duration = Duration::from_secs(30);
 const KEEP: Duration = Duration::from_hours(30 * 24);
@@ -28,6 +30,7 @@ pub struct Webhook {
     pub form: Form,
     /// It gets each change of a count too.
     pub scaling: bool,
+    pub tls: Tls,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,6 +58,8 @@ struct WebhookKeys {
     format: Option<Text<Form>>,
     /// Sends each change of a count too. Default: false.
     scaling: Option<Text<bool>>,
+    #[serde(default)]
+    tls: TlsKeys,
 }
 
 /// The record of events and metrics in the state folder.
@@ -66,22 +71,23 @@ pub(super) struct HistoryKeys {
 }
 
 impl AlertKeys {
-    pub fn check(self) -> Result<Alerts, Problem> {
+    pub fn check(self, folder: &Path) -> Result<Alerts, Problem> {
         let webhooks = (self.webhook.into_iter().enumerate())
-            .map(|(index, keys)| keys.check().within(index).within("webhook"));
+            .map(|(index, keys)| keys.check(folder).within(index).within("webhook"));
         let after = self.after.map_or(AFTER, |after| after.0);
         Ok(Alerts { after, webhooks: webhooks.collect::<Result<_, _>>()? })
     }
 }
 
 impl WebhookKeys {
-    fn check(self) -> Result<Webhook, Problem> {
-        if !Url::parse(self.url.expose()).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
-        {
-            return Err(Problem::at("url", "this is not a web address: begin it with https://"));
-        }
+    fn check(self, folder: &Path) -> Result<Webhook, Problem> {
+        let url = Url::parse(self.url.expose()).ok();
+        let url = url.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
+            Problem::at("url", "this is not a web address: begin it with https://")
+        })?;
+        let tls = self.tls.check(folder, url.scheme() == "https")?;
         let form = self.format.map_or(Form::Json, |form| form.0);
-        Ok(Webhook { url: self.url, form, scaling: self.scaling == Some(Text(true)) })
+        Ok(Webhook { url: self.url, form, scaling: self.scaling == Some(Text(true)), tls })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Metrics that the user defines, and the names by which rules find any metric.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use itertools::Itertools;
 use schemars::JsonSchema;
@@ -9,9 +9,13 @@ use serde::Deserialize;
 use super::{
     Endpoint,
     problem::{Problem, Within, nearest},
+    tls::TlsKeys,
     values::{Parse, Period, Secret, Text, one_of},
 };
-use crate::model::{Builtin, Metric, Unit};
+use crate::{
+    model::{Builtin, Metric, Unit},
+    net::Tls,
+};
 
 pub type Customs = BTreeMap<String, Custom>;
 
@@ -23,7 +27,7 @@ pub struct Custom {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Origin {
-    Prometheus(Query),
+    Prometheus(Box<Query>),
     Push { expires: Duration },
 }
 
@@ -33,6 +37,7 @@ pub struct Query {
     pub token: Option<Secret>,
     pub text: String,
     pub interval: Duration,
+    pub tls: Tls,
 }
 
 /// A metric from elsewhere, for any rule to use by its name.
@@ -58,6 +63,8 @@ struct QueryKeys {
     token: Option<Secret>,
     /// How often to ask. Default: 5s.
     interval: Option<Text<Period>>,
+    #[serde(default)]
+    tls: TlsKeys,
 }
 
 /// Values are sent with PUT /api/v1/metrics/NAME.
@@ -81,16 +88,20 @@ impl Parse for Unit {
     }
 }
 
-pub(super) fn check(keys: BTreeMap<String, CustomKeys>) -> Result<Customs, Problem> {
+/// Without a `folder`, as in labels, no file may be named.
+pub(super) fn check(
+    keys: BTreeMap<String, CustomKeys>,
+    folder: Option<&Path>,
+) -> Result<Customs, Problem> {
     let each = |(name, keys): (String, CustomKeys)| {
-        let custom = keys.check(&name).within(&name).within("metrics")?;
+        let custom = keys.check(&name, folder).within(&name).within("metrics")?;
         Ok((name, custom))
     };
     keys.into_iter().map(each).collect()
 }
 
 impl CustomKeys {
-    fn check(self, name: &str) -> Result<Custom, Problem> {
+    fn check(self, name: &str, folder: Option<&Path>) -> Result<Custom, Problem> {
         if Builtin::named(name).is_some() {
             return Err(Problem::new(format!("`{name}` is a built-in metric: use another name")));
         }
@@ -101,12 +112,20 @@ impl CustomKeys {
             (Some(keys), None) if keys.query.trim().is_empty() => {
                 return Err(Problem::at("query", "write a PromQL query")).within("prometheus");
             }
-            (Some(keys), None) => Origin::Prometheus(Query {
+            (Some(keys), None) if folder.is_none() && keys.tls != TlsKeys::default() => {
+                let remedy = "only the settings file may name files: define the metric there";
+                return Err(Problem::at("tls", remedy)).within("prometheus");
+            }
+            (Some(keys), None) => Origin::Prometheus(Box::new(Query {
+                tls: keys
+                    .tls
+                    .check(folder.unwrap_or(Path::new("")), keys.url.0.is_secure())
+                    .within("prometheus")?,
                 server: keys.url.0,
                 token: keys.token,
                 text: keys.query,
                 interval: Period::or(keys.interval, 5),
-            }),
+            })),
             (None, Some(keys)) => Origin::Push { expires: Period::or(keys.expires, 60) },
             _ => {
                 return Err(Problem::new(
@@ -123,7 +142,7 @@ impl CustomKeys {
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     pub customs: &'a Customs,
-    /// `None` where pools come and go, as those of labels do.
+    /// In order. `None` where pools come and go, as those of labels do.
     pub pools: Option<&'a [String]>,
 }
 
@@ -135,11 +154,14 @@ impl Names<'_> {
         }
         if let Some(rest) = name.strip_prefix("pools.") {
             let (pool, builtin) = placed(rest)?;
-            return match self.pools.filter(|pools| !pools.iter().any(|known| known == pool)) {
+            return match self
+                .pools
+                .filter(|all| all.binary_search_by(|it| (**it).cmp(pool)).is_err())
+            {
                 None => Ok(Metric::Pool(pool.into(), builtin)),
                 Some(pools) => Err(format!(
                     "the file has no pool `{pool}`: use one of {}, or write queues.QUEUE.{builtin}",
-                    pools.join(", ")
+                    pools.iter().take(20).join(", ")
                 )),
             };
         }
@@ -170,12 +192,12 @@ fn placed(text: &str) -> Result<(&str, Builtin), String> {
 
 fn unknown(name: &str, customs: &Customs) -> String {
     let builtins = Builtin::NAMED.iter().map(|(name, _)| *name);
-    let mut known = builtins.chain(customs.keys().map(String::as_str));
+    let known = builtins.chain(customs.keys().map(String::as_str));
     match nearest(name, known.clone()) {
         Some(near) => format!("unknown metric `{name}`: did you mean `{near}`?"),
         None => format!(
             "unknown metric `{name}`: use one of {}, or define it under [metrics]",
-            known.join(", ")
+            known.take(50).join(", ")
         ),
     }
 }

@@ -1,13 +1,11 @@
-//! The settings file: its TOML, its `${NAME}`s, and the line of each key.
+//! The settings file: its TOML, and the line of each key.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use toml::de::{DeTable, DeValue};
 
-use super::problem::{Invalid, Problem, Within};
+use super::problem::{Invalid, Problem};
+use crate::limits::{SETTINGS_FILE, read_text};
 
 #[derive(Clone, PartialEq)]
 pub struct File {
@@ -17,10 +15,7 @@ pub struct File {
 
 impl File {
     pub fn read(path: &Path) -> Result<Self, Invalid> {
-        let text = fs::read_to_string(path).map_err(|error| {
-            Invalid(format!("cannot read {} as UTF-8 text: {error}", path.display()))
-        })?;
-        Ok(Self::new(path, text))
+        Ok(Self::new(path, read_text(path, SETTINGS_FILE).map_err(Invalid)?))
     }
 
     pub fn new(path: &Path, text: String) -> Self {
@@ -69,53 +64,4 @@ impl File {
         }
         offset
     }
-}
-
-/// Replaces `${NAME}` and `${NAME:-default}` in every string; `$${` is a plain `${`. This comes
-/// after parsing, so a value with quotes in it cannot break the file.
-pub(super) fn substitute(
-    table: &mut toml::Table,
-    lookup: &impl Fn(&str) -> Option<String>,
-) -> Result<(), Problem> {
-    table.iter_mut().try_for_each(|(key, value)| substitute_in(value, lookup).within(key))
-}
-
-fn substitute_in(
-    value: &mut toml::Value,
-    lookup: &impl Fn(&str) -> Option<String>,
-) -> Result<(), Problem> {
-    match value {
-        toml::Value::String(text) => expand(text, lookup).map(|expanded| *text = expanded),
-        toml::Value::Table(table) => substitute(table, lookup),
-        toml::Value::Array(values) => (values.iter_mut().enumerate())
-            .try_for_each(|(index, value)| substitute_in(value, lookup).within(index)),
-        _ => Ok(()),
-    }
-}
-
-fn expand(mut text: &str, lookup: &impl Fn(&str) -> Option<String>) -> Result<String, Problem> {
-    let mut expanded = String::new();
-    while let Some((before, after)) = text.split_once("${") {
-        expanded += before;
-        if before.ends_with('$') {
-            expanded.push('{');
-            text = after;
-            continue;
-        }
-        let (inside, rest) = (after.split_once('}'))
-            .ok_or_else(|| Problem::new("a `${` is not closed: add `}`, or write `$${`"))?;
-        expanded += &match inside.split_once(":-") {
-            Some((name, default)) => {
-                lookup(name).filter(|value| !value.is_empty()).unwrap_or(default.into())
-            }
-            None => lookup(inside).ok_or_else(|| {
-                Problem::new(format!(
-                    "the environment variable {inside} is not set: \
-                     set it, or write ${{{inside}:-default}}"
-                ))
-            })?,
-        };
-        text = rest;
-    }
-    Ok(expanded + text)
 }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 use super::{
-    File, Invalid, Settings, deployed::home, file::substitute, problem::Problem, workers::variable,
+    File, Invalid, Settings, deployed::home, problem::Problem, substitute::Secrets,
+    workers::variable,
 };
 
 const USUAL_FILE: &str = "queuepace.toml";
@@ -16,15 +17,8 @@ pub struct Flags {
     /// The settings file [default: queuepace.toml, if it is there and no pool is given by flags]
     #[arg(long, short, value_name = "FILE", env = "QUEUEPACE_CONFIG")]
     pub config: Option<PathBuf>,
-    /// amqp://USER:PASSWORD@HOST/VHOST, or amqps://
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_BROKER", hide_env_values = true)]
-    pub broker: Option<String>,
-    /// The management API, or "off" [default: on the broker's host]
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_MANAGEMENT_URL", hide_env_values = true)]
-    pub management_url: Option<String>,
-    /// The broker's Prometheus plugin, or "off" [default: on the broker's host]
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_PROMETHEUS_URL", hide_env_values = true)]
-    pub prometheus_url: Option<String>,
+    #[command(flatten)]
+    pub broker: BrokerFlags,
     /// Only this project's containers are touched [default: the Compose project, the stack, the
     /// namespace, or the folder]
     #[arg(long, value_name = "NAME", env = "QUEUEPACE_PROJECT")]
@@ -37,6 +31,28 @@ pub struct Flags {
     pub listen: Option<String>,
     #[command(flatten)]
     pub pool: PoolFlags,
+}
+
+#[derive(Clone, Default, clap::Args)]
+pub struct BrokerFlags {
+    /// amqp://USER:PASSWORD@HOST/VHOST, or amqps://; for a cluster, HOST,HOST,HOST
+    #[arg(long, value_name = "URL", env = "QUEUEPACE_BROKER", hide_env_values = true)]
+    broker: Option<String>,
+    /// The management API, or "off" [default: on the broker's hosts]
+    #[arg(long, value_name = "URL", env = "QUEUEPACE_MANAGEMENT_URL", hide_env_values = true)]
+    management_url: Option<String>,
+    /// The Prometheus plugin of each node, or "off" [default: on the broker's hosts]
+    #[arg(long, value_name = "URL", env = "QUEUEPACE_PROMETHEUS_URL", hide_env_values = true)]
+    prometheus_url: Option<String>,
+    /// The authority of the broker's certificates [default: the system's]
+    #[arg(long, value_name = "FILE", env = "QUEUEPACE_TLS_CA")]
+    tls_ca: Option<PathBuf>,
+    /// A client certificate for the broker and its APIs
+    #[arg(long, value_name = "FILE", env = "QUEUEPACE_TLS_CERT")]
+    tls_cert: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, value_name = "FILE", env = "QUEUEPACE_TLS_KEY")]
+    tls_key: Option<PathBuf>,
 }
 
 #[derive(Clone, Default, clap::Args)]
@@ -129,15 +145,19 @@ impl Flags {
         file: Option<&File>,
         variables: impl Fn(&str) -> Option<String>,
     ) -> Result<Settings, Invalid> {
-        let (flags, home) = (self.table()?, home(&variables));
+        let (mut flags, mut secrets) = (self.table()?, Secrets::default());
+        secrets.fill_flags(&mut flags).map_err(explain)?;
+        let home = home(&variables);
         let Some(file) = file else {
             let mut settings = Settings::from_table(flags, Path::new(""), home).map_err(explain)?;
             let amqp = &settings.broker.amqp;
             settings.fallback_project = settings.pools.first().map(|pool| {
-                format!("{}-{}-{}-{}", amqp.host, amqp.port, amqp.vhost, pool.name)
+                // The same in whatever order the nodes are named.
+                let node = amqp.nodes.iter().min().expect("a broker has a node");
+                format!("{}-{}-{}-{}", node.host, node.port, amqp.vhost, pool.name)
                     .replace("/-", "")
             });
-            return Ok(settings);
+            return Ok(settings.following(&secrets));
         };
         if flags.contains_key("pools") {
             return Err(Invalid(
@@ -146,7 +166,7 @@ impl Flags {
             ));
         }
         let mut table = file.table()?;
-        substitute(&mut table, &variables).map_err(|problem| file.explain(&problem))?;
+        secrets.fill(&mut table, file.folder(), &variables).map_err(|it| file.explain(&it))?;
         merge(&mut table, flags.clone());
         let mut settings = Settings::from_table(table, file.folder(), home).map_err(|problem| {
             let flags = Value::Table(flags);
@@ -158,15 +178,10 @@ impl Flags {
         let folder = file.folder().join(".").canonicalize().unwrap_or_default();
         let name = folder.file_name().map_or("queuepace".into(), |name| name.to_string_lossy());
         settings.fallback_project = Some(compose_name(&name));
-        Ok(settings)
+        Ok(settings.following(&secrets))
     }
 
     fn table(&self) -> Result<Table, Invalid> {
-        let broker = given([
-            ("url", one(&self.broker)),
-            ("management_url", one(&self.management_url)),
-            ("prometheus_url", one(&self.prometheus_url)),
-        ]);
         let pool = self.pool.table()?;
         let mut pools = Table::new();
         if !pool.is_empty() {
@@ -187,10 +202,26 @@ impl Flags {
         Ok(given([
             ("project", one(&self.project)),
             ("namespace", one(&self.namespace)),
-            ("broker", nested(broker)),
+            ("broker", nested(self.broker.table())),
             ("http", nested(given([("listen", one(&self.listen))]))),
             ("pools", nested(pools)),
         ]))
+    }
+}
+
+impl BrokerFlags {
+    fn table(&self) -> Table {
+        // In the table, a relative path would start from the settings file.
+        let file = |flag: &Option<PathBuf>| {
+            Some(std::path::absolute(flag.as_ref()?).ok()?.to_str()?.into())
+        };
+        let files = [("ca", &self.tls_ca), ("cert", &self.tls_cert), ("key", &self.tls_key)];
+        given([
+            ("url", one(&self.broker)),
+            ("management_url", one(&self.management_url)),
+            ("prometheus_url", one(&self.prometheus_url)),
+            ("tls", nested(given(files.map(|(key, flag)| (key, file(flag)))))),
+        ])
     }
 }
 
@@ -238,6 +269,8 @@ fn explain(Problem { path, message }: Problem) -> Invalid {
         Some("url") => "broker",
         Some("service") if path.ends_with(&["swarm".into(), "service".into()]) => "swarm-service",
         Some("mounts") => "mount",
+        Some(_) if path.iter().any(|key| key == "env") => "env",
+        Some(key @ ("ca" | "cert" | "key")) => &format!("tls-{key}"),
         Some(key) => key,
     };
     Invalid(format!("--{}: {message}", flag.replace('_', "-")))

@@ -3,7 +3,10 @@ use std::net::{Ipv4Addr, SocketAddr};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::values::{Parse, Secret, Text};
+use super::{
+    substitute::Secrets,
+    values::{Parse, Secret, Text},
+};
 
 /// The HTTP API.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -27,6 +30,10 @@ impl Http {
 
     pub fn token(&self) -> Option<&Secret> {
         self.token.as_ref().filter(|token| !token.expose().is_empty())
+    }
+
+    pub(super) fn follow(&mut self, secrets: &Secrets) {
+        self.token.iter_mut().for_each(|token| secrets.tie(token));
     }
 
     pub fn hosts(&self) -> &[String] {

@@ -5,6 +5,7 @@ use std::{
     path::Path,
 };
 
+use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::json;
 
@@ -14,6 +15,7 @@ use super::{
     pool::PoolKeys,
     problem::{self, Problem},
 };
+use crate::limits::LABELS;
 
 /// The pool that a service's labels describe, if they describe one. Its rules may use the
 /// file's `customs`, and define more.
@@ -51,6 +53,10 @@ fn pool(
             json!({ it.kind.key(): it.name, "namespace": it.namespace }),
         ),
     };
+    if keys.values().map(|value| value.to_string().len() as u64).sum::<u64>() > LABELS {
+        let limit = ByteSize(LABELS);
+        return Err(Invalid(format!("{label}s: they are over the limit of {limit}: use a file")));
+    }
     let workers = toml::Value::try_from(workers).map_err(|error| Invalid(error.to_string()))?;
     let text = keys.remove("rules").and_then(|rules| Some(rules.as_str()?.to_owned()));
     let rules = File::new(Path::new(&format!("{label} queuepace.rules")), text.unwrap_or_default());
@@ -75,7 +81,7 @@ fn check(name: &str, mut table: toml::Table, customs: &Customs) -> Result<Pool, 
     }
     let own: Own = problem::read(table.remove_entry("metrics").into_iter().collect())?;
     let mut customs = customs.clone();
-    customs.extend(custom::check(own.metrics)?);
+    customs.extend(custom::check(own.metrics, None)?);
     let names = Names { customs: &customs, pools: None };
     problem::read::<PoolKeys>(table)?.check(name, Path::new(""), names)
 }

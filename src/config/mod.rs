@@ -18,20 +18,26 @@ mod problem;
 mod rules;
 mod schedule;
 mod steps;
+mod substitute;
+mod tls;
 mod values;
 mod workers;
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::Path,
+    time::Duration,
+};
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use alerts::{Alerts, Form, Webhook};
-pub use broker::{Amqp, Broker, Endpoint, Login};
+pub use broker::{Amqp, Broker, Endpoint, Login, Node};
 pub use custom::{Custom, Customs, Names, Origin, Query};
 pub use deployed::{Deployed, Workload, WorkloadKind};
 pub use file::File;
-pub use flags::Flags;
+pub use flags::{BrokerFlags, Flags};
 pub use http::Http;
 pub use labels::pool_from_labels;
 pub use policy::{Agreement, Headroom, Policy, Profile};
@@ -39,6 +45,7 @@ pub use pool::Pool;
 pub use problem::Invalid;
 pub use rules::{Rule, Signal, Steps, Track};
 pub use schedule::{Date, Recurrence, Schedule, moment};
+pub use substitute::secret_from_flag;
 pub use values::Secret;
 pub use workers::{Container, Size, Target};
 
@@ -131,6 +138,13 @@ impl Settings {
         })
     }
 
+    /// Has the secrets that no reload can change follow the files that they came from.
+    fn following(mut self, secrets: &substitute::Secrets) -> Self {
+        self.brokers.values_mut().chain([&mut self.broker]).for_each(|it| it.follow(secrets));
+        self.http.follow(secrets);
+        self
+    }
+
     /// Relative paths in `table` start from `folder`. `home` is the namespace of our own pod.
     fn from_table(
         table: toml::Table,
@@ -138,7 +152,7 @@ impl Settings {
         home: Option<String>,
     ) -> Result<Self, Problem> {
         let keys: SettingsKeys = problem::read(table)?;
-        let customs = custom::check(keys.metrics)?;
+        let customs = custom::check(keys.metrics, Some(folder))?;
         let known = Vec::from_iter(keys.pools.keys().cloned());
         let names = Names { customs: &customs, pools: Some(&known) };
         let pools = keys
@@ -149,24 +163,27 @@ impl Settings {
             return Err(Problem::at("project", "the name is empty: give one or leave the key out"));
         }
         let brokers = keys.brokers.into_iter().map(|(name, broker)| {
-            broker.check().within(&name).within("brokers").map(|broker| (name, broker))
+            broker.check(folder).within(&name).within("brokers").map(|broker| (name, broker))
         });
         let mut settings = Self {
             namespace: keys.namespace.map(deployed::object_name).transpose().within("namespace")?,
             project: keys.project,
             fallback_project: None,
             pools: pools.collect::<Result<_, _>>()?,
-            broker: keys.broker.check().within("broker")?,
+            broker: keys.broker.check(folder).within("broker")?,
             brokers: brokers.collect::<Result<_, _>>()?,
             http: keys.http,
             max_workers: keys.limits.max_workers.map(|limit| limit.0),
             customs,
-            alerts: keys.alerts.check().within("alerts")?,
+            alerts: keys.alerts.check(folder).within("alerts")?,
             keep: keys.history.check().within("history")?,
         };
         settings.settle_in(home);
-        for (index, pool) in settings.pools.iter().enumerate() {
-            if let Some(clash) = settings.pools[..index].iter().find_map(|p| pool.clash_with(p)) {
+        // The pools of one file can clash in nothing but their service.
+        let mut scaled = HashMap::new();
+        for pool in &settings.pools {
+            let other = pool.target.deployed().and_then(|it| scaled.insert(it, pool));
+            if let Some(clash) = other.and_then(|other| pool.clash_with(other)) {
                 return Err(Problem::at(&pool.name, clash)).within("pools");
             }
         }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::{Flags, Invalid, Pool, Settings, file::substitute, problem::nearest};
+use super::{Flags, Invalid, Pool, Settings, problem::nearest, substitute::Secrets};
 
 impl Flags {
     /// The policies of the settings file. Addresses and workers are stand-ins, so no secret, env
@@ -15,7 +15,7 @@ impl Flags {
         })?;
         let mut table = file.table()?;
         stand_in(&mut table);
-        substitute(&mut table, &|name| std::env::var(name).ok())
+        (Secrets::default().fill(&mut table, file.folder(), &|name| std::env::var(name).ok()))
             .and_then(|()| Settings::from_table(table, Path::new(""), None))
             .map_err(|problem| file.explain(&problem))
     }

@@ -118,11 +118,11 @@ impl PoolKeys {
         let usual_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
         let warmup = self.warmup.map(|warmup| warmup.0);
         let policy = Policy::check(terms, self.profile, warmup, usual_min, names)?;
-        let used = |name: &str| {
-            policy.metrics().any(|metric| matches!(metric, Metric::Custom(it, _) if **it == *name))
-        };
-        let mut customs = names.customs.clone();
-        customs.retain(|name, _| used(name));
+        let used = policy.metrics().filter_map(|metric| match metric {
+            Metric::Custom(name, _) => names.customs.get_key_value(&**name),
+            _ => None,
+        });
+        let customs = used.map(|(name, custom)| (name.clone(), custom.clone())).collect();
         let timeout = |given: Option<Text<Duration>>, minutes| {
             given.map_or(Duration::from_mins(minutes), |timeout| timeout.0)
         };

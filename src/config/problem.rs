@@ -3,6 +3,8 @@
 use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 
+use crate::limits;
+
 /// Settings that cannot be used. The text names the place, the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{0}")]
@@ -41,6 +43,11 @@ impl<T> Within for Result<T, Problem> {
 }
 
 pub(super) fn read<T: DeserializeOwned>(table: toml::Table) -> Result<T, Problem> {
+    for (key, most) in limits::TABLES {
+        let count = table.get(key).and_then(toml::Value::as_table).map_or(0, toml::Table::len);
+        at_most(most, count).within(key)?;
+    }
+    check_lists(&table)?;
     serde_path_to_error::deserialize(table).map_err(|error| Problem {
         path: (error.path().iter())
             .filter_map(|segment| match segment {
@@ -51,6 +58,22 @@ pub(super) fn read<T: DeserializeOwned>(table: toml::Table) -> Result<T, Problem
             .collect(),
         message: reword(error.inner().message()),
     })
+}
+
+fn check_lists(table: &toml::Table) -> Result<(), Problem> {
+    let inner = |value: &toml::Value| value.as_table().map_or(Ok(()), check_lists);
+    table.iter().try_for_each(|(key, value)| {
+        let Some(items) = value.as_array() else { return inner(value).within(key) };
+        if let Some((_, most)) = limits::LISTS.iter().find(|(limited, _)| limited == key) {
+            at_most(*most, items.len()).within(key)?;
+        }
+        items.iter().enumerate().try_for_each(|(index, it)| inner(it).within(index)).within(key)
+    })
+}
+
+fn at_most(most: usize, count: usize) -> Result<(), Problem> {
+    let remedy = || Problem::new(format!("{count} are over the limit of {most}: use fewer"));
+    (count <= most).then_some(()).ok_or_else(remedy)
 }
 
 /// Serde's messages, in the words of a settings file.

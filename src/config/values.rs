@@ -1,13 +1,16 @@
 //! The kinds of value that a key can hold.
 
-use std::{borrow::Cow, fmt, str::FromStr, time::Duration};
+use std::{borrow::Cow, fmt, path::Path, str::FromStr, sync::Arc, time::Duration};
 
 use itertools::Itertools;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::model::{Sla, parse_duration};
+use crate::{
+    limits::{SMALL_FILE, read_text},
+    model::{Sla, parse_duration},
+};
 
 /// A value that is parsed from its text. Labels and `${NAME}` make strings of everything, so `20`
 /// and `"20"` read alike.
@@ -146,23 +149,49 @@ impl Strings {
 /// Text that must appear in no output.
 #[derive(Clone, JsonSchema)]
 #[schemars(inline, with = "Text<()>")]
-pub struct Secret(SecretString);
+pub struct Secret {
+    text: SecretString,
+    /// Where it was read, if it is to follow that file.
+    file: Option<Arc<Path>>,
+}
 
 impl Secret {
     pub fn expose(&self) -> &str {
-        self.0.expose_secret()
+        self.text.expose_secret()
+    }
+
+    pub(super) fn follow(&mut self, file: &Path) {
+        self.file = Some(file.into());
+    }
+
+    /// As its file has it now. A file that is being replaced may be gone or empty for a moment.
+    pub fn current(&self) -> Self {
+        let read = self.file.as_deref().and_then(|file| read_secret(file).ok());
+        read.unwrap_or_else(|| self.expose().into()).into()
+    }
+}
+
+/// Editors and `echo` end a file with a line break, which is no part of the secret.
+pub(super) fn read_secret(path: &Path) -> Result<String, String> {
+    match read_text(path, SMALL_FILE)?.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])
+    {
+        "" => Err(format!("{} is empty: put the secret in it", path.display())),
+        secret => Ok(secret.into()),
     }
 }
 
 impl<T: Into<String>> From<T> for Secret {
     fn from(text: T) -> Self {
-        Self(text.into().into())
+        Self { text: text.into().into(), file: None }
     }
 }
 
+/// Two that follow one file are the same, whenever each was read.
 impl PartialEq for Secret {
     fn eq(&self, other: &Self) -> bool {
-        subtle::ConstantTimeEq::ct_eq(self.expose().as_bytes(), other.expose().as_bytes()).into()
+        let [ours, theirs] = [self, other].map(|secret| secret.expose().as_bytes());
+        self.file.is_some() && self.file == other.file
+            || subtle::ConstantTimeEq::ct_eq(ours, theirs).into()
     }
 }
 

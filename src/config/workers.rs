@@ -1,6 +1,6 @@
 //! Where a pool's workers come from.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, path::Path};
 
 use bytesize::ByteSize;
 use schemars::JsonSchema;
@@ -11,6 +11,7 @@ use super::{
     problem::{Problem, Within},
     values::{Parse, Secret, Strings, Text},
 };
+use crate::limits::{SMALL_FILE, read_text};
 
 const HEAVIEST: u32 = 1000;
 
@@ -177,8 +178,7 @@ fn mount(text: &str, folder: &Path) -> Result<String, Problem> {
 }
 
 fn read_env_file(path: &Path) -> Result<Vec<(String, Secret)>, Problem> {
-    let text = fs::read_to_string(path)
-        .map_err(|error| Problem::new(format!("cannot read {}: {error}", path.display())))?;
+    let text = read_text(path, SMALL_FILE).map_err(Problem::new)?;
     let mut variables = Vec::new();
     let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
     for (index, line) in lines.enumerate() {

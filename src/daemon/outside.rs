@@ -26,7 +26,12 @@ pub(super) struct Outside {
 
 impl Outside {
     pub fn new(shared: Arc<Shared>) -> Result<Self> {
-        Ok(Self { shared, feeds: Feeds::new()?, usage: BTreeMap::new(), queues: BTreeMap::new() })
+        Ok(Self {
+            shared,
+            feeds: Feeds::default(),
+            usage: BTreeMap::new(),
+            queues: BTreeMap::new(),
+        })
     }
 
     pub fn configure(&mut self, pools: &BTreeMap<String, Pool>) {

@@ -24,6 +24,7 @@ pub(super) struct Progress {
 #[derive(Default)]
 pub(super) struct Ledger {
     counters: Option<Counters>,
+    epoch: u32,
     in_flight: Option<f64>,
     /// When `in_flight` was last taken from the gauge.
     anchored: Time,
@@ -84,6 +85,9 @@ impl Ledger {
     fn count(&mut self, now: Time, stats: Option<Stats>) -> Progress {
         let gauge = stats.and_then(|stats| stats.unacked).map(|count| count as f64);
         let counters = stats.and_then(|stats| stats.counters);
+        if let Some(Stats { epoch, .. }) = stats.filter(|stats| stats.epoch != self.epoch) {
+            (self.epoch, self.counters, self.unused) = (epoch, None, false);
+        }
         let before = std::mem::replace(&mut self.counters, counters);
         let Some(counters) = counters else {
             self.unused = before.is_none() && gauge.map_or(self.unused, |held| held == 0.0);

@@ -42,6 +42,8 @@ pub struct Stats {
     pub auto_ack: bool,
     /// How often a client has asked for one message, as workers that never subscribe do.
     pub polls: Option<u64>,
+    /// Changes when a node of a cluster comes or goes, and its share of the counters with it.
+    pub epoch: u32,
 }
 
 /// Totals that only grow, until the broker restarts or the queue is declared anew.
@@ -111,6 +113,7 @@ impl Stats {
             prefetch: self.prefetch.max(other.prefetch),
             auto_ack: self.auto_ack || other.auto_ack,
             polls: [self.polls, other.polls].into_iter().flatten().reduce(u64::saturating_add),
+            epoch: self.epoch.wrapping_add(other.epoch),
         }
     }
 }

@@ -99,9 +99,8 @@ impl Access {
     fn accepts(&self, bearer: &str) -> bool {
         let expiry = bearer.split_once('.').and_then(|(expiry, _)| expiry.parse().ok());
         let valid = expiry.filter(|expiry| *expiry > Utc::now().timestamp());
-        let bearer = Secret::from(bearer);
-        bearer == self.token
-            || valid.is_some_and(|expiry| bearer == pass(&self.token, expiry).into())
+        let (bearer, token) = (Secret::from(bearer), self.token.current());
+        bearer == token || valid.is_some_and(|expiry| bearer == pass(&token, expiry).into())
     }
 
     /// A web page can point its own host name at us, so the name must be one that it cannot have.

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use axum::{
     Json, Router,
-    extract::{self, Path, State},
+    extract::{self, DefaultBodyLimit, Path, State},
     http::{HeaderValue, StatusCode},
     middleware::{Next, from_fn_with_state, map_response},
     response::{IntoResponse, Response},
     routing::{get, post, put},
 };
+use bytesize::ByteSize;
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
@@ -19,6 +20,7 @@ use super::{
     Access, Action, Denial, History, Request, Status, Terms, dashboard, prometheus, queries,
 };
 use crate::{
+    limits::REQUEST,
     model::Admission,
     sources::{Push, Refusal},
 };
@@ -38,6 +40,8 @@ pub async fn serve(
         .route("/api/v1/pools/{name}/{action}", post(control))
         .route("/metrics", get(metrics))
         .merge(queries::routes(history))
+        .layer(DefaultBodyLimit::max(REQUEST as usize))
+        .layer(map_response(name_the_limit))
         .layer(from_fn_with_state(Arc::new(access), guard))
         .route("/healthz", get(health))
         .merge(dashboard::routes())
@@ -61,6 +65,16 @@ async fn confine(mut response: Response) -> Response {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response
+}
+
+async fn name_the_limit(response: Response) -> Response {
+    match response.status() {
+        status @ StatusCode::PAYLOAD_TOO_LARGE => {
+            (status, format!("the body is over the limit of {}\n", ByteSize(REQUEST)))
+                .into_response()
+        }
+        _ => response,
+    }
 }
 
 async fn guard(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use reqwest::{Client, StatusCode, redirect::Policy};
+use reqwest::StatusCode;
 use serde_json::{Value, json};
 use tokio::{
     sync::{broadcast, broadcast::error::RecvError, watch},
@@ -11,7 +11,10 @@ use tokio::{
 };
 
 use super::{Event, Kind};
-use crate::config::{Form, Webhook};
+use crate::{
+    config::{Form, Webhook},
+    net::{Client, Route, tls_fault},
+};
 
 /// Beyond this many undelivered events, the oldest are dropped.
 const WAITING: usize = 1024;
@@ -60,11 +63,8 @@ async fn deliver(
     mut waiting: broadcast::Receiver<Box<Event>>,
     problem: watch::Sender<Option<String>>,
 ) {
-    // A redirect would turn the POST into a GET, and lose the alert without a sign.
-    let Ok(client) = Client::builder().timeout(DEADLINE).redirect(Policy::none()).build() else {
-        problem.send_replace(Some("needs the system's certificates, and there are none".into()));
-        return;
-    };
+    let route = webhook.url.expose().parse().map_or(Route::Usual, |url| Route::to(&url));
+    let client = Client::new(&webhook.tls, route, DEADLINE);
     while !problem.is_closed() {
         let body = match waiting.recv().await {
             Ok(event) => body(webhook.form, &project, &event),
@@ -86,7 +86,8 @@ async fn deliver(
 }
 
 async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), Failure> {
-    match client.post(webhook.url.expose()).json(body).send().await.map(|answer| answer.status()) {
+    let answer = client.send(|client| client.post(webhook.url.expose()).json(body)).await;
+    match answer.map(|answer| answer.status()) {
         Ok(status) if status.is_success() => Ok(()),
         Ok(status) => Err(Failure {
             cause: format!("answers {status}"),
@@ -94,8 +95,14 @@ async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), Fa
                 || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status),
         }),
         Err(error) => {
-            let cause = if error.is_timeout() { "does not answer" } else { "cannot be reached" };
-            Err(Failure { cause: cause.into(), may_pass: true })
+            let cause = match tls_fault(error.as_ref(), ["its tls.ca", "its tls.cert"]) {
+                Some(fault) => format!("cannot be reached, as {fault}"),
+                None if error.downcast_ref().is_some_and(reqwest::Error::is_timeout) => {
+                    "does not answer".into()
+                }
+                None => "cannot be reached".into(),
+            };
+            Err(Failure { cause, may_pass: true })
         }
     }
 }

@@ -14,37 +14,33 @@ pub use push::{Push, Refusal};
 use crate::config::{Custom, Customs, Origin};
 
 /// The latest value of each custom metric.
+#[derive(Default)]
 pub struct Feeds {
-    prometheus: Prometheus,
     feeds: BTreeMap<String, (Custom, Feed<f64>)>,
 }
 
 impl Feeds {
-    pub fn new() -> anyhow::Result<Self> {
-        Ok(Self { prometheus: Prometheus::new()?, feeds: BTreeMap::new() })
-    }
-
     /// Follows these metrics from now on. One that is as it was keeps its value.
     pub fn configure(&mut self, customs: Customs) {
         self.feeds.retain(|name, (known, _)| customs.get(name) == Some(known));
         for (name, custom) in customs {
             if !self.feeds.contains_key(&name) {
-                let feed = self.start(&name, &custom);
+                let feed = Self::start(&name, &custom);
                 self.feeds.insert(name, (custom, feed));
             }
         }
     }
 
-    fn start(&self, name: &str, custom: &Custom) -> Feed<f64> {
+    fn start(name: &str, custom: &Custom) -> Feed<f64> {
         match custom.origin.clone() {
             Origin::Push { .. } => Feed::pushed(format!(
                 "no value has been pushed, or it has expired: send one with PUT /api/v1/metrics/{name}"
             )),
             Origin::Prometheus(query) => {
-                let prometheus = self.prometheus.clone();
-                Feed::polled(query.interval, move || {
-                    let (prometheus, query) = (prometheus.clone(), query.clone());
-                    async move { prometheus.ask(&query).await }
+                let (interval, prometheus) = (query.interval, Prometheus::new(*query));
+                Feed::polled(interval, move || {
+                    let prometheus = prometheus.clone();
+                    async move { prometheus.ask().await }
                 })
             }
         }

@@ -1,25 +1,42 @@
 //! One number from a PromQL query.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use reqwest::{Client, StatusCode};
+use reqwest::StatusCode;
 use serde_json::Value;
 
-use crate::config::Query;
+use crate::{
+    config::Query,
+    limits::QUERY_ANSWER,
+    net::{self, Client, Route, tls_fault},
+};
+
+const DEADLINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
-pub struct Prometheus(Client);
+pub struct Prometheus {
+    client: Client,
+    query: Query,
+}
 
 impl Prometheus {
-    pub fn new() -> Result<Self> {
-        crate::broker::client().map(Self)
+    pub fn new(mut query: Query) -> Self {
+        query.server.login.take_if(|_| query.token.is_some());
+        Self { client: Client::new(&query.tls, Route::to(&query.server.url), DEADLINE), query }
     }
 
     /// An error has the cause and the remedy.
-    pub async fn ask(&self, query: &Query) -> Result<f64, String> {
-        let url = &query.server.url;
-        let place = format!("{}{}", url.origin().ascii_serialization(), url.path());
-        let (status, body) = self.fetch(query).await.map_err(|error| {
-            format!("cannot ask Prometheus at {place} ({}): check its url", error.root_cause())
+    pub async fn ask(&self) -> Result<f64, String> {
+        let place = &self.query.server;
+        let (status, body) = self.fetch().await.map_err(|error| {
+            let cause = error.root_cause();
+            match tls_fault(error.as_ref(), ["its tls.ca", "its tls.cert"]) {
+                Some(fault) => format!("cannot ask Prometheus at {place}, as {fault}"),
+                None => {
+                    format!("cannot ask Prometheus at {place} ({cause}): check its url and query")
+                }
+            }
         })?;
         let answer = serde_json::from_str::<Value>(&body).unwrap_or_default();
         match (answer["status"].as_str(), answer["error"].as_str()) {
@@ -33,16 +50,14 @@ impl Prometheus {
         }
     }
 
-    async fn fetch(&self, query: &Query) -> Result<(StatusCode, String)> {
-        let url = query.server.below(&["api", "v1", "query"]);
-        let mut request = self.0.get(url).query(&[("query", &query.text)]);
-        if let Some(token) = &query.token {
-            request = request.bearer_auth(token.expose());
-        } else if let Some(login) = &query.server.login {
-            request = request.basic_auth(&login.user, Some(login.password.expose()));
-        }
-        let response = request.send().await?;
-        Ok((response.status(), response.text().await?))
+    async fn fetch(&self) -> Result<(StatusCode, String)> {
+        let Query { server, token, text, .. } = &self.query;
+        let request = |client: &reqwest::Client| {
+            let request = server.get(client, &["api", "v1", "query"]).query(&[("query", text)]);
+            token.iter().fold(request, |request, token| request.bearer_auth(token.expose()))
+        };
+        let response = self.client.send(request).await?;
+        Ok((response.status(), net::text(response, QUERY_ANSWER).await?))
     }
 }
 

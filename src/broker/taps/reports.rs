@@ -5,8 +5,7 @@ use serde::Deserialize;
 use super::inbox::{Inbox, Times};
 
 pub(super) const EVERY_KEY: &str = "queuepace.report.#";
-/// Room for over ten thousand reports.
-const LARGEST: usize = 1 << 20;
+const LARGEST: usize = crate::limits::REPORT as usize;
 
 /// Milliseconds since 1970.
 #[derive(Deserialize)]

@@ -26,7 +26,7 @@ pub struct Api {
 
 impl Api {
     pub async fn connect() -> Result<Self> {
-        let client = bollard::Docker::connect_with_defaults().map_err(explain)?;
+        let client = super::address::client()?;
         let client = call(client.negotiate_version()).await?;
         Ok(Self { client, containers_changed: <_>::default(), images_changed: <_>::default() })
     }
@@ -129,6 +129,9 @@ pub fn explain(error: Error) -> anyhow::Error {
         }
         error => {
             let error = anyhow::Error::from(error);
+            if let Some(fault) = crate::net::tls_fault(error.as_ref(), super::address::TLS_FILES) {
+                return anyhow!("cannot talk to the Docker engine, as {fault}");
+            }
             let cause = error.root_cause();
             match cause.downcast_ref().map(io::Error::kind) {
                 Some(io::ErrorKind::PermissionDenied) => anyhow!(

@@ -4,6 +4,7 @@
 //! those and an order into actions, and `pool` carries them out. All that must outlast queuepace is
 //! kept on the containers themselves, in their labels and `names`.
 
+mod address;
 mod answer;
 pub(super) mod api;
 mod check;

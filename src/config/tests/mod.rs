@@ -4,6 +4,8 @@ use clap::Parser;
 
 use super::{values::Parse, *};
 
+mod outside;
+
 #[derive(Parser)]
 struct Line {
     #[command(flatten)]

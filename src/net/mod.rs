@@ -1,0 +1,7 @@
+//! What all outgoing connections share: TLS, and an HTTP client with bounds.
+
+mod http;
+mod tls;
+
+pub use http::{Client, Route, text};
+pub use tls::{Tls, tls_fault};
