@@ -18,7 +18,7 @@ pub async fn run(mut args: Args) -> Result<()> {
     // Draining needs no broker, so a project's name is enough.
     let has_broker = args.flags.load().is_ok();
     if !has_broker && args.flags.project.is_some() {
-        args.flags.broker.get_or_insert_with(|| "amqp://localhost".into());
+        args.flags.broker.url.get_or_insert_with(|| "amqp://localhost".into());
     }
     let settings = args.flags.load()?;
     let project = project::name(&settings).await?;

@@ -36,8 +36,9 @@ pub struct Flags {
 #[derive(Clone, Default, clap::Args)]
 pub struct BrokerFlags {
     /// amqp://USER:PASSWORD@HOST/VHOST, or amqps://; for a cluster, HOST,HOST,HOST
-    #[arg(long, value_name = "URL", env = "QUEUEPACE_BROKER", hide_env_values = true)]
-    broker: Option<String>,
+    #[arg(id = "broker", long, value_name = "URL", env = "QUEUEPACE_BROKER")]
+    #[arg(hide_env_values = true)]
+    pub url: Option<String>,
     /// The management API, or "off" [default: on the broker's hosts]
     #[arg(long, value_name = "URL", env = "QUEUEPACE_MANAGEMENT_URL", hide_env_values = true)]
     management_url: Option<String>,
@@ -217,7 +218,7 @@ impl BrokerFlags {
         };
         let files = [("ca", &self.tls_ca), ("cert", &self.tls_cert), ("key", &self.tls_key)];
         given([
-            ("url", one(&self.broker)),
+            ("url", one(&self.url)),
             ("management_url", one(&self.management_url)),
             ("prometheus_url", one(&self.prometheus_url)),
             ("tls", nested(given(files.map(|(key, flag)| (key, file(flag)))))),

@@ -24,10 +24,10 @@ impl Feeds {
     pub fn configure(&mut self, customs: Customs) {
         self.feeds.retain(|name, (known, _)| customs.get(name) == Some(known));
         for (name, custom) in customs {
-            if !self.feeds.contains_key(&name) {
-                let feed = Self::start(&name, &custom);
-                self.feeds.insert(name, (custom, feed));
-            }
+            self.feeds.entry(name).or_insert_with_key(|name| {
+                let feed = Self::start(name, &custom);
+                (custom, feed)
+            });
         }
     }
 
