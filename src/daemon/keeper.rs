@@ -100,7 +100,7 @@ impl Mandate for OfPool {
     }
 
     async fn may_stop(&self) -> bool {
-        self.shared.election.may_stop().await
+        self.shared.election.may_stop().await && self.orders.borrow().is_some()
     }
 }
 

@@ -306,3 +306,6 @@ impl Daemon {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

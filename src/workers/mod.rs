@@ -73,9 +73,10 @@ pub trait Mandate: Send + Sync {
     /// Who holds the pool's messages, for when a worker must be chosen.
     async fn consumers(&self) -> Option<Vec<Consumer>>;
 
-    /// Whether this instance may still start a worker. Asked just before each start.
+    /// Whether this instance may still start a worker, or remove one that has ended. Asked just
+    /// before each.
     async fn may_start(&self) -> bool;
 
-    /// The same before any other change: a stop, a kill, a removal or a mark.
+    /// The same before any other change: a stop, a kill or a mark.
     async fn may_stop(&self) -> bool;
 }

@@ -64,6 +64,13 @@ impl History {
         Self { path, jobs, keep, problem, readers: Semaphore::new(READERS).into() }
     }
 
+    /// One that keeps nothing.
+    #[cfg(test)]
+    pub fn none() -> Self {
+        let ((jobs, _), (path, keep, problem)) = (mpsc::sync_channel(0), Default::default());
+        Self { path, jobs, keep, problem, readers: Semaphore::new(READERS).into() }
+    }
+
     pub fn write(&self, record: Record) {
         if let Err(TrySendError::Full(_)) = self.jobs.try_send(Job::Write(record)) {
             let problem = "the history has gaps, as its disk is too slow: move --state-dir";

@@ -246,10 +246,14 @@ impl DockerPool {
     async fn change(&self, action: &Action) -> Result<()> {
         match action {
             Action::Create(_) | Action::Revive(_) | Action::Cancel(_) => Ok(()),
+            // What has ended is cleared away even while the leader lock is out of reach.
+            Action::Remove(id) if self.mandate.may_start().await => {
+                self.docker.api.remove(id).await
+            }
+            Action::Remove(_) => Ok(()),
             _ if !self.mandate.may_stop().await => Ok(()),
             Action::Park(id) => self.docker.mark(self.container(id)?).await,
             Action::Kill(id) => self.docker.api.kill(id).await,
-            Action::Remove(id) => self.docker.api.remove(id).await,
             Action::Drain(id) => {
                 let (docker, container) = (self.docker.clone(), self.container(id)?.clone());
                 docker.mark(&container).await?;
