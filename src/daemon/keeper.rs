@@ -12,26 +12,39 @@ use async_trait::async_trait;
 use tokio::{
     sync::watch,
     task::JoinHandle,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::Shared;
 use crate::{
     broker::Link,
     config,
-    model::{Consumer, Listing, Order},
+    model::{Consumer, Listing, Order, WorkerWarning},
     workers::{Mandate, Workers},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
 /// Which workers are idle is only a hint, and not worth a long wait.
 const HINT_DEADLINE: Duration = Duration::from_secs(2);
+const HANGING: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Default)]
 pub(super) struct Sight {
     /// The last listing that succeeded.
     pub listing: Option<Listing>,
     pub problem: Option<String>,
+    /// Since when the engine has been at our requests, while it is.
+    asked: Option<Instant>,
+}
+
+impl Sight {
+    /// Whether starts fail, or wait for an engine that hangs.
+    pub fn is_troubled(&self) -> bool {
+        let mut warnings = self.listing.iter().flat_map(|listing| &listing.warnings);
+        self.problem.is_some()
+            || warnings.any(WorkerWarning::is_failure)
+            || self.asked.is_some_and(|asked| asked.elapsed() > HANGING)
+    }
 }
 
 pub(super) struct Keeper {
@@ -112,6 +125,7 @@ async fn keep(
 ) {
     let mut count = None;
     loop {
+        sight.send_modify(|sight| sight.asked = Some(Instant::now()));
         let listing = workers.list().await;
         // Read after the listing, which may have taken long.
         let order = orders.borrow_and_update().filter(|_| pool.shared.acts());
@@ -125,7 +139,7 @@ async fn keep(
             reached
         };
         let problem = outcome.await.err().map(|error| format!("{error:#}"));
-        sight.send_modify(|sight| sight.problem = problem);
+        sight.send_modify(|sight| (sight.problem, sight.asked) = (problem, None));
         // A new count is listed again at once, so that the workers it asked for are seen.
         if std::mem::replace(&mut count, order.map(|order| order.count)) == count {
             tokio::select! {

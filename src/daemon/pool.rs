@@ -105,6 +105,9 @@ impl Pool {
         }
         self.sight = sight;
         self.gauge.read(&self.settings, now, round, self.fleet().unwrap_or_default());
+        if self.gauge.fresh().is_none() || self.gauge.queue_missing() || self.sight.is_troubled() {
+            self.gauge.meter.held_up();
+        }
     }
 
     /// Whether enough is known for a decision.

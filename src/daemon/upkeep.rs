@@ -17,7 +17,8 @@ const SAVING: Seconds = 60.0;
 /// What was learned longer ago may be of other workers and other traffic.
 const STALE: TimeDelta = TimeDelta::days(1);
 const OUT_OF_TOUCH: &str = "the leader does not answer, so pauses and overrides do not pass between \
-    it and this standby: give both the same user, with all three permissions on ^queuepace\\.";
+    it and this standby: unless the broker has an alarm or is lost, give both the same user, with all \
+    three permissions on ^queuepace\\.";
 
 /// Without a history, all is learned again.
 pub(super) async fn recall(history: &History) -> BTreeMap<String, Knowledge> {

@@ -62,6 +62,7 @@ pub(super) fn bound(
     let mut raise = |floor: u32, reason| {
         if *desired < floor || reasons.is_empty() && floor > 0 {
             *desired = floor.max(*desired);
+            reasons.retain(|given| *given != reason);
             reasons.push(reason);
         }
     };

@@ -18,7 +18,8 @@ pub(super) struct Crew {
     pub startup: Option<Startup>,
     coming: VecDeque<Ask>,
     last_arrival: Time,
-    last_read: Time,
+    /// `None` if starts were held up since.
+    last_read: Option<Time>,
     consumers_each: f64,
     other_consumers: f64,
     /// The fleet, and since when it has been so.
@@ -31,7 +32,7 @@ pub(super) struct Crew {
 
 struct Ask {
     at: Time,
-    /// False for a worker that was there before us, or that lost its connection.
+    /// False for a worker that was there before us, lost its connection or was held up.
     timed: bool,
 }
 
@@ -42,7 +43,7 @@ impl Default for Crew {
             startup: None,
             coming: VecDeque::new(),
             last_arrival: Time::START,
-            last_read: Time::START,
+            last_read: None,
             consumers_each: 1.0,
             other_consumers: 0.0,
             fleet: None,
@@ -83,11 +84,17 @@ impl Crew {
 
         let asked = before.map_or(0, |before| fleet.size().saturating_sub(before.size()));
         // They were asked for on the reading before this one.
-        self.coming.extend((0..asked).map(|_| Ask { at: self.last_read, timed: true }));
+        let (at, timed) = (self.last_read.unwrap_or(now), self.last_read.is_some());
+        self.coming.extend((0..asked).map(|_| Ask { at, timed }));
         (self.working..working).for_each(|_| self.arrive(now));
-        (self.working, self.last_read) = (working, now);
+        (self.working, self.last_read) = (working, Some(now));
         self.coming
             .resize_with((fleet.size() - working) as usize, || Ask { at: now, timed: false });
+    }
+
+    pub fn held_up(&mut self) {
+        self.coming.iter_mut().for_each(|ask| ask.timed = false);
+        self.last_read = None;
     }
 
     /// The broker counts polls, even those that find nothing. Without that count, messages that

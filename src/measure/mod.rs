@@ -71,6 +71,12 @@ impl Meter {
         self.recall(learned);
     }
 
+    /// Something is amiss with the queue or the engine, so the starts that are under way say
+    /// nothing of how long one takes.
+    pub fn held_up(&mut self) {
+        self.crew.held_up();
+    }
+
     /// Takes in a reading, and the reports that came since the one before.
     pub fn read(&mut self, now: Now, reading: &Reading, fleet: Fleet, reports: &[Report]) {
         let time = now.time;

@@ -186,6 +186,12 @@ impl Run {
                 return world.demand(most > 1, "it scales out again");
             }
         }
+        let leader = self.world.get().lock.and_then(|leader| self.daemons[leader].as_ref());
+        let (reply, status) = oneshot::channel();
+        leader.expect("one leads").1.send(Request::Status(reply)).await.ok();
+        for pool in status.await.unwrap().pools {
+            self.world.get().note(format!("{:?} {:?}", pool.reasons, pool.warnings));
+        }
         self.world.get().demand(false, "all is finished, and it scales in again");
     }
 }
