@@ -7,6 +7,7 @@ mod history;
 #[path = "../suite/keda.rs"]
 #[expect(dead_code, reason = "the suite searches more settings")]
 mod keda;
+mod many;
 mod reports;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -19,11 +20,13 @@ use itertools::Itertools;
 use support::scenarios::{self, WakeUp, count_workers_during, trickle_with_bursts};
 use support::*;
 
-const BENCHMARKS: [(&str, fn()); 9] = [
+const BENCHMARKS: &[(&str, fn())] = &[
     ("wake-up", wake_up),
     ("sla", sla),
     ("accuracy", accuracy),
     ("cost", cost),
+    ("pools", many::pools),
+    ("takeover", many::takeover),
     ("reports", reports::intake),
     ("history", history::a_month_of_100_pools),
     ("reaction", controller::reaction),
@@ -33,12 +36,12 @@ const BENCHMARKS: [(&str, fn()); 9] = [
 
 fn main() -> ExitCode {
     let chosen = std::env::args().skip(1).filter(|word| word != "--bench").collect_vec();
-    let names = BENCHMARKS.map(|(name, _)| name);
+    let names = BENCHMARKS.iter().map(|(name, _)| *name).collect_vec();
     if let Some(unknown) = chosen.iter().find(|word| !names.contains(&word.as_str())) {
         eprintln!("There is no benchmark {unknown:?}. Choose from: {}.", names.join(", "));
         return ExitCode::from(2);
     }
-    for (name, benchmark) in BENCHMARKS {
+    for &(name, benchmark) in BENCHMARKS {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {
             println!("\n## {name}\n");
             benchmark();

@@ -18,7 +18,8 @@ pub fn idle_pools(rig: &Rig, count: usize) -> (String, Vec<Queue>) {
         let (like, name) = (&queues[number / step], format!("pool-{number}"));
         if !number.is_multiple_of(step) {
             let durable = QueueDeclareOptions::durable();
-            block_on(like.channel().queue_declare(name.as_str().into(), durable, <_>::default())).unwrap();
+            block_on(like.channel().queue_declare(name.as_str().into(), durable, <_>::default()))
+                .unwrap();
         }
         rig.pool(like, "sla = '30s'", "").replace(&like.name, &name)
     };
@@ -26,7 +27,9 @@ pub fn idle_pools(rig: &Rig, count: usize) -> (String, Vec<Queue>) {
 }
 
 pub fn pools() {
-    println!("| Pools | Memory | CPU | The broker's CPU, and without queuepace | Wake-up, median and worst |");
+    println!(
+        "| Pools | Memory | CPU | The broker's CPU, and without queuepace | Wake-up, median and worst |"
+    );
     println!("|---|---|---|---|---|");
     for count in [100, 1000] {
         let rig = Rig::on(Broker::start());
@@ -35,12 +38,17 @@ pub fn pools() {
         let broker = beam(&rig);
         let [alone] = share_of_a_core([broker], 20);
         let queuepace = rig.run_file(&pools);
-        eventually("all are watched", || queuepace.pools().iter().all(|it| it.backlog == Some(0.0)));
+        eventually("all are watched", || {
+            queuepace.pools().iter().all(|it| it.backlog == Some(0.0))
+        });
         sleep(secs(15));
         let [ours, theirs] = share_of_a_core([queuepace.pid(), broker], 60);
         let wakes = queues.iter().map(wake).sorted_by(f64::total_cmp).collect_vec();
-        let (memory, median, worst) = (peak_resident_megabytes(queuepace.pid()), wakes[WAKES / 2], wakes[WAKES - 1]);
-        println!("| {count} | {memory:.0} MB | {ours:.1}% | {theirs:.0}%, {alone:.0}% | {median:.2} s, {worst:.2} s |");
+        let (memory, median, worst) =
+            (peak_resident_megabytes(queuepace.pid()), wakes[WAKES / 2], wakes[WAKES - 1]);
+        println!(
+            "| {count} | {memory:.0} MB | {ours:.1}% | {theirs:.0}%, {alone:.0}% | {median:.2} s, {worst:.2} s |"
+        );
     }
 }
 
