@@ -1,32 +1,23 @@
 //! Which instance of a project acts.
 //!
-//! A try for a lock that is taken is an error in the broker's log. So a standby calls the leader
-//! instead, and tries only when a call goes unanswered. Calls and answers carry the holds.
+//! A try for a lock that is taken is an error in the broker's log. So a standby tries only when
+//! the leader leaves a call of its `peers` unanswered.
 
 use std::{sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::{Mutex, mpsc, watch},
-    time::{Instant, MissedTickBehavior, interval, sleep},
+    sync::{Mutex, watch},
+    time::{Instant, sleep},
 };
 
-use super::holds::Book;
 use crate::{
     broker::{Claim, Link},
     model::Role,
 };
 
-const CALL: Duration = Duration::from_millis(500);
+pub(super) const CALL: Duration = Duration::from_millis(500);
 /// An instance that has said nothing for this long is gone, or cannot be heard.
-const SILENT: Duration = Duration::from_secs(20);
-
-#[derive(Serialize, Deserialize)]
-struct Word {
-    from: u64,
-    leads: bool,
-    holds: Book,
-}
+pub(super) const SILENT: Duration = Duration::from_secs(20);
 
 pub(super) struct Election {
     link: Arc<dyn Link>,
@@ -97,61 +88,18 @@ impl Election {
         claim
     }
 
-    /// Takes part until it is dropped. It tells the others of `ours`, and sends on `theirs`.
-    pub async fn run(&self, ours: watch::Receiver<Book>, theirs: mpsc::Sender<Book>) {
-        let ((say, said), (hear, heard)) = (mpsc::channel(4), mpsc::channel(16));
-        tokio::join!(
-            self.link.talk(&self.project, said, hear),
-            self.converse(ours, theirs, say, heard),
-            self.contend(),
-        );
+    pub fn leader_answered(&self) {
+        self.answered.send_replace(Instant::now());
     }
 
-    async fn contend(&self) {
-        let mut answers = self.answered.subscribe();
+    /// Takes part until it is dropped.
+    pub async fn contend(&self) {
         loop {
-            let leader_lives = answers.borrow_and_update().elapsed() < CALL * 3 / 2;
+            let leader_lives = self.answered.borrow().elapsed() < CALL * 3 / 2;
             if self.role() != Some(Role::Standby) || !leader_lives {
                 self.claim().await;
             }
             sleep(CALL).await;
-        }
-    }
-
-    async fn converse(
-        &self,
-        mut ours: watch::Receiver<Book>,
-        theirs: mpsc::Sender<Book>,
-        say: mpsc::Sender<Vec<u8>>,
-        mut heard: mpsc::Receiver<Vec<u8>>,
-    ) {
-        let (us, mut company) = (rand::random(), None::<Instant>);
-        let mut calls = interval(CALL);
-        calls.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            let speak = tokio::select! {
-                biased;
-                // An instance that is alone publishes nothing.
-                Ok(()) = ours.changed() => company.is_some_and(|at| at.elapsed() < SILENT),
-                _ = calls.tick() => self.role() == Some(Role::Standby),
-                Some(word) = heard.recv() => {
-                    let word = serde_json::from_slice::<Word>(&word).ok();
-                    let Some(word) = word.filter(|word| word.from != us) else { continue };
-                    company = Some(Instant::now());
-                    if word.leads {
-                        self.answered.send_replace(Instant::now());
-                    }
-                    if word.holds != *ours.borrow() {
-                        drop(theirs.try_send(word.holds));
-                    }
-                    !word.leads && self.role() == Some(Role::Leader)
-                }
-            };
-            if speak {
-                let leads = self.role() == Some(Role::Leader);
-                let word = Word { from: us, leads, holds: ours.borrow().clone() };
-                drop(serde_json::to_vec(&word).map(|word| say.try_send(word)));
-            }
         }
     }
 }

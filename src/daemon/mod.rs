@@ -14,13 +14,18 @@ mod keeper;
 mod memo;
 mod notices;
 mod outside;
+mod peers;
 mod pool;
 mod reload;
 mod roster;
 mod tally;
 mod upkeep;
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use chrono::{DateTime, Utc};
@@ -37,6 +42,7 @@ use crate::{
     decide::share,
     model::{Now, Role, Time, Warning},
     report::{History, Journal, PoolStatus, Request, Status},
+    sources::Push,
     workers::{Engine, Engines},
 };
 use alarms::Alarms;
@@ -118,6 +124,11 @@ struct Daemon {
     /// As they were in the last round.
     role: Option<Role>,
     out_of_touch: bool,
+    /// Our pools that the leader lacks.
+    unled: Vec<String>,
+    /// For the other instances.
+    names: watch::Sender<BTreeSet<String>>,
+    pushes: mpsc::Sender<Push>,
     holds: Holds,
     alarms: Alarms,
     roster: Roster,
@@ -140,6 +151,7 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
     let mut tasks = JoinSet::new();
     let (brokers, mut rounds) = Brokers::start(&shared.links, &mut tasks);
     let found = Found { pools: settings.pools.clone(), ..Found::default() };
+    let (send_push, pushes) = mpsc::channel(64);
     let mut daemon = Daemon {
         shared: shared.clone(),
         started: Instant::now(),
@@ -154,6 +166,9 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
         refusal: None,
         role: None,
         out_of_touch: false,
+        unled: Vec::new(),
+        names: watch::Sender::default(),
+        pushes: send_push,
         holds: Holds::default(),
         alarms: Alarms::new(memo.alerts),
         roster: Roster::new(memo.pools),
@@ -172,9 +187,13 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
         let follow = reload::follow(origin, daemon.settings.subscribe(), hangup, send_reload);
         tasks.spawn(async { _ = follow.await });
     }
-    let ((send_holds, mut holds), ours) = (mpsc::channel(4), daemon.holds.book.subscribe());
+    let (send_news, mut news) = mpsc::channel(4);
     if !dry_run {
-        tasks.spawn(async move { shared.election.run(ours, send_holds).await });
+        let (holds, pools) = (daemon.holds.book.subscribe(), daemon.names.subscribe());
+        tasks.spawn(async move {
+            let talk = peers::converse(&shared, peers::Ours { holds, pools, pushes }, send_news);
+            tokio::join!(talk, shared.election.contend());
+        });
     }
 
     loop {
@@ -186,7 +205,7 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
                 let round = daemon.brokers.hear(&daemon.shared.journal, &broker, news);
                 daemon.step(&broker, round.as_ref());
             }
-            Some(theirs) = holds.recv() => daemon.merge(theirs),
+            Some(news) = news.recv() => daemon.hear(news),
             Some(reload) = reloads.recv() => daemon.reload(reload),
             Some((given, found)) = found.recv() => daemon.discovered(&given, found),
             Some(request) = requests.recv() => daemon.answer(request),
@@ -216,6 +235,7 @@ impl Daemon {
         for name in before.keys().filter(|name| !self.roster.entries.contains_key(*name)) {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
+        self.names.send_replace(self.pools.keys().cloned().collect());
         self.outside.configure(&self.pools);
         self.brokers.configure(self.pools.values().map(|pool| &pool.settings));
         self.label_problems = [found.problems, found.failures].concat();
@@ -279,7 +299,10 @@ impl Daemon {
                 _ = reply.send(self.pools.get(&pool).map(Pool::admission));
             }
             Request::Hold(pool, hold, reply) => self.hold(pool, hold, reply),
-            Request::Push(push, reply) => drop(reply.send(self.outside.feeds.push(push))),
+            Request::Push(push, reply) => {
+                let outcome = self.outside.feeds.push(push.clone());
+                drop(reply.send(outcome.inspect(|()| drop(self.pushes.try_send(push)))));
+            }
         }
     }
 

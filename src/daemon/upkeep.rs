@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use chrono::{TimeDelta, Utc};
 use tokio::sync::oneshot;
 
-use super::{Daemon, alarms::Sign, holds::Book, memo::Memo, pool::Knowledge};
+use super::{Daemon, alarms::Sign, holds::Book, memo::Memo, peers::News, pool::Knowledge};
 use crate::{
     config::Settings,
     model::{Now, Role, Seconds, Warning},
@@ -68,8 +68,15 @@ impl Daemon {
         self.memo.save(self.to_memo(), done);
     }
 
-    /// Takes in the holds of another instance.
-    pub(super) fn merge(&mut self, theirs: Book) {
+    pub(super) fn hear(&mut self, news: News) {
+        match news {
+            News::Holds(theirs) => self.merge(theirs),
+            News::Push(push) => drop(self.outside.feeds.push(push)),
+            News::Unled(pools) => self.unled = pools,
+        }
+    }
+
+    fn merge(&mut self, theirs: Book) {
         let changes = self.holds.merge(self.now(), theirs);
         changes.iter().for_each(|(pool, hold)| self.heed(pool, *hold));
         if !changes.is_empty() {
@@ -125,7 +132,15 @@ impl Daemon {
 
     fn problems(&self) -> impl Iterator<Item = String> {
         let lockless = self.role.filter(|role| matches!(role, Role::Alone | Role::CutOff));
+        let unled = self.unled.first().filter(|_| self.shared.stands_by()).map(|pool| {
+            format!(
+                "nobody scales pool `{pool}`, as the leader of project `{}` lacks it: give both \
+                 instances the same settings or, if they are unrelated, one another `project`",
+                self.shared.project
+            )
+        });
         (self.refusal.clone().into_iter())
+            .chain(unled)
             .chain(lockless.map(|role| role.to_string()))
             .chain(self.out_of_touch.then(|| OUT_OF_TOUCH.into()))
             .chain(self.shared.journal.problems())

@@ -18,10 +18,7 @@ impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Leader => "this instance leads",
-            Self::Standby => {
-                "this instance stands by, as another leads a project of this name: it takes over \
-                 when that one ends (if they are unrelated, give one another `project`)"
-            }
+            Self::Standby => "this instance stands by, and takes over when the leader ends",
             Self::Alone => {
                 "this instance acts without the leader lock, so run no second one, or give the \
                  user all three permissions on ^queuepace\\."

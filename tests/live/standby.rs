@@ -34,6 +34,35 @@ fn a_second_instance_stands_by_and_takes_over_with_the_pause_and_what_it_has_lea
 }
 
 #[test]
+fn a_standby_passes_a_pushed_value_on_and_warns_of_a_pool_that_the_leader_lacks() {
+    let rig = Rig::new();
+    let (orders, refunds) = (rig.queue("orders"), rig.queue("refunds"));
+    let rule = "max = 2\ntrack = [{ metric = 'load', target = 1, window = '1s' }]";
+    let common = format!(
+        "http.token = 'a-token-for-both'\nmetrics.load.push = {{}}\n{}",
+        rig.pool(&orders, rule, "")
+    );
+    let start = |name: &str, pools: &str, role| {
+        let mut command = rig.command("run");
+        command.arg("--config").arg(rig.write(name, pools));
+        let queuepace = rig.start(command);
+        queuepace.until_role(role);
+        queuepace
+    };
+    let leader = start("leader.toml", &common, "leader");
+    let standby =
+        start("standby.toml", &(common + &rig.pool(&refunds, "sla = '5s'", "")), "standby");
+
+    let warnings = || standby.status()["warnings"].to_string();
+    eventually("it warns", || warnings().contains("nobody scales pool `refunds`"));
+    let push = || http().put(format!("{}/api/v1/metrics/load", standby.url)).body("50");
+    let answer = block_on(async { push().bearer_auth("a-token-for-both").send().await });
+    assert_eq!(answer.unwrap().status(), 204);
+
+    leader.until("it scales on the value", |pool| pool.desired > Some(0));
+}
+
+#[test]
 fn a_user_who_may_not_take_the_lock_acts_alone_and_says_so() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
