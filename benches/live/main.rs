@@ -8,6 +8,7 @@ mod history;
 #[expect(dead_code, reason = "the suite searches more settings")]
 mod keda;
 mod many;
+mod kubernetes;
 mod reports;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -27,6 +28,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("cost", cost),
     ("pools", many::pools),
     ("takeover", many::takeover),
+    ("kubernetes", kubernetes::wake_up_and_cost),
     ("reports", reports::intake),
     ("history", history::a_month_of_100_pools),
     ("reaction", controller::reaction),

@@ -80,7 +80,7 @@ impl Findings {
             bail!(Invalid(found.problems.join("\nerror: ")));
         }
         *pools = found.pools;
-        for pool in pools {
+        for pool in &*pools {
             let named = |text: &dyn std::fmt::Display| format!("pool `{}`: {text:#}", pool.name);
             match engines.check(pool).await {
                 Ok(notes) => {
@@ -88,6 +88,14 @@ impl Findings {
                     self.warnings.extend(notes.iter().map(|note| named(note)));
                 }
                 Err(error) => self.errors.push(named(&error)),
+            }
+            for metric in pool.policy.metrics().unique_by(ToString::to_string) {
+                if let Some((name, resource)) = metric.usage(&pool.name)
+                    && let Some(user) = pools.iter().find(|pool| pool.name == name)
+                    && let Err(error) = engines.check_usage(user, resource).await
+                {
+                    self.errors.push(named(&format!("metric `{metric}`: {error:#}")));
+                }
             }
         }
         Ok(())

@@ -17,7 +17,7 @@ pub struct Args {
 pub async fn run(mut args: Args) -> Result<()> {
     // Draining needs no broker, so a project's name is enough.
     let has_broker = args.flags.load().is_ok();
-    if !has_broker && args.flags.project.is_some() {
+    if !has_broker && (args.flags.project.is_some() || args.flags.namespace.is_some()) {
         args.flags.broker.url.get_or_insert_with(|| "amqp://localhost".into());
     }
     let settings = args.flags.load()?;
@@ -31,12 +31,15 @@ pub async fn run(mut args: Args) -> Result<()> {
         );
     }
     let engines = Engines::new(&project);
-    let pools = with_labelled(&engines, &project, &settings).await.pools;
+    let found = with_labelled(&engines, &project, &settings).await;
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
-         it holds. Press Ctrl-C to stop waiting: then none is killed"
+         it holds. Press Ctrl-C to stop waiting: then queuepace kills none"
     );
-    let drained = engines.down(&pools, |line| eprintln!("{line}")).await?;
+    let drained = engines.down(&settings, &found.pools, |line| eprintln!("{line}")).await?;
+    if settings.namespace.is_some() && !found.failures.is_empty() {
+        bail!(found.failures.join("\nerror: "));
+    }
     let text = |_: &_| format!("drained {}", Count(drained, "worker"));
     args.output.print(&json!({ "project": project, "drained": drained }), text)
 }

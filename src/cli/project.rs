@@ -15,10 +15,8 @@ pub async fn name(settings: &Settings) -> Result<String> {
     }
     // In a container only the engine can tell, and a guess could orphan the workers.
     let in_container = ["/.dockerenv", "/run/.containerenv"].iter().any(|f| Path::new(f).exists());
-    let on_docker =
-        settings.pools.is_empty() || settings.pools.iter().any(|pool| !pool.target.is_kubernetes());
-    let own =
-        if in_container && on_docker { Docker::connect().await?.own_project().await } else { None };
+    let asks = in_container && settings.uses_docker();
+    let own = if asks { Docker::connect().await?.own_project().await } else { None };
     Ok(own.or(settings.fallback_project.clone()).ok_or_else(|| {
         Invalid(
             "there is no pool: pass --queue, --image and --sla, write queuepace.toml, \

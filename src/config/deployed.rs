@@ -63,7 +63,23 @@ impl Target {
     }
 }
 
+impl Deployed {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Compose(name) | Self::Swarm(name) | Self::Kubernetes(Workload { name, .. }) => {
+                name
+            }
+        }
+    }
+}
+
 impl Settings {
+    /// Whether a pool is on Docker or Swarm, or else nothing points to Kubernetes.
+    pub fn uses_docker(&self) -> bool {
+        self.pools.iter().any(|pool| !pool.target.is_kubernetes())
+            || self.pools.is_empty() && self.namespace.is_none()
+    }
+
     /// Fills in the namespaces. A pod whose pools are all on Docker leaves Kubernetes alone.
     pub(super) fn settle_in(&mut self, home: Option<String>) {
         if self.pools.is_empty() || self.pools.iter().any(|pool| pool.target.is_kubernetes()) {
@@ -153,4 +169,37 @@ pub(super) fn object_name(name: String) -> Result<String, Problem> {
         "`{name}` is no name in Kubernetes: use lower-case letters, digits and `-`, \
          as `kubectl get` shows it"
     )))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    fn settings(workers: &str, home: Option<&str>) -> Result<Settings, Problem> {
+        let text = format!("broker.url = 'amqp://b'\n[pools.p]\nsla = '5s'\n{workers}");
+        Settings::from_table(text.parse().unwrap(), Path::new(""), home.map(Into::into))
+    }
+
+    #[test]
+    fn a_name_that_is_no_plain_name_is_refused_at_its_place() {
+        for (workers, place) in [
+            ("kubernetes.deployment = '../secrets'", "pools.p.kubernetes.deployment"),
+            ("kubernetes = { statefulset = 'w', namespace = '' }", "pools.p.kubernetes.namespace"),
+            ("kubernetes = { statefulset = 'w', deployment = 'w' }", "pools.p.kubernetes"),
+            ("swarm.service = 'a b'", "pools.p.swarm.service"),
+        ] {
+            assert_eq!(settings(workers, None).unwrap_err().path.join("."), place);
+        }
+    }
+
+    #[test]
+    fn in_a_pod_only_the_engines_of_the_pools_are_used() {
+        let on_docker = settings("docker.image = 'w'", Some("shop")).unwrap();
+        assert!(on_docker.uses_docker() && on_docker.namespace.is_none());
+        let in_cluster = settings("kubernetes.deployment = 'w'", Some("shop")).unwrap();
+        let Target::Kubernetes(workload) = &in_cluster.pools[0].target else { panic!() };
+        assert!(!in_cluster.uses_docker() && workload.namespace.as_deref() == Some("shop"));
+    }
 }

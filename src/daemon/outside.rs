@@ -10,8 +10,9 @@ use crate::{
     broker::Round,
     config::{self, BrokerName},
     measure::Meter,
-    model::{Builtin, Fleet, Metric, Now, Sample, Usage, Warning},
+    model::{Fleet, Metric, Now, Sample, Usage, Warning},
     sources::{Feed, Feeds},
+    workers::unmeasured,
 };
 
 const USAGE_INTERVAL: Duration = Duration::from_secs(2);
@@ -46,7 +47,8 @@ impl Outside {
             self.queues.insert(queue, entry);
         }
 
-        let used = pools().flat_map(|pool| pool.policy.metrics().filter_map(|m| user(pool, m)));
+        let used = pools()
+            .flat_map(|pool| pool.policy.metrics().filter_map(|m| Some(m.usage(&pool.name)?.0)));
         let mut known = std::mem::take(&mut self.usage);
         for pool in used.unique().filter_map(|name| pools().find(|pool| pool.name == name)) {
             let same = known.remove(&pool.name).filter(|(settings, _)| settings == pool);
@@ -109,16 +111,10 @@ impl Outside {
             Metric::Pool(name, builtin) => (&**name, builtin),
         };
         let measured = pools.get(name).ok_or("there is no such pool: check the name")?;
-        let usage = user(pool, metric).map_or(Ok(None), |pool| self.usage[pool].1.latest())?;
+        let usage = metric.usage(&pool.name).map_or(Ok(None), |(pool, resource)| {
+            let (settings, feed) = &self.usage[pool];
+            unmeasured(&settings.target, resource).map_or_else(|| feed.latest(), Err)
+        })?;
         Ok(builtin.sample(measured.metrics(), &usage.unwrap_or_default()))
-    }
-}
-
-/// The pool whose use of its host a metric is about, if it is about that.
-fn user<'a>(own: &'a config::Pool, metric: &'a Metric) -> Option<&'a str> {
-    match metric {
-        Metric::Own(Builtin::Usage(_)) => Some(&own.name),
-        Metric::Pool(pool, Builtin::Usage(_)) => Some(pool),
-        _ => None,
     }
 }

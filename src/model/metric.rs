@@ -48,6 +48,15 @@ impl Metric {
         }
     }
 
+    /// The pool and the resource, if it is about what workers use of their host.
+    pub fn usage<'a>(&'a self, own_pool: &'a str) -> Option<(&'a str, Resource)> {
+        match self {
+            Self::Own(Builtin::Usage(resource)) => Some((own_pool, *resource)),
+            Self::Pool(pool, Builtin::Usage(resource)) => Some((pool, *resource)),
+            _ => None,
+        }
+    }
+
     /// Whether it exists only while the pool has a worker.
     pub fn is_own_usage(&self) -> bool {
         matches!(self, Self::Own(Builtin::Usage(_)))

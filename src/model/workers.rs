@@ -154,6 +154,18 @@ pub enum WorkerWarning {
     },
     NoMemory,
     WaitsForDrain,
+    /// A cluster has no node for a worker, for this reason.
+    Unplaced(String),
+    /// A cluster's workers run, and none has taken messages.
+    NoneWorks {
+        within: Duration,
+    },
+    /// Spare workers stay, as a cluster would kill a busy one after the grace period of this key.
+    WaitsForIdle {
+        grace: Duration,
+        key: &'static str,
+        drain_timeout: Duration,
+    },
     NoService {
         project: String,
         service: String,
@@ -164,7 +176,14 @@ impl WorkerWarning {
     /// Whether it keeps workers from getting to work, and is not only about how they stop.
     pub fn is_failure(&self) -> bool {
         use WorkerWarning::*;
-        !matches!(self, IgnoresSignal { .. } | DiesOnSignal { .. } | Killed { .. } | WaitsForDrain)
+        !matches!(
+            self,
+            IgnoresSignal { .. }
+                | DiesOnSignal { .. }
+                | Killed { .. }
+                | WaitsForDrain
+                | WaitsForIdle { .. }
+        )
     }
 }
 
@@ -212,6 +231,26 @@ impl fmt::Display for WorkerWarning {
             Self::WaitsForDrain => f.write_str(
                 "more workers are wanted, but draining ones fill the pool up to max: \
                  raise max if this lasts",
+            ),
+            Self::Unplaced(cause) => write!(
+                f,
+                "a worker cannot be placed, and is not counted: {}: add a node, or lower what a \
+                 worker asks for, or max",
+                cause.trim_end_matches('.'),
+            ),
+            Self::NoneWorks { within } => write!(
+                f,
+                "no worker has taken messages for {}: see their logs, and check their broker \
+                 address and queue, or raise start_timeout",
+                Span(within.as_secs_f64()),
+            ),
+            Self::WaitsForIdle { grace, key, drain_timeout } => write!(
+                f,
+                "scale-in waits until the workers that would go are known to be idle, as the \
+                 cluster kills a busy one {} after its stop signal: set {key} and drain_timeout \
+                 ({}) to one time above the longest job",
+                Span(grace.as_secs_f64()),
+                Span(drain_timeout.as_secs_f64()),
             ),
             Self::NoService { project, service } => write!(
                 f,

@@ -5,72 +5,219 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
-use tokio::sync::OnceCell;
+use futures_util::future::join_all;
+use itertools::Itertools;
+use tokio::{sync::OnceCell, time::timeout};
 
-use super::{Docker, Engine, Labelled, Mandate, Search, Workers};
-use crate::{
-    config::{Deployed, Pool, Settings},
-    model::Usage,
+use super::{
+    Docker, Engine, Labelled, Mandate, Search, Workers,
+    kubernetes::Kubernetes,
+    replicas::{self, ReplicaPool, Replicated},
+    swarm::Swarm,
 };
+use crate::{
+    config::{Deployed, Pool, Settings, WorkloadKind},
+    model::{Resource, Usage},
+};
+
+/// New settings, and what the other engines have found, wait for a search no longer than this.
+const SEARCH_DEADLINE: Duration = Duration::from_secs(10);
+
+/// Where labels are looked for.
+#[derive(Clone, Copy)]
+enum Place {
+    Compose,
+    Swarm,
+    Kubernetes(WorkloadKind),
+}
+
+const PLACES: [Place; 4] = [
+    Place::Compose,
+    Place::Swarm,
+    Place::Kubernetes(WorkloadKind::Deployment),
+    Place::Kubernetes(WorkloadKind::StatefulSet),
+];
 
 pub struct Engines {
     project: String,
     docker: OnceCell<Docker>,
-    known: Mutex<Vec<Labelled>>,
+    swarm: OnceCell<Arc<Swarm>>,
+    kubernetes: OnceCell<Kubernetes>,
+    /// What was last found in each of the `PLACES`.
+    known: Mutex<[Vec<Labelled>; 4]>,
 }
 
 impl Engines {
     pub fn new(project: &str) -> Self {
-        Self { project: project.into(), docker: OnceCell::new(), known: Mutex::default() }
+        let (docker, swarm, kubernetes, known) = Default::default();
+        Self { project: project.into(), docker, swarm, kubernetes, known }
     }
 
     /// Fails with what would keep the workers from starting, or returns what is worth knowing.
     pub async fn check(&self, pool: &Pool) -> Result<Vec<String>> {
-        self.docker().await?.check(&self.project, pool).await
+        let service = pool.target.deployed();
+        let Some(mut engine) = self.replicated(service.as_ref(), pool.start_timeout).await? else {
+            return self.docker().await?.check(&self.project, pool).await;
+        };
+        let view = engine.look().await?;
+        if let Some(obstacle) = &view.obstacle {
+            bail!("{obstacle}");
+        }
+        let mut notes = Vec::from_iter(replicas::grace_note(&view, pool));
+        notes.extend(view.listing().warnings.iter().map(ToString::to_string));
+        if let Some(Deployed::Kubernetes(workload)) = &service {
+            notes.extend(self.kubernetes().await?.check(workload).await?);
+        }
+        Ok(notes)
+    }
+
+    /// Fails with why the pool's engine cannot tell its use of `resource`.
+    pub async fn check_usage(&self, pool: &Pool, resource: Resource) -> Result<()> {
+        if let Some(cause) = replicas::unmeasured(&pool.target, resource) {
+            bail!(cause);
+        }
+        if let Some(Deployed::Kubernetes(workload)) = pool.target.deployed() {
+            let usage = self.kubernetes().await?.usage(&workload, Duration::ZERO).await?;
+            ensure!(
+                resource != Resource::Memory || usage.iter().all(|it| it.memory.is_some()),
+                "it is a percentage of the memory limit, or else of the request: \
+                 give each container of {workload} one"
+            );
+        }
+        Ok(())
     }
 
     /// Lets go of the whole project, and returns how many workers were drained.
-    pub async fn down(&self, pools: &[Pool], say: fn(String)) -> Result<u32> {
-        self.docker().await?.down(&self.project, pools, say).await
+    pub async fn down(&self, settings: &Settings, pools: &[Pool], say: fn(String)) -> Result<u32> {
+        let of_docker = async {
+            if !settings.uses_docker() {
+                return Ok(0);
+            }
+            self.docker().await?.down(&self.project, pools, say).await
+        };
+        let of_clusters =
+            pools.iter().filter(|pool| pool.target.is_replicated()).map(async |pool| {
+                let service = pool.target.deployed();
+                self.let_go(&pool.name, service.as_ref(), pool.drain_timeout, say).await
+            });
+        let (first, others) = tokio::join!(of_docker, join_all(of_clusters));
+        let (drained, errors): (Vec<u32>, Vec<_>) =
+            others.into_iter().chain([first]).partition_result();
+        ensure!(
+            errors.is_empty(),
+            "{}",
+            errors.iter().map(|it| format!("{it:#}")).unique().join("\nerror: ")
+        );
+        Ok(drained.into_iter().sum())
+    }
+
+    async fn let_go(
+        &self,
+        pool: &str,
+        service: Option<&Deployed>,
+        drain: Duration,
+        say: fn(String),
+    ) -> Result<u32> {
+        let service = match self.replicated(service, Duration::MAX).await?.zip(service) {
+            Some((mut engine, service)) => {
+                return replicas::release(&mut *engine, service, drain, say).await;
+            }
+            None => service.map(Deployed::name),
+        };
+        self.docker().await?.release(&self.project, pool, service, drain).await
+    }
+
+    /// `None` for workers on Docker alone.
+    async fn replicated(
+        &self,
+        service: Option<&Deployed>,
+        start_timeout: Duration,
+    ) -> Result<Option<Box<dyn Replicated>>> {
+        Ok(match service {
+            Some(Deployed::Swarm(name)) => Some(self.swarm().await?.service(name)),
+            Some(Deployed::Kubernetes(it)) => {
+                Some(self.kubernetes().await?.workload(it, start_timeout))
+            }
+            _ => None,
+        })
+    }
+
+    async fn search(&self, place: Place, settings: &Settings) -> Result<Vec<Labelled>> {
+        match (place, &settings.namespace) {
+            (Place::Kubernetes(kind), Some(namespace)) => {
+                self.kubernetes().await?.annotated(namespace, kind).await
+            }
+            (Place::Compose, _) if settings.uses_docker() => {
+                let services = self.docker().await?.labelled(&self.project).await?.into_iter();
+                let labelled = services.filter_map(|(name, labels)| {
+                    Labelled::new(&name, Deployed::Compose(name.clone()), labels)
+                });
+                Ok(labelled.collect())
+            }
+            (Place::Swarm, _) if settings.uses_docker() => {
+                self.swarm().await?.labelled(&self.project).await
+            }
+            _ => Ok(Vec::new()),
+        }
     }
 
     async fn docker(&self) -> Result<&Docker> {
         self.docker.get_or_try_init(Docker::connect).await
+    }
+
+    async fn swarm(&self) -> Result<&Arc<Swarm>> {
+        self.swarm.get_or_try_init(Swarm::connect).await
+    }
+
+    async fn kubernetes(&self) -> Result<&Kubernetes> {
+        self.kubernetes.get_or_try_init(|| Box::pin(Kubernetes::connect())).await
     }
 }
 
 #[async_trait]
 impl Engine for Engines {
     async fn workers(&self, pool: &Pool, mandate: Arc<dyn Mandate>) -> Result<Box<dyn Workers>> {
-        anyhow::ensure!(!pool.target.is_replicated(), "clusters cannot be scaled yet");
-        Ok(Box::new(self.docker().await?.pool(&self.project, pool, mandate)))
+        Ok(match self.replicated(pool.target.deployed().as_ref(), pool.start_timeout).await? {
+            Some(engine) => Box::new(ReplicaPool::new(engine, pool, mandate)),
+            None => Box::new(self.docker().await?.pool(&self.project, pool, mandate)),
+        })
     }
 
     async fn labelled(&self, settings: &Settings) -> Search {
-        let asked = async { self.docker().await?.labelled(&self.project).await }.await;
-        let mut known = self.known.lock().unwrap();
-        let failure = asked.map(|services| {
-            *known = Vec::from_iter(services.into_iter().map(|(name, labels)| Labelled {
-                service: Deployed::Compose(name.clone()),
-                name,
-                labels,
-            }))
-        });
-        Search {
-            found: known.clone(),
-            failures: Vec::from_iter(
-                failure
-                    .err()
-                    .filter(|_| known.is_empty() && settings.pools.is_empty())
-                    .map(|error| format!("{error:#}")),
-            ),
+        let answers = join_all(PLACES.map(async |place| {
+            let answer = timeout(SEARCH_DEADLINE, self.search(place, settings)).await.ok();
+            answer.context(match place {
+                Place::Kubernetes(_) => {
+                    "Kubernetes does not answer in time: check it with `kubectl get pods`"
+                }
+                _ => "the Docker engine does not answer in time: check it with `docker info`",
+            })?
+        }))
+        .await;
+        let (mut known, mut failures) = (self.known.lock().unwrap(), Vec::new());
+        for ((place, known), answer) in PLACES.iter().zip(&mut *known).zip(answers) {
+            match answer {
+                Ok(found) => *known = found,
+                Err(error) => failures.push((place, format!("{error:#}"))),
+            }
         }
+        let found = known.concat();
+        // Docker is searched unasked, and a pool of its own tells of its trouble.
+        let none = found.is_empty() && settings.pools.is_empty();
+        failures.retain(|(place, _)| none || matches!(place, Place::Kubernetes(_)));
+        Search { found, failures: failures.into_iter().map(|(_, cause)| cause).unique().collect() }
     }
 
     async fn usage(&self, pool: &Pool) -> Result<Vec<Usage>> {
-        self.docker().await?.usage(&self.project, &pool.name).await
+        match pool.target.deployed() {
+            Some(Deployed::Kubernetes(it)) => {
+                self.kubernetes().await?.usage(&it, pool.policy.warmup).await
+            }
+            Some(Deployed::Swarm(_)) => bail!("Swarm does not measure what its tasks use"),
+            _ => self.docker().await?.usage(&self.project, &pool.name).await,
+        }
     }
 
     async fn release(
@@ -79,10 +226,6 @@ impl Engine for Engines {
         service: Option<&Deployed>,
         drain: Duration,
     ) -> Result<u32> {
-        let service = match service {
-            Some(Deployed::Compose(service)) => Some(service.as_str()),
-            _ => None,
-        };
-        self.docker().await?.release(&self.project, pool, service, drain).await
+        self.let_go(pool, service, drain, |line| tracing::info!("{line}")).await
     }
 }

@@ -2,9 +2,19 @@
 
 pub(crate) mod docker;
 mod engines;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
+#[cfg(not(feature = "kubernetes"))]
+#[path = "no_kubernetes.rs"]
+mod kubernetes;
+// Some of it is used by Kubernetes alone.
+#[cfg_attr(not(feature = "kubernetes"), allow(dead_code, unused_imports))]
+mod replicas;
+mod swarm;
 
 pub use docker::{Docker, DockerPool};
 pub use engines::Engines;
+pub use replicas::unmeasured;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -50,6 +60,14 @@ pub struct Labelled {
     pub name: String,
     pub service: Deployed,
     pub labels: HashMap<String, String>,
+}
+
+impl Labelled {
+    /// `None` without such a label.
+    fn new(name: &str, service: Deployed, labels: HashMap<String, String>) -> Option<Self> {
+        let any = labels.keys().any(|key| key.starts_with("queuepace."));
+        any.then(|| Self { name: name.into(), service, labels })
+    }
 }
 
 /// One pool's workers on some engine.

@@ -2,3 +2,8 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod contract;
+#[cfg(feature = "kubernetes")]
+mod kubernetes;
+mod swarm;

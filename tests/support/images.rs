@@ -26,6 +26,11 @@ pub fn queuepace() -> &'static str {
     &IMAGE
 }
 
+/// Holds a pod's namespaces.
+pub fn pause() -> String {
+    pack("pause", &["--change", r#"CMD ["/usr/local/bin/sleep", "infinity"]"#], &["sleep".into()])
+}
+
 /// Has `python3` with Celery, Dramatiq and pika.
 pub fn python() -> &'static str {
     static IMAGE: LazyLock<String> = LazyLock::new(|| {

@@ -6,6 +6,7 @@
 
 mod broker;
 mod browser;
+mod cluster;
 mod compose;
 mod daemon;
 mod docker;
@@ -23,6 +24,7 @@ use std::time::{Duration, Instant};
 
 pub use broker::{Broker, PASSWORD, USER};
 pub use browser::Browser;
+pub use cluster::{Kubernetes, Namespace, Swarm, example};
 pub use compose::Compose;
 pub use daemon::{Daemon, Outcome, Pool};
 pub use docker::{Container, docker, remove_at_exit};

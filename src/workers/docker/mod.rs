@@ -5,7 +5,7 @@
 //! kept on the containers themselves, in their labels and `names`.
 
 mod address;
-mod answer;
+pub(super) mod answer;
 pub(super) mod api;
 mod check;
 mod compose;
