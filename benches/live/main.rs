@@ -7,8 +7,8 @@ mod history;
 #[path = "../suite/keda.rs"]
 #[expect(dead_code, reason = "the suite searches more settings")]
 mod keda;
-mod many;
 mod kubernetes;
+mod many;
 mod reports;
 #[path = "../../tests/support/mod.rs"]
 mod support;
