@@ -98,6 +98,21 @@ fn counters_that_reset_make_no_traffic() {
 }
 
 #[test]
+fn the_totals_that_a_returning_node_brings_make_no_traffic() {
+    let mut bench = Bench::new();
+    bench.flow(20, 10, 10);
+    bench.counters.delivered += 50_000;
+    bench.counters.finished += 50_000;
+    bench.stats.epoch += 1;
+    bench.flow(2, 10, 10);
+    let metrics = bench.meter.metrics();
+    assert!(
+        metrics.arrival_rate < Some(11.0) && metrics.completion_rate < Some(11.0),
+        "{metrics:?}"
+    );
+}
+
+#[test]
 fn rejected_messages_do_not_stay_in_the_backlog() {
     let mut bench = Bench::new();
     bench.flow(20, 10, 8);

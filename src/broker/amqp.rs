@@ -79,7 +79,7 @@ impl Session {
                 Ok((0, 0)) if self.served.contains_key(queue) => {
                     *depth = Err(unavailable(queue, "it may be electing a leader"));
                 }
-                Ok(_) => drop(self.served.remove(queue)),
+                Ok(_) | Err(QueueFault::Missing { .. }) => drop(self.served.remove(queue)),
                 Err(_) => {}
             }
         }

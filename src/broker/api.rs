@@ -67,17 +67,18 @@ impl Api {
             return anyhow!("the {} is switched off", self.name);
         }
         failures.sort_by_key(|(index, _)| *index);
-        let refused = |error: &Error| error.downcast_ref() == Some(&StatusCode::UNAUTHORIZED);
-        let remedy = self.remedies[usize::from(failures.iter().any(|(_, error)| refused(error)))];
+        let refused = failures.iter().any(|(_, error)| is_refusal(error));
+        let remedy = self.remedies[usize::from(refused)];
         let tls = failures.iter().find_map(|(index, error)| {
             Some((&self.endpoints[*index], tls_fault(error.as_ref(), TLS_KEYS)?))
         });
         let places = (failures.iter())
             .map(|(index, error)| format!("{} ({})", self.endpoints[*index], error.root_cause()));
-        match tls {
+        let error = match tls {
             Some((place, fault)) => anyhow!("cannot read the {} at {place}, as {fault}", self.name),
             None => anyhow!("cannot read the {} at {}: {remedy}", self.name, places.format(" or ")),
-        }
+        };
+        if refused { anyhow!(StatusCode::UNAUTHORIZED).context(error) } else { error }
     }
 
     pub async fn fetch(
@@ -104,4 +105,8 @@ impl Api {
             status => Err(anyhow!(status)),
         }
     }
+}
+
+pub(super) fn is_refusal(error: &Error) -> bool {
+    error.downcast_ref() == Some(&StatusCode::UNAUTHORIZED)
 }

@@ -15,6 +15,7 @@ use tokio::{
 
 use super::{
     amqp::{ACCESS_REFUSED, DEADLINE, RESOURCE_LOCKED, refusal},
+    management::Management,
     wanted::OURS,
 };
 
@@ -47,9 +48,23 @@ impl Lock {
         Self { connection, channel: Mutex::default() }
     }
 
+    /// Since RabbitMQ 4.2 the queue outlasts its node, and then the next name stands in for it.
+    /// Each claim begins at the first, so the holder of a later one yields when an earlier is held.
+    pub async fn claim(&self, project: &str, management: &Management) -> Claim {
+        let mut queue = name("lock", project);
+        for next in 2.. {
+            match self.take(&queue).await {
+                Claim::Theirs if management.is_stranded(&queue).await => {}
+                claim => return claim,
+            }
+            queue = name(&format!("lock{next}"), project);
+        }
+        Claim::Unknown
+    }
+
     /// Taking the lock and making sure of it are the same request, so one that was deleted by
     /// hand is taken again.
-    pub async fn claim(&self, project: &str) -> Claim {
+    async fn take(&self, queue: &str) -> Claim {
         let (kept, refused) = &mut *self.channel.lock().await;
         if refused.is_some_and(|at| at.elapsed() < REFUSAL_LASTS) {
             return Claim::Forbidden;
@@ -59,7 +74,7 @@ impl Lock {
                 Some(channel) => channel,
                 None => self.connection.create_channel().await?,
             };
-            declare_own(&channel, &name("lock", project), &[]).await.map(|()| *kept = Some(channel))
+            declare_own(&channel, queue, &[]).await.map(|()| *kept = Some(channel))
         };
         let Ok(outcome) = timeout(DEADLINE, declare).await else { return Claim::Unknown };
         match outcome.map_err(|error| refusal(&error)) {

@@ -1,15 +1,15 @@
 //! The management API: a queue's kind, its late statistics, and who holds its messages.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{
     Queues,
-    api::Api,
+    api::{Api, is_refusal},
     nodes::Nodes,
     stats::Deliveries,
     wanted::{DEAD, DELAYED},
@@ -27,8 +27,6 @@ const COLUMNS: &str = "name,type,state,auto_delete,exclusive,arguments,effective
 /// A broker that collects no statistics still gives the depth if it is asked so.
 const TOTALS: (&str, &str) = ("enable_queue_totals", "true");
 const PAGE: usize = 500;
-/// How often the nodes are looked up while all of them run.
-const NODES_LAST: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Management {
@@ -45,22 +43,26 @@ pub(super) struct Queue {
     state: Option<String>,
     #[serde(skip)]
     epoch: u32,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "if_known")]
     auto_delete: bool,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "if_known")]
     pub exclusive: bool,
     #[serde(default)]
     arguments: Value,
     #[serde(default)]
     effective_policy_definition: Value,
+    #[serde(default, deserialize_with = "if_known")]
     consumers: Option<u32>,
+    #[serde(default, deserialize_with = "if_known")]
     messages_ready: Option<u64>,
+    #[serde(default, deserialize_with = "if_known")]
     messages_unacknowledged: Option<u64>,
     /// A number, or else null or an empty string.
     #[serde(default)]
     head_message_timestamp: Value,
+    #[serde(default, deserialize_with = "if_known")]
     message_stats: Option<Deliveries>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "if_known")]
     consumer_details: Vec<ConsumerDetails>,
 }
 
@@ -89,7 +91,7 @@ struct Alarm {
 }
 
 #[derive(Deserialize)]
-struct Node {
+pub(super) struct Node {
     name: String,
     running: bool,
 }
@@ -97,6 +99,7 @@ struct Node {
 #[derive(Deserialize)]
 struct Channel {
     name: String,
+    #[serde(default, deserialize_with = "if_known")]
     messages_unacknowledged: Option<u64>,
 }
 
@@ -221,7 +224,7 @@ impl Management {
         };
         let wanted = queues.into_iter().filter(|queue| names.concern(&queue.name));
         // A node that returns brings its totals back, which must not be taken for new work.
-        if self.nodes.is_one_down() || self.nodes.running(NODES_LAST).is_none() {
+        if self.nodes.are_due() {
             self.look_up_nodes().await;
         }
         let epoch = epoch();
@@ -229,13 +232,31 @@ impl Management {
     }
 
     /// It takes the `monitoring` tag. Without it, the Prometheus plugin tells.
-    async fn look_up_nodes(&self) {
-        let nodes = self.get::<Vec<Node>>(&["api", "nodes"], &[("columns", "name,running")]).await;
-        let Some(nodes) = nodes.ok().flatten().filter(|all| all.iter().any(|it| it.running)) else {
-            return;
+    pub(super) async fn look_up_nodes(&self) -> Vec<Node> {
+        match self.get::<Vec<Node>>(&["api", "nodes"], &[("columns", "name,running")]).await {
+            Ok(Some(nodes)) if nodes.iter().any(|node| node.running) => {
+                let running = nodes.iter().filter(|it| it.running).map(|it| it.name.clone());
+                self.nodes.saw(running.collect(), Some(nodes.len()));
+                return nodes;
+            }
+            Err(error) if is_refusal(&error) => self.nodes.refused(),
+            _ => self.nodes.missed(),
+        }
+        Vec::new()
+    }
+
+    /// Whether it is sure that the queue's node is down. A minority may be what is cut off itself.
+    pub(super) async fn is_stranded(&self, queue: &str) -> bool {
+        if !self.nodes.one_is_down() {
+            return false;
+        }
+        let path = ["api", "queues", &self.vhost, queue];
+        let Ok(Some(queue)) = self.get::<Value>(&path, &[("disable_stats", "true")]).await else {
+            return false;
         };
-        let all = Some(nodes.len());
-        self.nodes.saw(nodes.into_iter().filter(|it| it.running).map(|it| it.name).collect(), all);
+        let (up, down): (Vec<_>, Vec<_>) =
+            self.look_up_nodes().await.into_iter().partition(|node| node.running);
+        up.len() > down.len() && down.iter().any(|node| queue["node"] == node.name)
     }
 
     /// What the broker is short of and where, such as "disk on rabbit@a", while it has an alarm.
@@ -290,4 +311,25 @@ impl Management {
 
 fn are_few(queues: &Queues) -> bool {
     queues.patterns.is_empty() && queues.names.len() <= FEW
+}
+
+/// For what it does not know of a queue, the API writes null, "" or [], whatever the type.
+fn if_known<'de, D: Deserializer<'de>, T: DeserializeOwned + Default>(
+    field: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(Value::deserialize(field)?).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_field_without_a_value_is_unknown_and_spoils_no_other() {
+        let text = r#"{"name": "q", "exclusive": null, "consumers": "", "message_stats": [],
+                       "messages_ready": 1, "messages_unacknowledged": 2}"#;
+        let queue: Queue = serde_json::from_str(text).unwrap();
+        assert_eq!((queue.exclusive, queue.depth()), (false, None));
+        assert_eq!(queue.stats(), Stats { unacked: Some(2), ..Stats::default() });
+    }
 }

@@ -150,7 +150,9 @@ impl Broker {
     /// Whether some instance is known to hold the project's lock.
     pub async fn is_led(&self, project: &str) -> bool {
         let Ok(session) = Session::connect(&self.settings.amqp).await else { return false };
-        Lock::new(session.connection).claim(project).await == Claim::Theirs
+        self.sources.management.look_up_nodes().await;
+        Lock::new(session.connection).claim(project, &self.sources.management).await
+            == Claim::Theirs
     }
 
     /// Reads the queues once. The second part says what a missing API or permission would add.
@@ -220,7 +222,7 @@ impl Link for Broker {
         let mut lines = self.line.subscribe();
         let settled = lines.wait_for(|line| !matches!(line, Line::Connecting));
         match settled.await.map(|line| line.clone()) {
-            Ok(Line::Up(lock)) => lock.claim(project).await,
+            Ok(Line::Up(lock)) => lock.claim(project, &self.sources.management).await,
             _ => Claim::Unreachable,
         }
     }

@@ -225,4 +225,16 @@ rabbitmq_detailed_queue_messages_acked_total{vhost="/",queue="a\"} 1,b\\"} 5"#;
         assert_eq!(queues[name], Stats { counters, unacked: Some(2), ..Stats::default() });
         assert!(parse("<html>", "/", &Queues::default()).is_err());
     }
+
+    #[test]
+    fn a_cluster_is_the_node_and_its_peers_and_is_unknown_without_them() {
+        let own = "rabbitmq_identity_info{rabbitmq_node=\"rabbit@a\",rabbitmq_cluster=\"c\"} 1\n";
+        let peers = r#"erlang_vm_dist_node_state{peer="rabbit@b"} 3
+erlang_vm_dist_node_state{peer="rabbitmqcli-7-rabbit@a"} 3"#;
+        assert_eq!(
+            cluster(&format!("{own}{peers}")).unwrap().iter().join(" "),
+            "rabbit@a rabbit@b"
+        );
+        assert!(cluster(own).is_err());
+    }
 }
