@@ -1,8 +1,9 @@
 //! Talks to a running queuepace.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{ffi::OsStr, net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
+use clap::{Arg, Command, builder::TypedValueParser, error::ErrorKind::ValueValidation};
 use reqwest::{Method, StatusCode};
 use serde::{Serialize, de::DeserializeOwned};
 
@@ -33,13 +34,28 @@ impl State {
 pub struct Remote {
     /// Its address [default: http://127.0.0.1:7467, or that of QUEUEPACE_LISTEN]
     #[arg(long, env = "QUEUEPACE_URL", hide_env_values = true)]
+    #[arg(value_parser = Unquoted(|text| text.parse::<url::Url>().map_err(|it| it.to_string())))]
     url: Option<url::Url>,
     /// Its http.token [default: the one in the state folder]
     #[arg(long, env = "QUEUEPACE_TOKEN", hide_env_values = true)]
-    #[arg(value_parser = |text: &str| secret_from_flag(text))]
+    #[arg(value_parser = Unquoted(secret_from_flag))]
     token: Option<Secret>,
     #[command(flatten)]
     state: State,
+}
+
+/// Reads a flag that may hold a password, which clap's own errors would repeat.
+#[derive(Clone)]
+struct Unquoted<T>(fn(&str) -> Result<T, String>);
+
+impl<T: Clone + Send + Sync + 'static> TypedValueParser for Unquoted<T> {
+    type Value = T;
+
+    fn parse_ref(&self, _: &Command, flag: Option<&Arg>, text: &OsStr) -> Result<T, clap::Error> {
+        let flag = flag.and_then(Arg::get_long).unwrap_or_default();
+        let wrong = |cause| clap::Error::raw(ValueValidation, format!("--{flag}: {cause}\n"));
+        self.0(&text.to_string_lossy()).map_err(wrong)
+    }
 }
 
 pub struct Client {

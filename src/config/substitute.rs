@@ -9,7 +9,6 @@ use std::{
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{
-    Invalid,
     problem::{Problem, Within},
     values::{Secret, read_secret},
 };
@@ -88,14 +87,10 @@ impl Secrets {
     }
 }
 
-/// The value of a flag that is no key of the settings. Only a `${file:PATH}` can be refused, as
-/// the parser of flags repeats what it refuses.
-pub fn secret_from_flag(text: &str) -> Result<Secret, Invalid> {
-    if !text.starts_with("${file:") {
-        return Ok(text.into());
-    }
+/// The value of a flag that is no key of the settings.
+pub fn secret_from_flag(text: &str) -> Result<Secret, String> {
     let expanded = Secrets::default().expand(text, Path::new(""), None);
-    expanded.map(Secret::from).map_err(|problem| Invalid(problem.message))
+    expanded.map(Secret::from).map_err(|problem| problem.message)
 }
 
 fn variable(inside: &str, lookup: Variables) -> Result<String, Problem> {
@@ -104,6 +99,10 @@ fn variable(inside: &str, lookup: Variables) -> Result<String, Problem> {
             Ok(lookup(name).filter(|value| !value.is_empty()).unwrap_or(default.into()))
         }
         None => lookup(inside).ok_or_else(|| {
+            // What is no name may be a part of a password.
+            if !inside.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+                return Problem::new("a `${` is followed by no variable's name: write `$${`");
+            }
             Problem::new(format!(
                 "the environment variable {inside} is not set: \
                  set it, or write ${{{inside}:-default}}"

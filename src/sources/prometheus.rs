@@ -41,7 +41,8 @@ impl Prometheus {
         let answer = serde_json::from_str::<Value>(&body).unwrap_or_default();
         match (answer["status"].as_str(), answer["error"].as_str()) {
             (Some("success"), _) => number(&answer["data"]),
-            (Some("error"), Some(error)) => {
+            // Only Prometheus is quoted: another server may repeat the request, with its login.
+            (Some("error"), Some(error)) if answer["errorType"].is_string() => {
                 Err(format!("Prometheus refuses the query ({error:.200}): correct it"))
             }
             _ => Err(format!(

@@ -20,5 +20,6 @@ mod patterns;
 mod quick_start;
 mod rules;
 mod scaling;
+mod secrets;
 mod standby;
 mod troubles;
