@@ -15,6 +15,11 @@ services:
   queuepace:
     image: queuepace
     build: { context: ., target: queuepace }
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: [no-new-privileges]
+    # To run as an ordinary user, add the group that `stat -c %g /var/run/docker.sock` prints:
+    # user: "65532:GROUP"
     environment:
       QUEUEPACE_BROKER: &broker amqp://demo:demo-password@rabbitmq
       QUEUEPACE_LISTEN: 0.0.0.0:7467
