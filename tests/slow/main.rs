@@ -3,7 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod confined;
 mod contract;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+mod limits;
 mod swarm;
+mod tls;
+mod versions;

@@ -14,7 +14,9 @@ pub const USER: &str = "app";
 /// Every run of queuepace is checked for this in its output.
 pub const PASSWORD: &str = "hunter2-of-the-broker";
 
-const IMAGE: &str = "rabbitmq:4-management";
+pub const IMAGE: &str = "rabbitmq:4-management";
+/// Made by `scripts/stand-in-images old-broker`.
+pub const OLD_IMAGE: &str = "queuepace-test-rabbitmq:debian";
 /// Idle schedulers would spin, and take the processor from the workers.
 const ERLANG: &str =
     "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none";
@@ -36,18 +38,57 @@ impl Broker {
 
     /// A broker to restart or reconfigure.
     pub fn start() -> Arc<Self> {
-        assert!(!docker(&["images", "-q", IMAGE]).is_empty(), "no {IMAGE}: run scripts/test-setup");
-        let network = unique_name();
-        let label = label(&network);
-        remove_at_exit(&label);
-        docker(&["network", "create", "--label", &label, &network]);
+        Self::start_with(IMAGE, "", &[])
+    }
+
+    /// With more lines of `rabbitmq.conf`, and more options of `docker run`.
+    pub fn start_with(image: &str, conf: &str, options: &[&str]) -> Arc<Self> {
+        let options = [&["--network-alias=rabbitmq"], options].concat();
+        let broker = Self::launch(&network(), image, conf, &options);
+        broker.wait_until_up();
+        broker
+    }
+
+    /// Three nodes on one network. All go when the first of them is dropped.
+    pub fn cluster(conf: &str) -> [Arc<Self>; 3] {
+        let (network, key) = (network(), "cluster_formation.classic_config.nodes");
+        let peers = [0, 1, 2].map(|n| format!("{key}.{n} = rabbit@node{n}\n")).concat();
+        let conf =
+            format!("cluster_formation.peer_discovery_backend = classic_config\n{peers}{conf}");
+        let cookie = format!("--env=RABBITMQ_ERLANG_COOKIE={network}");
+        let nodes = [0, 1, 2].map(|n| {
+            let names = ["hostname", "network-alias"].map(|option| format!("--{option}=node{n}"));
+            Self::launch(&network, IMAGE, &conf, &[&names[0], &names[1], &cookie])
+        });
+        nodes.iter().for_each(|node| node.wait_until_up());
+        eventually("the nodes have joined", || nodes.iter().all(|node| node.running_nodes() == 3));
+        nodes
+    }
+
+    pub fn running_nodes(&self) -> usize {
+        let nodes = self.api(Method::GET, "nodes", Value::Null).unwrap_or_default();
+        nodes.as_array().into_iter().flatten().filter(|node| node["running"] == true).count()
+    }
+
+    fn launch(network: &str, image: &str, conf: &str, options: &[&str]) -> Arc<Self> {
+        assert!(!docker(&["images", "-q", image]).is_empty(), "no {image}: run scripts/test-setup");
         let user = format!("RABBITMQ_DEFAULT_USER={USER}");
         let password = format!("RABBITMQ_DEFAULT_PASS={PASSWORD}");
-        let options = ["--network-alias=rabbitmq", "-e", &user, "-e", &password, "-e", ERLANG];
-        let container = run_on(&network, &[&options[..], &[IMAGE]].concat());
-        let broker = Self { address: container.address(), container, network };
-        broker.wait_until_up();
-        Arc::new(broker)
+        let create = ["create", "--network", network, "--label", &label(network)];
+        let env = ["-e", &user, "-e", &password, "-e", ERLANG];
+        let container = Container(docker(&[&create[..], &env, options, &[image]].concat()));
+        if !conf.is_empty() {
+            let folder = tempfile::tempdir().unwrap();
+            let file = folder.path().join("50-test.conf");
+            std::fs::write(&file, format!("{conf}\n")).unwrap();
+            docker(&[
+                "cp",
+                file.to_str().unwrap(),
+                &format!("{}:/etc/rabbitmq/conf.d", container.0),
+            ]);
+        }
+        docker(&["start", &container.0]);
+        Arc::new(Self { address: container.address(), container, network: network.into() })
     }
 
     pub fn stop(&self) {
@@ -103,6 +144,13 @@ impl Drop for Broker {
     fn drop(&mut self) {
         remove_now(&[label(&self.network)]);
     }
+}
+
+fn network() -> String {
+    let network = unique_name();
+    remove_at_exit(&label(&network));
+    docker(&["network", "create", "--label", &label(&network), &network]);
+    network
 }
 
 fn label(network: &str) -> String {

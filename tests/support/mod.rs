@@ -11,6 +11,7 @@ mod compose;
 mod daemon;
 mod docker;
 pub mod images;
+mod pki;
 mod queue;
 mod rig;
 pub mod scenarios;
@@ -22,12 +23,13 @@ use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-pub use broker::{Broker, PASSWORD, USER};
+pub use broker::{Broker, IMAGE, OLD_IMAGE, PASSWORD, USER};
 pub use browser::Browser;
 pub use cluster::{Kubernetes, Namespace, Swarm, example};
 pub use compose::Compose;
 pub use daemon::{Daemon, Outcome, Pool};
 pub use docker::{Container, docker, remove_at_exit};
+pub use pki::Pki;
 pub use queue::{Queue, Record, percentile};
 pub use rig::Rig;
 
