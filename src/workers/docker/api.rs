@@ -7,7 +7,8 @@ use bollard::{
     errors::Error,
     models::{ContainerInspectResponse, ContainerSummary},
     query_parameters::{
-        ListContainersOptions, RemoveContainerOptions, RenameContainerOptions, StopContainerOptions,
+        ListContainersOptions, RemoveContainerOptions, RenameContainerOptions,
+        StopContainerOptions, TopOptions,
     },
 };
 use tokio::time::timeout;
@@ -64,6 +65,18 @@ impl Api {
         let options = StopContainerOptions { t: Some(-1), signal: None };
         let stop = find(self.client.stop_container(id, Some(options)));
         timeout(DEADLINE / 2, stop).await.unwrap_or(Ok(None)).map(drop)
+    }
+
+    /// The processes of a container that have a handler for this signal, by their ids on the host.
+    pub async fn catchers(&self, id: &str, signal: u8) -> Result<Vec<i64>> {
+        let options = TopOptions { ps_args: "-e -o pid,caught".into() };
+        let table = call(self.client.top_processes(id, Some(options))).await?.processes;
+        let catchers = table.into_iter().flatten().filter_map(|row| {
+            let mask = u64::from_str_radix(row.get(1)?, 16).ok()?;
+            (mask.checked_shr(u32::from(signal).checked_sub(1)?)? & 1 == 1)
+                .then(|| row[0].parse().ok())?
+        });
+        Ok(catchers.collect())
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {

@@ -11,8 +11,10 @@ use tracing::info;
 
 use super::{
     Docker,
-    names::{self, Selector},
-    plan::{Container, Phase, Role, Stopper},
+    events::Time,
+    names::{self, Mark, Selector},
+    plan::{Container, HANDLER_IS_SET, Role, Stopper},
+    survey::stop_signal,
 };
 use crate::{config::Pool, model::Span};
 
@@ -40,6 +42,7 @@ impl Docker {
         service: Option<&str>,
         drain_timeout: Duration,
     ) -> Result<u32> {
+        self.catch_up().await?;
         let of_pool = Selector::Pool { project: project.into(), pool: pool.into() };
         let copies = self.survey(&of_pool).await?;
         let (mut originals, mut timeouts) = (Vec::new(), vec![(of_pool, drain_timeout)]);
@@ -73,7 +76,7 @@ impl Down<'_> {
     }
 
     async fn restore(&self, original: &Container) -> Result<()> {
-        if original.stopper == Some(Stopper::Us) {
+        if original.stopper == Some(Stopper::Us) && !original.unsignalled {
             self.await_end(original).await?;
             self.docker.api.start(&original.id).await?;
         }
@@ -82,24 +85,56 @@ impl Down<'_> {
 
     /// Returns whether the worker was running.
     async fn retire(&self, copy: &Container) -> Result<bool> {
-        let running = matches!(copy.phase, Phase::Running | Phase::Restarting(_));
-        let signal = async {
-            if !running || self.has_its_signal(copy).await? {
-                return Ok(());
-            }
-            self.docker.mark(copy).await?;
-            self.docker.api.signal(&copy.id).await
-        };
-        tokio::try_join!(signal, self.await_end(copy))?;
+        // Unlike the listing, this waits for a start that is under way.
+        let running = self.running(copy).await?.is_some();
+        if running && !self.has_its_signal(copy).await? {
+            self.await_handler(copy).await?;
+            let marked = match copy.unsignalled {
+                true => copy.clone(),
+                false => self.docker.mark(copy, Mark::Stop).await?,
+            };
+            self.docker.signal(&marked).await?;
+        }
+        self.await_end(copy).await?;
         self.docker.api.remove(&copy.id).await?;
         Ok(running)
+    }
+
+    /// A program that is still starting would miss its only signal.
+    async fn await_handler(&self, copy: &Container) -> Result<()> {
+        let (api, began, mut told) = (&self.docker.api, Instant::now(), false);
+        while let Some(details) = api.inspect(&copy.id).await? {
+            let state = details.state.unwrap_or_default();
+            let started = state.started_at.and_then(|at| at.parse::<Time>().ok());
+            let age = (self.docker.now().await? - started.unwrap_or_default()).to_std();
+            if age.unwrap_or_default().max(began.elapsed()) >= HANDLER_IS_SET
+                || state.running != Some(true)
+            {
+                break;
+            }
+            // An engine without `ps` cannot tell, and then only the age counts.
+            let catchers = api.catchers(&copy.id, stop_signal(details.config.as_ref())).await;
+            let passed_on = details.host_config.and_then(|host| host.init) == Some(true);
+            if catchers.into_iter().flatten().any(|pid| passed_on || Some(pid) == state.pid) {
+                break;
+            }
+            if !std::mem::replace(&mut told, true) {
+                (self.say)(format!(
+                    "{} is starting: it gets its stop signal when it has a handler, or is {} old",
+                    copy.name,
+                    Span(HANDLER_IS_SET.as_secs_f64()),
+                ));
+            }
+            sleep(4 * POLL).await;
+        }
+        Ok(())
     }
 
     /// Many workers take a second signal for an order to drop their job. The operator has sent one
     /// to each that they stopped, unless they only paused it.
     async fn has_its_signal(&self, copy: &Container) -> Result<bool> {
         if copy.stopper != Some(Stopper::Operator) {
-            return Ok(copy.stopper.is_some());
+            return Ok(copy.stopper.is_some() && !copy.unsignalled);
         }
         let details = self.docker.api.inspect(&copy.id).await?;
         Ok(details.and_then(|details| details.state?.paused) != Some(true))

@@ -59,7 +59,8 @@ struct Watcher {
     swept: Option<Instant>,
 }
 
-/// When each of these last happened to a container.
+/// When each of these happened to a container since its last start. Runs are told apart by the
+/// order of the events, as the clock may jump.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
     pub signals: HashMap<u8, Time>,
@@ -86,7 +87,10 @@ impl Docker {
         let options = options(None, Some(self.now().await?));
         let past: Vec<_> = call(self.api.client.events(Some(options)).try_collect()).await?;
         let mut known = self.events.0.lock().unwrap();
-        past.into_iter().for_each(|event| _ = known.record(&self.api, event));
+        let latest = known.latest.and_then(|latest| latest.timestamp_nanos_opt());
+        for event in past.into_iter().filter(|event| event.time_nano > latest) {
+            known.record(&self.api, event);
+        }
         Ok(())
     }
 }
@@ -172,6 +176,7 @@ impl Known {
             "kill" => {
                 trace.signals.extend(labels.get("signal").and_then(|n| Some((n.parse().ok()?, at))))
             }
+            "start" => trace = Trace::default(),
             "stop" => trace.stopped = Some(at),
             "die" => trace.died = Some(at),
             _ => {}

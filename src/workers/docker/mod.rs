@@ -10,6 +10,7 @@ pub(super) mod api;
 mod check;
 mod compose;
 mod down;
+mod drain;
 mod events;
 mod image;
 mod inventory;

@@ -19,8 +19,30 @@ pub const COMPOSE_NUMBER: &str = "com.docker.compose.container-number";
 pub const COMPOSE_HASH: &str = "com.docker.compose.config-hash";
 const COMPOSE_ONE_OFF: &str = "com.docker.compose.oneoff";
 
-/// Labels cannot be changed, so a container that we have told to stop carries this in its name.
-const MARK: &str = "-drain.";
+/// Labels cannot be changed, so a container that we stop carries one of these in its name.
+#[derive(Clone, Copy)]
+pub enum Mark {
+    /// Its stop signal may not have been sent yet.
+    Stop,
+    /// It has had its signal, or needs none.
+    Drain,
+}
+
+impl Mark {
+    pub const ALL: [Self; 2] = [Self::Stop, Self::Drain];
+
+    fn text(self) -> &'static str {
+        match self {
+            Self::Stop => "-stop.",
+            Self::Drain => "-drain.",
+        }
+    }
+
+    /// The name before this mark, and the run after it.
+    fn split(self, name: &str) -> Option<(&str, &str)> {
+        name.rsplit_once(self.text()).filter(|(_, run)| is_hex(run, 6))
+    }
+}
 
 /// Which containers are a pool's.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -67,13 +89,17 @@ pub fn worker(project: &str, pool: &str, number: u32) -> String {
 
 /// `name` with the mark for the run that began at `started`. A container that is started again
 /// keeps its name, but the mark no longer fits it.
-pub fn marked(name: &str, started: &str) -> String {
-    format!("{}{MARK}{}", unmarked(name), &digest([started])[..6])
+pub fn marked(name: &str, mark: Mark, started: &str) -> String {
+    format!("{}{}{}", unmarked(name), mark.text(), &digest([started])[..6])
+}
+
+/// A name with the first mark, with the second in its place.
+pub fn confirmed(name: &str) -> Option<String> {
+    Mark::Stop.split(name).map(|(name, run)| format!("{name}{}{run}", Mark::Drain.text()))
 }
 
 pub fn unmarked(name: &str) -> &str {
-    let marked = name.rsplit_once(MARK).filter(|(_, run)| is_hex(run, 6));
-    marked.map_or(name, |(name, _)| name)
+    Mark::ALL.iter().find_map(|mark| mark.split(name)).map_or(name, |(name, _)| name)
 }
 
 pub fn is_hex(text: &str, digits: usize) -> bool {
@@ -99,7 +125,8 @@ mod tests {
         let long = "x".repeat(300);
         let pools =
             [("a-b", "c"), ("a", "b-c"), ("a", "b c"), ("é", "/"), ("è", "/"), ("a", &long)];
-        let names = pools.map(|(project, pool)| marked(&worker(project, pool, 100_000), "now"));
+        let names = pools
+            .map(|(project, pool)| marked(&worker(project, pool, 100_000), Mark::Drain, "now"));
         assert!(names.iter().all_unique());
         for name in names {
             assert!(name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_alphanumeric()));
@@ -109,9 +136,13 @@ mod tests {
 
     #[test]
     fn a_mark_fits_one_run_and_comes_off_again() {
-        let first = marked("shop-drain.er", "08:00");
-        assert_eq!(marked(&first, "08:00"), first);
-        assert_ne!(marked(&first, "09:00"), first);
-        assert_eq!(unmarked(&marked(&first, "09:00")), "shop-drain.er");
+        let first = marked("shop-drain.er", Mark::Stop, "08:00");
+        let second = confirmed(&first).unwrap();
+        assert_eq!(
+            (marked(&first, Mark::Drain, "08:00"), confirmed(&second)),
+            (second.clone(), None)
+        );
+        assert_ne!(marked(&second, Mark::Drain, "09:00"), second);
+        assert_eq!([unmarked(&first), unmarked(&second)], ["shop-drain.er"; 2]);
     }
 }

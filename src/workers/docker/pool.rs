@@ -9,15 +9,16 @@ use tokio::{
     sync::Notify,
     time::{Instant, timeout},
 };
-use tracing::{debug, warn};
+use tracing::debug;
 
 use super::{
     Docker, compose,
+    drain::Drains,
     image::Image,
     launch::{Job, Launches},
     memory::Gauge,
-    names::{self, Selector},
-    plan::{Action, Container, Phase, Planner, Role, Rules, Stopper},
+    names::{self, Mark, Selector},
+    plan::{Action, Container, Planner, Role, Rules},
     recipe::Recipe,
     spare::Spare,
     survey::Survey,
@@ -41,6 +42,7 @@ pub struct DockerPool {
     wake: Arc<Notify>,
     planner: Planner,
     launches: Launches,
+    drains: Drains,
     gauge: Gauge,
     spare: Spare,
     survey: Option<Survey>,
@@ -54,6 +56,8 @@ pub struct DockerPool {
     version: Option<String>,
     /// Whether the pool may still have workers that are not of its service.
     strays: bool,
+    /// Whether the last listing failed.
+    away: bool,
 }
 
 impl Docker {
@@ -77,6 +81,7 @@ impl Docker {
             launches: Launches::new(self.starts.clone(), wake.clone(), mandate.clone()),
             mandate,
             wake,
+            drains: Drains::default(),
             gauge: Gauge::default(),
             spare: Spare::default(),
             survey: None,
@@ -88,6 +93,7 @@ impl Docker {
             awaiting_image: 0,
             containers: Vec::new(),
             version: None,
+            away: false,
         }
     }
 }
@@ -96,6 +102,9 @@ impl Docker {
 impl Workers for DockerPool {
     async fn list(&mut self) -> Result<Listing> {
         let refusal = self.launches.reap().or(Job::reap(&mut self.pull).and_then(Result::err));
+        // A start that failed while the engine was away says nothing of the next.
+        let was_away = std::mem::replace(&mut self.away, true);
+        self.drains.reap();
         let at_rest = self.planner.at_rest();
         let mut containers =
             self.docker.survey_again(&self.selector, &mut self.survey, at_rest).await?;
@@ -114,7 +123,8 @@ impl Workers for DockerPool {
         self.launches.add_to(&mut containers);
         self.planner.observe(Instant::now(), self.version.clone(), containers.clone());
         self.containers = containers;
-        if let Some(error) = refusal {
+        self.away = false;
+        if let Some(error) = refusal.filter(|_| !was_away) {
             self.planner.refused(error.to_string());
         }
 
@@ -147,7 +157,8 @@ impl Workers for DockerPool {
         let consumers = if chooses { self.mandate.consumers().await } else { None };
         let mut actions = self.planner.shrink(order, consumers.as_deref());
         actions.extend(self.planner.tidy(&starts));
-        let done = started.and(self.carry_out(&actions).await).and(self.clear_stale_marks().await);
+        let done = (started.and(self.carry_out(&actions).await))
+            .and(self.drains.tend(&self.docker, &self.containers, &*self.mandate).await);
         let stopped = self.planner.listing().stopped;
         done.and(self.spare.tend(&self.docker, &self.selector, &self.containers, stopped).await)
     }
@@ -204,9 +215,12 @@ impl DockerPool {
                 _ => {}
             }
         }
-        let created = self.create(&weights).await;
-        let outcomes = join_all(actions.iter().map(|action| self.change(action))).await;
-        outcomes.into_iter().fold(created, Result::and)
+        let mut outcome = self.create(&weights).await;
+        for changed in join_all(actions.iter().map(|action| self.change(action))).await {
+            let begin = |marked| self.drains.begin(&self.docker, marked);
+            outcome = outcome.and(changed.map(|marked| marked.into_iter().for_each(begin)));
+        }
+        outcome
     }
 
     async fn create(&mut self, weights: &[u32]) -> Result<()> {
@@ -242,44 +256,22 @@ impl DockerPool {
         Ok(())
     }
 
-    /// Does an action that concerns an existing container.
-    async fn change(&self, action: &Action) -> Result<()> {
+    /// Does an action that concerns an existing container. Returns one that is to be signalled.
+    async fn change(&self, action: &Action) -> Result<Option<Container>> {
+        let docker = &self.docker;
         match action {
-            Action::Create(_) | Action::Revive(_) | Action::Cancel(_) => Ok(()),
+            Action::Create(_) | Action::Revive(_) | Action::Cancel(_) => {}
             // What has ended is cleared away even while the leader lock is out of reach.
-            Action::Remove(id) if self.mandate.may_start().await => {
-                self.docker.api.remove(id).await
-            }
-            Action::Remove(_) => Ok(()),
-            _ if !self.mandate.may_stop().await => Ok(()),
-            Action::Park(id) => self.docker.mark(self.container(id)?).await,
-            Action::Kill(id) => self.docker.api.kill(id).await,
+            Action::Remove(id) if self.mandate.may_start().await => docker.api.remove(id).await?,
+            Action::Remove(_) => {}
+            _ if !self.mandate.may_stop().await => {}
+            Action::Park(id) => drop(docker.mark(self.container(id)?, Mark::Drain).await?),
+            Action::Kill(id) => docker.api.kill(id).await?,
             Action::Drain(id) => {
-                let (docker, container) = (self.docker.clone(), self.container(id)?.clone());
-                docker.mark(&container).await?;
-                tokio::spawn(async move {
-                    if let Err(error) = docker.api.signal(&container.id).await {
-                        warn!("cannot stop {}: {error}", container.name);
-                        docker.unmark(&container).await.ok();
-                    }
-                });
-                Ok(())
+                return docker.mark(self.container(id)?, Mark::Stop).await.map(Some);
             }
         }
-    }
-
-    /// Gives a container that runs again its own name back.
-    async fn clear_stale_marks(&self) -> Result<()> {
-        for container in &self.containers {
-            if container.phase == Phase::Running
-                && container.stopper != Some(Stopper::Us)
-                && names::unmarked(&container.name) != container.name
-                && self.mandate.may_stop().await
-            {
-                self.docker.unmark(container).await?;
-            }
-        }
-        Ok(())
+        Ok(None)
     }
 
     fn container(&self, id: &str) -> Result<&Container> {

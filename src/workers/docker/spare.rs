@@ -6,7 +6,7 @@ use tracing::info;
 
 use super::{
     Docker, compose,
-    names::{self, Selector},
+    names::{self, Mark, Selector},
     plan::{Container, Phase, Role},
 };
 
@@ -55,5 +55,5 @@ async fn restore(docker: &Docker, lost: Container, was: ContainerInspectResponse
     }
     info!("making {name} again, which was removed but not by Compose");
     let id = recipe.create(&docker.api, name).await?;
-    docker.mark(&Container { id, ..lost }).await
+    docker.mark(&Container { id, ..lost }, Mark::Drain).await.map(drop)
 }

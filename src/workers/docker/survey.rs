@@ -4,18 +4,18 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use bollard::models::{
-    ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerSummary,
-    ContainerSummaryStateEnum as Listed,
+    ContainerConfig, ContainerInspectResponse, ContainerStateStatusEnum as Status,
+    ContainerSummary, ContainerSummaryStateEnum as Listed,
 };
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::TimeDelta;
 use futures_util::future::try_join_all;
 use tokio::time::Instant;
 
 use super::{
     Docker,
-    events::Trace,
+    events::{Time, Trace},
     inventory::Entry,
-    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, NUMBER, POOL, Selector, VERSION, WEIGHT},
+    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, Mark, NUMBER, POOL, Selector, VERSION, WEIGHT},
     plan::{Container, Exit, Phase, Role, Stopper},
 };
 
@@ -81,23 +81,10 @@ impl Docker {
                 let Some(details) = self.api.inspect(&container.id).await? else { return Ok(None) };
                 let now = self.now().await?;
                 let trace = self.events.trace(&container.id);
-                (container.phase, container.stopper) = judge(details, &trace, now);
+                judge(&mut container, details, &trace, now);
             }
         }
         Ok(Some(container))
-    }
-
-    /// Renames a container to show that its present or last run is ended by us.
-    pub(super) async fn mark(&self, container: &Container) -> Result<()> {
-        let details = self.api.inspect(&container.id).await?;
-        let Some(started) = details.and_then(|details| details.state?.started_at) else {
-            return Ok(());
-        };
-        self.api.rename(&container.id, &names::marked(&container.name, &started)).await
-    }
-
-    pub(super) async fn unmark(&self, container: &Container) -> Result<()> {
-        self.api.rename(&container.id, names::unmarked(&container.name)).await
     }
 }
 
@@ -134,27 +121,24 @@ pub fn describe(summary: &ContainerSummary) -> Container {
 }
 
 /// Its number on Linux.
-fn stop_signal(name: Option<&str>) -> u8 {
-    let name = name.unwrap_or_default().to_uppercase();
-    match name.trim_start_matches("SIG") {
-        "HUP" => 1,
-        "INT" => 2,
-        "QUIT" => 3,
-        "USR1" => 10,
-        "USR2" => 12,
-        "WINCH" => 28,
-        number => number.parse().unwrap_or(15),
-    }
+pub fn stop_signal(config: Option<&ContainerConfig>) -> u8 {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM \
+        STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+    let name = config.and_then(|it| it.stop_signal.as_deref()).unwrap_or_default().to_uppercase();
+    let name = name.trim_start_matches("SIG");
+    let real_time = |(prefix, base): (_, u8)| {
+        base.checked_add_signed(name.strip_prefix(prefix)?.parse().unwrap_or(0))
+    };
+    (NAMES.split(' ').zip(1..).find_map(|(known, number)| (known == name).then_some(number)))
+        .or([("RTMIN", 34), ("RTMAX", 64)].into_iter().find_map(real_time))
+        .unwrap_or(name.parse().unwrap_or(15))
 }
 
-fn judge(
-    details: ContainerInspectResponse,
-    trace: &Trace,
-    now: DateTime<Utc>,
-) -> (Phase, Option<Stopper>) {
+/// Fills in what the listing does not tell.
+fn judge(container: &mut Container, details: ContainerInspectResponse, trace: &Trace, now: Time) {
     let (name, state) = (details.name.unwrap_or_default(), details.state.unwrap_or_default());
-    let signal = stop_signal(details.config.and_then(|config| config.stop_signal).as_deref());
-    let time = |text: &Option<String>| text.as_ref()?.parse::<DateTime<Utc>>().ok();
+    let signal = stop_signal(details.config.as_ref());
+    let time = |text: &Option<String>| text.as_ref()?.parse::<Time>().ok();
     let (started, finished) = (time(&state.started_at), time(&state.finished_at));
     let exit = Exit {
         code: state.exit_code.unwrap_or(0),
@@ -162,15 +146,20 @@ fn judge(
             .unwrap_or(Duration::ZERO),
         out_of_memory: state.oom_killed == Some(true),
     };
-    let ours = names::marked(&name, state.started_at.as_deref().unwrap_or_default()) == name;
+    let run = state.started_at.as_deref().unwrap_or_default();
+    let ours = Mark::ALL.iter().any(|&mark| names::marked(&name, mark, run) == name);
+    // A trace that ends in an earlier death is of the run before, and the start is on its way.
+    let ended = state.running != Some(true);
+    let died = ended && trace.died.is_some() && trace.died >= finished;
     // Any other signal is a reload or a crash.
-    let signalled = trace.signals.get(&signal).copied().max(trace.stopped) > started;
+    let signalled = (trace.signals.contains_key(&signal) || ended && trace.stopped.is_some())
+        && (died || trace.died.is_none());
     let (phase, by_hand) = match state.status {
         Some(Status::CREATED) => (Phase::Created, false),
         Some(Status::PAUSED) => (Phase::Running, true),
         Some(Status::RUNNING | Status::STOPPING) => (Phase::Running, signalled),
         Some(Status::RESTARTING) => (Phase::Restarting(exit), false),
-        _ if ours || signalled || trace.died > started => (Phase::Exited(exit), signalled),
+        _ if ours || signalled || died => (Phase::Exited(exit), signalled),
         // The events that tell why it ended are on their way.
         _ if finished.is_some_and(|at| (now - at).abs() < EVENT_DELAY) => (Phase::Running, false),
         // Nobody saw it end. If it looks like a stop, it is safer to take it for one.
@@ -179,7 +168,11 @@ fn judge(
             (Phase::Exited(exit), stopped && !exit.out_of_memory)
         }
     };
-    (phase, if ours { Some(Stopper::Us) } else { by_hand.then_some(Stopper::Operator) })
+    container.phase = phase;
+    container.stopper = if ours { Some(Stopper::Us) } else { by_hand.then_some(Stopper::Operator) };
+    container.unsignalled = ours && !ended && !signalled && names::confirmed(&name).is_some();
+    // It may have been renamed since the listing.
+    container.name = name.trim_start_matches('/').into();
 }
 
 #[cfg(test)]
@@ -190,7 +183,7 @@ mod tests {
 
     const STARTED: &str = "2027-01-04T09:00:00Z";
 
-    fn at(time: &str) -> DateTime<Utc> {
+    fn at(time: &str) -> Time {
         format!("2027-01-04T{time}:00Z").parse().unwrap()
     }
 
@@ -207,14 +200,45 @@ mod tests {
                 "Status": "exited", "ExitCode": code, "StartedAt": STARTED, "FinishedAt": at("09:10"),
             },
         });
-        judge(serde_json::from_value(details).unwrap(), &trace, at("09:20")).1
+        judged(details, trace).stopper
+    }
+
+    fn judged(details: serde_json::Value, trace: Trace) -> Container {
+        let mut container = Container::default();
+        judge(&mut container, serde_json::from_value(details).unwrap(), &trace, at("09:20"));
+        container
     }
 
     #[test]
     fn only_its_stop_signal_in_its_last_run_makes_an_exit_a_stop_by_hand() {
         assert_eq!(stopper("w", 0, signalled(2, "09:09")), Some(Stopper::Operator));
-        assert_eq!(stopper("w", 0, signalled(2, "08:30")), None);
+        assert_eq!(
+            stopper("w", 1, Trace { died: Some(at("08:31")), ..signalled(2, "08:30") }),
+            None
+        );
         assert_eq!(stopper("w", 137, signalled(9, "09:09")), None);
+    }
+
+    #[test]
+    fn the_first_mark_needs_an_event_to_prove_the_signal_even_if_the_clock_was_set_back() {
+        let unsignalled = |mark, trace| {
+            let state = json!({ "Status": "running", "Running": true, "StartedAt": STARTED });
+            judged(json!({ "Name": names::marked("w", mark, STARTED), "State": state }), trace)
+                .unsignalled
+        };
+        assert!(!unsignalled(Mark::Drain, Trace::default()));
+        assert!(unsignalled(Mark::Stop, Trace::default()));
+        assert!(unsignalled(Mark::Stop, signalled(15, "08:30")), "that was the run before");
+        assert!(!unsignalled(Mark::Stop, Trace { died: None, ..signalled(15, "08:30") }));
+    }
+
+    #[test]
+    fn a_stop_signal_is_known_by_any_of_its_names() {
+        let names = ["", "SIGQUIT", "usr2", "SIGPWR", "9", "SIGRTMIN+3", "RTMAX-1", "SIGRTMIN"];
+        let numbers = names.map(|name| {
+            stop_signal(Some(&ContainerConfig { stop_signal: Some(name.into()), ..<_>::default() }))
+        });
+        assert_eq!(numbers, [15, 3, 12, 30, 9, 37, 63, 34]);
     }
 
     #[test]
@@ -225,7 +249,7 @@ mod tests {
 
     #[test]
     fn our_mark_counts_only_for_the_run_that_it_was_made_for() {
-        let marked = |run| stopper(&names::marked("w", run), 0, signalled(2, "09:09"));
+        let marked = |run| stopper(&names::marked("w", Mark::Drain, run), 0, signalled(2, "09:09"));
         assert_eq!(marked(STARTED), Some(Stopper::Us));
         assert_eq!(marked("earlier"), Some(Stopper::Operator));
     }

@@ -16,6 +16,8 @@ pub struct Container {
     pub phase: Phase,
     /// Who told its present or last run to stop.
     pub stopper: Option<Stopper>,
+    /// We have marked it as stopped by us, but nothing shows yet that the signal was sent.
+    pub unsignalled: bool,
     pub addresses: Vec<IpAddr>,
     /// Its command is `sh -c`, which seldom passes a signal on.
     pub behind_shell: bool,
@@ -71,7 +73,7 @@ pub enum Stopper {
 #[derive(Clone, Debug)]
 pub struct Member {
     container: Container,
-    /// When its phase or its stopper last changed.
+    /// When its phase or its stopper last changed, or its signal was seen.
     pub since: Instant,
     pub outdated: bool,
     /// When it was first seen taking messages.
@@ -96,7 +98,7 @@ impl Deref for Member {
 
 impl Member {
     pub fn new(now: Instant, container: Container, outdated: bool, before: Option<&Self>) -> Self {
-        let state = |container: &Container| (container.phase, container.stopper);
+        let state = |it: &Container| (it.phase, it.stopper, it.unsignalled);
         match before {
             Some(before) if state(before) == state(&container) => {
                 Self { container, outdated, ..*before }
@@ -153,6 +155,11 @@ impl Member {
     /// It runs on after our stop signal.
     pub fn is_draining(&self) -> bool {
         self.phase == Phase::Running && self.stopper == Some(Stopper::Us)
+    }
+
+    /// How long it has run on after our stop signal.
+    pub fn since_signal(&self, now: Instant) -> Option<Duration> {
+        (self.is_draining() && !self.unsignalled).then(|| self.age(now))
     }
 
     /// It is of the current version, and has yet to show that it works.

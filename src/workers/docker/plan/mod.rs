@@ -13,6 +13,7 @@ use tokio::time::Instant;
 
 pub use grow::Room;
 pub use member::{Container, Exit, Phase, Role, Stopper};
+pub use shrink::HANDLER_IS_SET;
 
 use crate::model::{Listing, Order, Worker, WorkerState, WorkerWarning};
 use member::Member;

@@ -15,7 +15,7 @@ use crate::model::{Consumer, Order, WorkerWarning};
 pub const DEAF_AFTER: Duration = Duration::from_secs(12);
 /// A program that is still starting has no signal handler yet, and would miss its only signal.
 /// So a worker that is not at work gets it only at this age.
-const HANDLER_IS_SET: Duration = Duration::from_secs(30);
+pub const HANDLER_IS_SET: Duration = Duration::from_secs(30);
 
 impl Planner {
     /// Whether `shrink` may have workers to choose between or to judge.
@@ -57,7 +57,7 @@ impl Planner {
     /// To be subscribed proves nothing by itself: many workers finish their job and only then leave.
     fn find_the_deaf(&mut self, view: &BrokerView) {
         for member in &mut self.members {
-            if !member.is_draining() || member.age(self.now) < DEAF_AFTER {
+            if member.since_signal(self.now) < Some(DEAF_AFTER) {
                 continue;
             }
             let subscribed = view.subscribed(member);
@@ -92,8 +92,7 @@ impl Planner {
 
     /// A deaf worker's job may have begun a moment ago, so it goes only between jobs.
     fn may_kill(&self, member: &Member, view: &BrokerView) -> bool {
-        member.is_draining()
-            && member.age(self.now) >= self.rules.drain_timeout
+        member.since_signal(self.now) >= Some(self.rules.drain_timeout)
             && (!member.deaf || view.idle(member))
     }
 

@@ -75,6 +75,16 @@ fn a_job_is_cut_short_only_at_the_drain_timeout_and_a_warning_says_so() {
 }
 
 #[test]
+fn the_drain_timeout_counts_from_the_signal_and_not_from_the_mark() {
+    let mut world = World::new(Habit::Lingers).settled(1);
+    (world.get(1).busy, world.get(1).container.unsignalled) = (true, true);
+    assert_eq!(world.run(0, 2 * DRAIN_TIMEOUT), each(Action::Drain, &[1]));
+    world.get(1).container.unsignalled = false;
+    assert_eq!(world.run(0, DRAIN_TIMEOUT), []);
+    assert_eq!(world.step(0), each(Action::Kill, &[1]));
+}
+
+#[test]
 fn a_deaf_worker_counts_again_and_is_killed_only_when_spare_and_between_jobs() {
     for nat in [false, true] {
         let mut world = World::new(Habit::Deaf).settled(2);
