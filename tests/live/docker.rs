@@ -1,10 +1,7 @@
 //! Workers from an image: how they are started, replaced and stopped.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener};
-use std::os::unix::net::UnixStream;
+use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
-use std::thread;
 
 use queuepace::workers::Docker;
 use serde_json::json;
@@ -307,28 +304,12 @@ fn usage_is_in_percent_of_the_limits_and_in_bytes_a_second() {
 }
 
 /// A way to the engine, on which it claims that its host has only this many bytes of memory.
-fn engine_with_memory(bytes: u64) -> String {
+fn engine_with_memory(rig: &Rig, bytes: u64) -> Proxy {
     let real = format!("\"MemTotal\":{}", docker(&["info", "--format", "{{.MemTotal}}"]));
     let claimed = format!("{:<1$}", format!("\"MemTotal\":{bytes}"), real.len());
-    let host = docker(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("tcp://{}", listener.local_addr().unwrap());
-    thread::spawn(move || {
-        for mut client in listener.incoming().flatten() {
-            let mut engine = UnixStream::connect(host.trim_start_matches("unix://")).unwrap();
-            let (mut from, mut to) = (client.try_clone().unwrap(), engine.try_clone().unwrap());
-            thread::spawn(move || io::copy(&mut from, &mut to).and(to.shutdown(Shutdown::Both)));
-            let (real, claimed, mut buffer) = (real.clone(), claimed.clone(), vec![0; 1 << 16]);
-            thread::spawn(move || {
-                while let Ok(size @ 1..) = engine.read(&mut buffer) {
-                    let text = String::from_utf8_lossy(&buffer[..size]).replace(&real, &claimed);
-                    client.write_all(text.as_bytes())?;
-                }
-                client.shutdown(Shutdown::Both)
-            });
-        }
-    });
-    address
+    let engine = Proxy::of_engine(rig);
+    engine.fail_at("/info", Fault::Rewrite(real, claimed));
+    engine
 }
 
 #[test]
@@ -339,9 +320,8 @@ fn no_worker_is_started_that_would_not_fit_in_the_host_s_memory() {
     let hold = "dd if=/dev/zero of=/dev/shm/held bs=1M count=40; exec worker";
     let keys = "min = 1\ntrack = [{ metric = 'backlog_per_worker', target = 1 }]";
     rig.write_settings(&rig.pool(&queue, keys, &format!("command = ['sh', '-c', '{hold}']")));
-    let mut command = rig.command("run");
-    command.env("DOCKER_HOST", engine_with_memory(100 << 20));
-    let queuepace = rig.start(command);
+    let engine = engine_with_memory(&rig, 100 << 20);
+    let queuepace = rig.run_through(&engine);
     eventually("one works", || queue.consumers() == 1);
     throughout(secs(3), "it is measured", || rig.workers().len() == 1);
 

@@ -1,5 +1,8 @@
 //! Live tests that take too long for every change: `scripts/test --all` runs them.
 
+mod faults_broker;
+mod faults_engine;
+mod faults_workers;
 #[path = "../support/mod.rs"]
 mod support;
 

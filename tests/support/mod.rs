@@ -6,12 +6,14 @@
 
 mod broker;
 mod browser;
+mod checker;
 mod cluster;
 mod compose;
 mod daemon;
 mod docker;
 pub mod images;
 mod pki;
+mod proxy;
 mod queue;
 mod rig;
 pub mod scenarios;
@@ -29,7 +31,9 @@ pub use cluster::{Kubernetes, Namespace, Swarm, example};
 pub use compose::Compose;
 pub use daemon::{Daemon, Outcome, Pool};
 pub use docker::{Container, docker, remove_at_exit};
+pub use docker::{Container, docker, remove_at_exit};
 pub use pki::Pki;
+pub use proxy::{Fault, Proxy};
 pub use queue::{Queue, Record, percentile};
 pub use rig::Rig;
 

@@ -1,5 +1,6 @@
 //! A queue of jobs, and the workers' own record of what became of them.
 
+use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::sleep;
@@ -12,8 +13,12 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection};
 use serde::Deserialize;
 use serde_json::json;
+use tokio::time::timeout;
 
-use super::{block_on, wait_for};
+use super::{block_on, secs, wait_for};
+
+/// How long a broker that may be away is waited for.
+const ANSWER: Duration = secs(10);
 
 /// One finished job, as its worker saw it. Times are milliseconds since 1970.
 #[derive(Clone, Debug, Deserialize)]
@@ -49,7 +54,7 @@ impl Queue {
         queue
     }
 
-    pub(super) fn declare(&self, name: &str, kind: &str) {
+    pub fn declare(&self, name: &str, kind: &str) {
         let mut arguments = FieldTable::default();
         arguments.insert("x-queue-type".into(), AMQPValue::LongString(kind.into()));
         let durable = QueueDeclareOptions::durable();
@@ -79,21 +84,39 @@ impl Queue {
 
     /// The same, with this value as the AMQP timestamp.
     pub fn send_stamped(&self, count: u64, work: Duration, timestamp: u64) {
-        let channel = self.channel();
-        block_on(async {
-            for _ in 0..count {
-                let (id, sent) = (self.sent.fetch_add(1, SeqCst), Utc::now().timestamp_millis());
-                let job =
-                    json!({ "id": id, "sent": sent, "work_ms": work.as_millis() }).to_string();
-                let stamped = BasicProperties::default().with_timestamp(timestamp);
-                let (key, properties) = (self.name.as_str().into(), stamped.with_delivery_mode(2));
-                channel
-                    .basic_publish("".into(), key, Default::default(), job.as_bytes(), properties)
-                    .await
-                    .unwrap();
-            }
-            channel.wait_for_confirms().await.unwrap();
-        });
+        block_on(self.confirmed(self.channel(), count, work, timestamp)).unwrap();
+    }
+
+    /// The same while the broker may be away. Returns the jobs' ids if it has confirmed them.
+    pub fn try_send(&self, count: u64, work: Duration) -> Option<Range<u64>> {
+        let (channel, now) = (self.try_channel().ok()?, Utc::now().timestamp() as u64);
+        block_on(async { timeout(ANSWER, self.confirmed(channel, count, work, now)).await })
+            .ok()?
+            .ok()
+    }
+
+    async fn confirmed(
+        &self,
+        channel: Channel,
+        count: u64,
+        work: Duration,
+        timestamp: u64,
+    ) -> anyhow::Result<Range<u64>> {
+        let (first, mut confirms) = (self.sent.fetch_add(count, SeqCst), Vec::new());
+        for id in first..first + count {
+            let sent = Utc::now().timestamp_millis();
+            let job = json!({ "id": id, "sent": sent, "work_ms": work.as_millis() }).to_string();
+            let stamped = BasicProperties::default().with_timestamp(timestamp);
+            let (key, properties) = (self.name.as_str().into(), stamped.with_delivery_mode(2));
+            let options = Default::default();
+            confirms.push(
+                channel.basic_publish("".into(), key, options, job.as_bytes(), properties).await?,
+            );
+        }
+        for confirm in confirms {
+            anyhow::ensure!(!confirm.await?.is_nack(), "the broker refused a job");
+        }
+        Ok(first..first + count)
     }
 
     /// Sends `per_second` jobs a second for `time`.
@@ -156,14 +179,21 @@ impl Queue {
 
     /// Connects again if the broker was restarted.
     pub fn channel(&self) -> Channel {
+        self.try_channel().unwrap()
+    }
+
+    fn try_channel(&self) -> anyhow::Result<Channel> {
         let mut link = self.link.lock().unwrap();
-        link.take_if(|(_, channel)| !channel.status().connected());
         let connect = async {
-            let connection = Connection::connect(&self.url, Default::default()).await.unwrap();
-            let channel = connection.create_channel().await.unwrap();
-            channel.confirm_select(Default::default()).await.unwrap();
-            (connection, channel)
+            let connection = Connection::connect(&self.url, Default::default()).await?;
+            let channel = connection.create_channel().await?;
+            channel.confirm_select(Default::default()).await?;
+            anyhow::Ok((connection, channel))
         };
-        link.get_or_insert_with(|| block_on(connect)).1.clone()
+        let open = match link.take().filter(|(_, channel)| channel.status().connected()) {
+            Some(open) => open,
+            None => block_on(async { timeout(3 * ANSWER, connect).await })??,
+        };
+        Ok(link.insert(open).1.clone())
     }
 }

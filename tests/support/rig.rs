@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::docker::{remove_now, unique_name};
-use super::{Broker, Container, Daemon, Outcome, PASSWORD, Queue, USER};
+use super::{Broker, Container, Daemon, Outcome, PASSWORD, Proxy, Queue, USER};
 use super::{docker, images, remove_at_exit};
 
 /// When dropped, it removes its vhost and all that carries one of its [`labels`](Self::labels).
@@ -164,6 +164,13 @@ impl Rig {
         self.write_settings(pools);
         let mut command = self.command("run");
         command.env_remove("QUEUEPACE_BROKER");
+        self.start(command)
+    }
+
+    /// Starts `queuepace run` with the settings file that is there, on this way to the engine.
+    pub fn run_through(&self, engine: &Proxy) -> Daemon {
+        let mut command = self.command("run");
+        command.env_remove("QUEUEPACE_BROKER").env("DOCKER_HOST", &engine.address);
         self.start(command)
     }
 
