@@ -10,6 +10,8 @@ mod keda;
 mod kubernetes;
 mod many;
 mod reports;
+mod soak;
+mod starts;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
@@ -34,6 +36,8 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("reaction", controller::reaction),
     ("steady", controller::steady),
     ("trace", controller::trace),
+    ("starts", starts::against_the_bare_api),
+    ("soak", soak::run),
 ];
 
 fn main() -> ExitCode {
@@ -136,8 +140,18 @@ fn processor_seconds(pid: u32) -> f64 {
     ticks / output(Command::new("getconf").arg("CLK_TCK")).parse::<f64>().unwrap()
 }
 
+/// A number that the environment may set.
+fn option<T: std::str::FromStr>(name: &str, default: T) -> T {
+    let Ok(text) = std::env::var(name) else { return default };
+    text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number"))
+}
+
 fn peak_resident_megabytes(pid: u32) -> f64 {
+    megabytes(pid, "VmHWM:")
+}
+
+fn megabytes(pid: u32, key: &str) -> f64 {
     let status = read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kibibytes = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1);
+    let kibibytes = status.split_whitespace().skip_while(|word| *word != key).nth(1);
     kibibytes.unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
 }

@@ -9,7 +9,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::config::{File, Flags, Invalid, Pool, Settings};
+use crate::config::{File, Flags, Invalid, Pool, Settings, Target};
 
 /// Polling also sees a file that is replaced, or mounted into a container.
 const POLL: Duration = Duration::from_secs(1);
@@ -45,9 +45,16 @@ impl Origin {
                 "{path}: {key} cannot change while queuepace runs: restart it, or undo that change"
             ));
         }
-        // Nobody would look after the workers that it has now.
+        // Nobody would look after the workers that it has now. Between an image and a Compose
+        // service they are replaced, as after a restart.
+        let replaced = |from: &Target, to: &Target| {
+            matches!((from, to), (Target::Image(_), Target::Compose { .. }))
+        };
         let moved = |pool: &&Pool| {
-            old.pool(&pool.name).is_ok_and(|was| was.target.deployed() != pool.target.deployed())
+            old.pool(&pool.name).is_ok_and(|was| {
+                let (was, is) = (&was.target, &pool.target);
+                was.deployed() != is.deployed() && !replaced(was, is) && !replaced(is, was)
+            })
         };
         match new.pools.iter().find(moved) {
             Some(Pool { name, .. }) => Err(format!(

@@ -242,12 +242,12 @@ fn a_pool_that_changes_from_an_image_to_a_service_and_back_replaces_its_workers(
     drop(first);
     let compose = up(&rig, "v5", &queue, json!({}));
 
-    let second = scale(&rig, 3, 3);
+    let _second = scale(&rig, 3, 3);
     eventually("the service's three are all there is", || {
         (compose.running("worker").len(), rig.workers().len(), queue.consumers()) == (3, 2, 3)
     });
-    drop(second);
-    let _third = rig.run_file(&of_image);
+    // The first change came with a restart, and this one comes with a reload.
+    rig.write_settings(&of_image);
 
     eventually("the service is left with its own container", || {
         (compose.running("worker").len(), rig.workers().len(), queue.consumers()) == (1, 2, 3)

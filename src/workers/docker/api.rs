@@ -28,8 +28,11 @@ pub struct Api {
 impl Api {
     pub async fn connect() -> Result<Self> {
         let client = super::address::client()?;
-        let client = call(client.negotiate_version()).await?;
-        Ok(Self { client, containers_changed: <_>::default(), images_changed: <_>::default() })
+        Ok(Self::new(call(client.negotiate_version()).await?))
+    }
+
+    pub fn new(client: bollard::Docker) -> Self {
+        Self { client, containers_changed: <_>::default(), images_changed: <_>::default() }
     }
 
     pub async fn host_memory(&self) -> Option<u64> {

@@ -7,10 +7,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use bollard::{
     auth::DockerCredentials,
     errors::Error,
+    models::{ContainerInspectResponse, ImageInspect},
     query_parameters::{CreateImageOptions, InspectImageOptions},
 };
 use docker_credential::DockerCredential;
@@ -80,8 +81,31 @@ impl Image {
 
 impl Api {
     /// `None` if the engine does not have the image.
-    pub async fn image(&self, image: &str) -> Result<Option<bollard::models::ImageInspect>> {
+    pub async fn image(&self, image: &str) -> Result<Option<ImageInspect>> {
         find(self.client.inspect_image(image, None::<InspectImageOptions>)).await
+    }
+
+    /// The containerd image store forgets an image's id when a build moves its tag, even if only
+    /// the build's attestation is new. The same image is then found under the tag.
+    pub async fn find_image_of(&self, container: &mut ContainerInspectResponse) -> Result<()> {
+        let manifest =
+            container.image_manifest_descriptor.as_ref().and_then(|it| it.digest.as_ref());
+        let tag = container.config.as_ref().and_then(|config| config.image.as_ref());
+        let (Some(id), Some(manifest), Some(tag)) = (&container.image, manifest, tag) else {
+            return Ok(());
+        };
+        if self.image(id).await?.is_none() {
+            let options = InspectImageOptions { manifests: true, platform: None };
+            let tagged = find(self.client.inspect_image(tag, Some(options))).await?;
+            let same = tagged.filter(|it| it.manifests.iter().flatten().any(|m| m.id == *manifest));
+            container.image = same
+                .context(
+                    "the image that the service was deployed with is no longer on this host, \
+                 so its container cannot be copied: run `docker compose up -d`",
+                )?
+                .id;
+        }
+        Ok(())
     }
 
     async fn pull(&self, image: &str) -> Result<()> {
@@ -142,7 +166,41 @@ async fn credentials(image: &str) -> Option<DockerCredentials> {
 
 #[cfg(test)]
 mod tests {
+    use axum::{Json, Router, extract::Path, http::StatusCode, routing::get};
+    use serde_json::json;
+
     use super::*;
+
+    /// A mock, as only an engine with the containerd image store shows this.
+    #[tokio::test]
+    async fn a_forgotten_image_is_found_under_its_tag_only_if_it_is_the_same() {
+        let size = json!({ "Total": 1, "Content": 1 });
+        let manifest = json!({ "ID": "m1", "Descriptor": {}, "Available": true, "Size": size, "Kind": "image" });
+        let inspect = async move |Path((_, name)): Path<(String, String)>| match name.as_str() {
+            "kept" | "worker" => Ok(Json(json!({ "Id": "rebuilt", "Manifests": [manifest] }))),
+            _ => Err(StatusCode::NOT_FOUND),
+        };
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        let engine = Router::new().route("/images/{name}/json", get(inspect));
+        tokio::spawn(axum::serve(listener, Router::new().nest("/{version}", engine)).into_future());
+        let client = bollard::Docker::connect_with_http(&address, 5, bollard::API_DEFAULT_VERSION);
+        let api = Api::new(client.unwrap());
+
+        let found = async |id, manifest| {
+            let mut container = serde_json::from_value(json!({
+                "Image": id,
+                "ImageManifestDescriptor": { "digest": manifest },
+                "Config": { "Image": "worker" },
+                "GraphDriver": { "Name": "overlayfs", "Data": null },
+            }))
+            .unwrap();
+            api.find_image_of(&mut container).await.ok().and(container.image)
+        };
+        assert_eq!(found("kept", "m0").await.as_deref(), Some("kept"));
+        assert_eq!(found("forgotten", "m1").await.as_deref(), Some("rebuilt"));
+        assert_eq!(found("forgotten", "m0").await, None);
+    }
 
     #[test]
     fn a_reference_gives_its_registry_and_one_tag() {

@@ -229,14 +229,16 @@ impl DockerPool {
         };
         let recipes = match &self.settings.target {
             Target::Image(settings) => {
-                weights.iter().map(|&w| Recipe::from_image(settings, w, &version)).collect()
+                weights.iter().map(|&w| Recipe::from_image(settings, w)).collect()
             }
             _ => {
                 let index = compose::template(&self.containers).context("nothing to copy")?;
-                let Some(template) = self.docker.api.inspect(&self.containers[index].id).await?
+                let Some(mut template) =
+                    self.docker.api.inspect(&self.containers[index].id).await?
                 else {
                     return Ok(());
                 };
+                self.docker.api.find_image_of(&mut template).await?;
                 vec![compose::copy(template)?; weights.len()]
             }
         };
@@ -246,7 +248,7 @@ impl DockerPool {
         let numbers = (first..).filter(|number| !taken.contains(number));
         for ((recipe, &weight), number) in recipes.into_iter().zip(weights).zip(numbers) {
             let name = names::worker(&self.project, &self.settings.name, number);
-            let recipe = recipe.for_worker(&self.project, &self.settings, number);
+            let recipe = recipe.for_worker(&self.project, &self.settings, number, &version);
             let (api, id, version) = (self.docker.api.clone(), name.clone(), version.clone());
             let container =
                 Container { id, name: name.clone(), number, weight, version, ..Default::default() };

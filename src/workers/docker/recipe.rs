@@ -25,7 +25,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn from_image(settings: &Container, weight: u32, version: &str) -> Self {
+    pub fn from_image(settings: &Container, weight: u32) -> Self {
         let size = settings.sizes.iter().find(|size| size.weight == weight);
         let env: BTreeMap<_, _> =
             settings.env.iter().chain(size.into_iter().flat_map(|size| &size.env)).collect();
@@ -35,10 +35,7 @@ impl Recipe {
             image: Some(settings.image.clone()),
             cmd: Some(settings.command.clone()).filter(|command| !command.is_empty()),
             env: Some(env.iter().map(|(key, value)| format!("{key}={}", value.expose())).collect()),
-            labels: Some(HashMap::from([
-                (VERSION.into(), version.into()),
-                (WEIGHT.into(), weight.to_string()),
-            ])),
+            labels: Some(HashMap::from([(WEIGHT.into(), weight.to_string())])),
             host_config: Some(HostConfig {
                 network_mode: settings.networks.first().cloned(),
                 binds: Some(settings.mounts.clone()),
@@ -62,11 +59,12 @@ impl Recipe {
     }
 
     /// Makes the container worker `number` of a pool.
-    pub fn for_worker(mut self, project: &str, pool: &Pool, number: u32) -> Self {
+    pub fn for_worker(mut self, project: &str, pool: &Pool, number: u32, version: &str) -> Self {
         let labels = self.body.labels.get_or_insert_default();
         labels.insert(PROJECT.into(), project.into());
         labels.insert(POOL.into(), pool.name.clone());
         labels.insert(NUMBER.into(), number.to_string());
+        labels.insert(VERSION.into(), version.into());
         labels.entry(COMPOSE_NUMBER.into()).and_modify(|label| *label = number.to_string());
         // So that a stop by Compose or by hand waits for the job too.
         self.body.stop_timeout = Some(pool.drain_timeout.as_secs_f64().ceil() as i64);

@@ -45,7 +45,12 @@ impl Spare {
     }
 }
 
-async fn restore(docker: &Docker, lost: Container, was: ContainerInspectResponse) -> Result<()> {
+async fn restore(
+    docker: &Docker,
+    lost: Container,
+    mut was: ContainerInspectResponse,
+) -> Result<()> {
+    docker.api.find_image_of(&mut was).await?;
     let (recipe, name) = (compose::replica(was)?, names::unmarked(&lost.name));
     for (network, _) in &recipe.networks {
         // `docker compose down` came before the prune.

@@ -96,7 +96,8 @@ pub fn describe(summary: &ContainerSummary) -> Container {
     let endpoints = networks.flat_map(HashMap::values);
     let pinned = summary.ports.iter().flatten().any(|port| port.public_port.is_some())
         || (endpoints.clone().flat_map(|endpoint| &endpoint.ipam_config))
-            .any(|fixed| fixed.ipv4_address.is_some() || fixed.ipv6_address.is_some());
+            .flat_map(|fixed| fixed.ipv4_address.iter().chain(&fixed.ipv6_address))
+            .any(|address| !address.is_empty());
     // A legacy link adds a name of the form /OTHER/ALIAS.
     let mut names = summary.names.iter().flatten().map(|name| name.trim_start_matches('/'));
     let mut command = summary.command.as_deref().unwrap_or_default().split(' ');
@@ -105,10 +106,9 @@ pub fn describe(summary: &ContainerSummary) -> Container {
         name: names.find(|name| !name.contains('/')).unwrap_or_default().into(),
         number: number(NUMBER).or(number(COMPOSE_NUMBER)).unwrap_or(0),
         weight: number(WEIGHT).unwrap_or(1),
-        version: match label(COMPOSE_HASH) {
-            Some(hash) => names::digest([hash, summary.image_id.as_deref().unwrap_or_default()]),
-            None => label(VERSION).unwrap_or_default().into(),
-        },
+        version: label(VERSION).map(String::from).unwrap_or_else(|| {
+            names::digest([label(COMPOSE_HASH), summary.image_id.as_deref()].into_iter().flatten())
+        }),
         role: if label(POOL).is_some() { Role::Copy } else { Role::Original { pinned } },
         addresses: endpoints
             .flat_map(|endpoint| [&endpoint.ip_address, &endpoint.global_ipv6_address])
