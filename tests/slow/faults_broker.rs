@@ -117,7 +117,7 @@ fn each_way(apis: &[usize]) {
         for fault in [Fault::Gone, Fault::Slow(secs(20))].into_iter().chain(nonsense) {
             apis.iter().for_each(|&api| proxies[api].fail(fault.clone()));
             throughout(secs(6), &format!("depth is still read, with {fault:?}"), || {
-                queuepace.pool().ready.is_none_or(|ready| ready < 100.0)
+                queuepace.pool().ready.is_some_and(|ready| ready < 100.0)
             });
             checker.send(3 * MAX as u64, ms(900));
             eventually("it scales out meanwhile", || checker.running().len() == MAX);

@@ -9,6 +9,7 @@ use std::{
 };
 
 use serde::Deserialize;
+use tokio::time::Instant;
 
 use super::{
     audit::iso_time,
@@ -84,7 +85,8 @@ struct Ended {
 
 #[derive(Default)]
 struct Worker {
-    heard: f64,
+    /// On the monotonic clock, or a jump of the other would make all seem gone.
+    heard: Option<Instant>,
     beats: bool,
     /// Stands in for the queue of a task that was sent before we listened.
     last_queue: Option<String>,
@@ -130,7 +132,7 @@ impl Tasks {
             return;
         }
         let worker = self.workers.entry(event.hostname.to_string()).or_default();
-        worker.heard = now;
+        worker.heard = Some(Instant::now());
         worker.beats |= event.kind.starts_with("worker-");
         let own = self.taken.get_mut(&attempt.0).filter(|task| task.worker == event.hostname);
         match (&*event.kind, own) {
@@ -211,7 +213,8 @@ impl Tasks {
     /// By queue.
     pub fn held(&mut self, now: f64) -> HashMap<&str, Held> {
         let is_gone = |_: &String, worker: &mut Worker| {
-            now - worker.heard > if worker.beats { MISSED_BEATS } else { SILENCE }
+            let limit = if worker.beats { MISSED_BEATS } else { SILENCE };
+            worker.heard.is_none_or(|heard| heard.elapsed().as_secs_f64() > limit)
         };
         for (name, _) in Vec::from_iter(self.workers.extract_if(is_gone)) {
             self.release(|_, task| task.worker == name);
@@ -360,11 +363,14 @@ mod tests {
         assert_eq!(scene.1.times(), [(2000, Some(1000)), (1000, Some(500))]);
     }
 
-    #[test]
-    fn a_worker_that_leaves_or_dies_holds_nothing_and_its_task_keeps_its_send_time() {
+    #[tokio::test(start_paused = true)]
+    async fn a_worker_that_leaves_or_dies_holds_nothing_and_its_task_keeps_its_send_time() {
         let mut scene = Scene::new();
         scene.at("worker-heartbeat", 9.0).at("task-sent", 9.0).at("task-received", 8.0);
-        assert_eq!([scene.held(29.0), scene.held(31.0)], [(0, 1), (0, 0)]);
+        tokio::time::advance(std::time::Duration::from_secs(29)).await;
+        assert_eq!(scene.held(3600.0), (0, 1), "only the wall clock has jumped");
+        tokio::time::advance(std::time::Duration::from_secs(2)).await;
+        assert_eq!(scene.held(31.0), (0, 0));
         assert_eq!(scene.at("task-received", 7.0).at("worker-offline", 6.0).held(0.0), (0, 0));
         scene.at("task-received", 3.0).at("task-started", 2.0).at("task-succeeded", 1.0);
         assert_eq!(scene.1.times(), [(8000, Some(1000))]);
