@@ -102,7 +102,7 @@ fn queuepace_is_killed_before_and_after_the_signal_of_a_drain() {
 
     // The signal is lost; then it is sent, but the second name is lost; then both get through.
     for lost in [Some("/stop"), Some("-drain."), None] {
-        settings("min = 2\nmax = 2");
+        settings("sla = '60s'\nmin = 2\nmax = 2");
         let mut first = rig.run_through(&engine);
         eventually("two work", || queue.consumers() == 2);
         checker.send(2, secs(15));
@@ -154,7 +154,8 @@ fn down_waits_for_a_starting_worker_s_signal_handler() {
     let queue = rig.queue("orders");
     let checker = Checker::start(&rig, &queue, 2);
     let slow = "command = ['sh', '-c', 'sleep 6; exec worker']";
-    let queuepace = rig.run_file(&rig.pool(&queue, "min = 2\ndrain_timeout = '20s'", slow));
+    let queuepace =
+        rig.run_file(&rig.pool(&queue, "sla = '60s'\nmin = 2\ndrain_timeout = '20s'", slow));
     eventually("two run", || checker.running().len() == 2);
     drop(queuepace);
 
@@ -172,7 +173,8 @@ fn many_pools_share_one_listing_and_one_pull_and_take_turns_at_starting() {
     // The pull never ends.
     let missing = format!("{}/missing", serve(axum::Router::new()));
     engine.fail_at("/images/create", Fault::Silence);
-    let idle = (0..60).map(|number| {
+    let idle = (0..40).map(|number| {
+        busy.declare(&format!("idle{number}"), "classic");
         let image = if number % 2 == 0 { images::worker() } else { &missing };
         format!("[pools.idle{number}]\nsla = '30s'\ndocker.image = {image:?}\n")
     });

@@ -65,6 +65,8 @@ pub struct Planner {
     operator: Operator,
     /// Since when fewer workers take messages than are running.
     short_since: Option<Instant>,
+    /// Since when the pool has held no message.
+    idle_since: Option<Instant>,
     consumers_each: Option<f64>,
     was_blind: bool,
     /// Why the last `grow` started fewer workers than it should.
@@ -81,6 +83,7 @@ impl Planner {
             members: Vec::new(),
             operator: Operator::default(),
             short_since: None,
+            idle_since: None,
             consumers_each: None,
             was_blind: false,
             hindrance: None,

@@ -16,6 +16,8 @@ pub const DEAF_AFTER: Duration = Duration::from_secs(12);
 /// A program that is still starting has no signal handler yet, and would miss its only signal.
 /// So a worker that is not at work gets it only at this age.
 pub const HANDLER_IS_SET: Duration = Duration::from_secs(30);
+/// After this long without a message, one is unlikely to have come since the last reading.
+const LULL: Duration = Duration::from_secs(5);
 
 impl Planner {
     /// Whether `shrink` may have workers to choose between or to judge.
@@ -33,6 +35,7 @@ impl Planner {
         if self.operator.holds() {
             order.count = 0;
         }
+        self.idle_since = (order.idle && !order.blind).then(|| self.idle_since.unwrap_or(self.now));
         if order.blind {
             let view = BrokerView::new(None, false, &self.members, &mut self.consumers_each);
             let mut stops = self.stop_the_surplus(order, &view);
@@ -90,10 +93,12 @@ impl Planner {
         actions
     }
 
-    /// A deaf worker's job may have begun a moment ago, so it goes only between jobs.
+    /// What the broker says of one worker is seconds old, and a deaf one goes on taking jobs. So it
+    /// is killed only in a lull, unless it stands in the way of a new version.
     fn may_kill(&self, member: &Member, view: &BrokerView) -> bool {
+        let lull = self.idle_since.is_some_and(|since| self.now - since >= LULL);
         member.since_signal(self.now) >= Some(self.rules.drain_timeout)
-            && (!member.deaf || view.idle(member))
+            && (!member.deaf || lull || member.outdated && view.idle(member))
     }
 
     fn out_of_patience(&self) -> bool {

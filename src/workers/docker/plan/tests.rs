@@ -85,7 +85,7 @@ fn the_drain_timeout_counts_from_the_signal_and_not_from_the_mark() {
 }
 
 #[test]
-fn a_deaf_worker_counts_again_and_is_killed_only_when_spare_and_between_jobs() {
+fn a_deaf_worker_counts_again_and_is_killed_only_when_spare_and_in_a_lull() {
     for nat in [false, true] {
         let mut world = World::new(Habit::Deaf).settled(2);
         world.nat = nat;
@@ -93,11 +93,24 @@ fn a_deaf_worker_counts_again_and_is_killed_only_when_spare_and_between_jobs() {
         assert!(world.warns("worker 2 ignores its stop signal"));
         assert_eq!(world.planner.listing().fleet().running, 2);
         assert_eq!(world.run(2, 2 * DRAIN_TIMEOUT), []);
-        world.get(2).busy = true;
-        assert_eq!(world.run(1, 20), []);
-        world.get(2).busy = false;
+        for busy in [2, 1] {
+            world.get(busy).busy = true;
+            assert_eq!(world.run(1, 20), []);
+            world.get(busy).busy = false;
+        }
+        assert_eq!(world.run(1, 5), []);
         assert_eq!(world.step(1), each(Action::Kill, &[2]));
     }
+}
+
+#[test]
+fn a_deaf_worker_of_an_old_version_goes_when_it_is_seen_idle_even_if_the_pool_never_is() {
+    let mut world = World::new(Habit::Deaf).settled(2);
+    world.deploy(Habit::Good);
+    world.run(2, 2);
+    world.get(3).busy = true;
+    world.run(2, 3 * DRAIN_TIMEOUT);
+    assert_eq!(world.running(), [3, 4]);
 }
 
 #[test]
