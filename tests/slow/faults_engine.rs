@@ -29,6 +29,27 @@ fn the_socket_is_gone_and_then_hangs() {
 }
 
 #[test]
+fn the_api_version_is_agreed_anew_with_an_engine_that_comes_back_upgraded() {
+    let rig = Rig::new();
+    let (queue, engine) = (rig.queue("orders"), Proxy::of_engine(&rig));
+    let version = docker(&["version", "--format={{.Server.APIVersion}}"]);
+    let [real, older] = [&version, "1.40"].map(|version| format!(r#""ApiVersion":"{version}""#));
+    engine.fail_at("/version", Fault::Rewrite(real, older));
+    rig.write_settings(&rig.pool(&queue, &Checker::keys(1), ""));
+    let queuepace = rig.run_through(&engine);
+    queuepace.until_idle();
+
+    engine.fail(Fault::Gone);
+    queuepace.until("it warns", |pool| pool.warns("Docker"));
+    engine.mend();
+    engine.fail_at("/v1.40/", Fault::Gone);
+
+    queue.send(1, ms(10));
+    queue.all_done_once();
+    assert!(engine.count("/v1.40/") > 0);
+}
+
+#[test]
 fn starts_that_were_queued_while_the_engine_hung_do_not_outlive_their_order() {
     let rig = Rig::new();
     let (queue, engine) = (rig.queue("orders"), Proxy::of_engine(&rig));

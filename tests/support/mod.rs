@@ -27,10 +27,10 @@ use std::time::{Duration, Instant};
 
 pub use broker::{Broker, IMAGE, OLD_IMAGE, PASSWORD, USER};
 pub use browser::Browser;
+pub use checker::Checker;
 pub use cluster::{Kubernetes, Namespace, Swarm, example};
 pub use compose::Compose;
 pub use daemon::{Daemon, Outcome, Pool};
-pub use docker::{Container, docker, remove_at_exit};
 pub use docker::{Container, docker, remove_at_exit};
 pub use pki::Pki;
 pub use proxy::{Fault, Proxy};

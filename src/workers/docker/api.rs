@@ -1,6 +1,10 @@
 //! The calls to the engine, each with a deadline, and with errors fit to show.
 
-use std::{io, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow};
 use bollard::{
@@ -19,7 +23,7 @@ const DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct Api {
-    pub client: bollard::Docker,
+    client: Arc<Mutex<bollard::Docker>>,
     /// By a call of ours, or as an event has told.
     pub containers_changed: Changed,
     pub images_changed: Changed,
@@ -32,48 +36,61 @@ impl Api {
     }
 
     pub fn new(client: bollard::Docker) -> Self {
+        let client = Arc::new(client.into());
         Self { client, containers_changed: <_>::default(), images_changed: <_>::default() }
     }
 
+    pub fn client(&self) -> bollard::Docker {
+        self.client.lock().unwrap().clone()
+    }
+
+    /// An engine that was upgraded may refuse the API version that was agreed with the old one.
+    pub async fn reconnect(&self) {
+        if let Ok(new) = Self::connect().await {
+            *self.client.lock().unwrap() = new.client();
+        }
+    }
+
     pub async fn host_memory(&self) -> Option<u64> {
-        call(self.client.info()).await.ok()?.mem_total?.try_into().ok()
+        call(self.client().info()).await.ok()?.mem_total?.try_into().ok()
     }
 
     /// Every container, stopped ones too, newest first. No filter can ask for one label or another.
     pub async fn list(&self) -> Result<Vec<ContainerSummary>> {
         let options = ListContainersOptions { all: true, ..Default::default() };
-        call(self.client.list_containers(Some(options))).await
+        call(self.client().list_containers(Some(options))).await
     }
 
     pub async fn inspect(&self, id: &str) -> Result<Option<ContainerInspectResponse>> {
-        find(self.client.inspect_container(id, None)).await
+        find(self.client().inspect_container(id, None)).await
     }
 
     pub async fn has_network(&self, name: &str) -> Result<bool> {
-        Ok(find(self.client.inspect_network(name, None)).await?.is_some())
+        Ok(find(self.client().inspect_network(name, None)).await?.is_some())
     }
 
     pub async fn start(&self, id: &str) -> Result<()> {
-        self.change(call(self.client.start_container(id, None))).await.map(drop)
+        self.change(call(self.client().start_container(id, None))).await.map(drop)
     }
 
     pub async fn rename(&self, id: &str, name: &str) -> Result<()> {
         let options = RenameContainerOptions { name: name.into() };
-        self.change(find(self.client.rename_container(id, options))).await.map(drop)
+        self.change(find(self.client().rename_container(id, options))).await.map(drop)
     }
 
     /// Sends the container's stop signal, and waits a while for its end. The engine is given no
     /// time limit: its SIGKILL could not be called off for a worker that turns out to work on.
     pub async fn signal(&self, id: &str) -> Result<()> {
         let options = StopContainerOptions { t: Some(-1), signal: None };
-        let stop = find(self.client.stop_container(id, Some(options)));
+        let client = self.client();
+        let stop = find(client.stop_container(id, Some(options)));
         timeout(DEADLINE / 2, stop).await.unwrap_or(Ok(None)).map(drop)
     }
 
     /// The processes of a container that have a handler for this signal, by their ids on the host.
     pub async fn catchers(&self, id: &str, signal: u8) -> Result<Vec<i64>> {
         let options = TopOptions { ps_args: "-e -o pid,caught".into() };
-        let table = call(self.client.top_processes(id, Some(options))).await?.processes;
+        let table = call(self.client().top_processes(id, Some(options))).await?.processes;
         let catchers = table.into_iter().flatten().filter_map(|row| {
             let mask = u64::from_str_radix(row.get(1)?, 16).ok()?;
             (mask.checked_shr(u32::from(signal).checked_sub(1)?)? & 1 == 1)
@@ -83,13 +100,13 @@ impl Api {
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {
-        self.change(unless_overtaken(self.client.kill_container(id, None))).await
+        self.change(unless_overtaken(self.client().kill_container(id, None))).await
     }
 
     /// Removes a container that has ended, with its anonymous volumes.
     pub async fn remove(&self, id: &str) -> Result<()> {
         let options = RemoveContainerOptions { v: true, ..Default::default() };
-        self.change(unless_overtaken(self.client.remove_container(id, Some(options)))).await
+        self.change(unless_overtaken(self.client().remove_container(id, Some(options)))).await
     }
 
     /// Makes a call that outdates the listing, as it may even if it fails.

@@ -73,7 +73,7 @@ impl Docker {
     /// The time on the engine's clock, which ours may differ from.
     pub(super) async fn now(&self) -> Result<Time> {
         let read = async || {
-            let info = call(self.api.client.info()).await.ok();
+            let info = call(self.api.client().info()).await.ok();
             let time = info.and_then(|info| info.system_time?.parse().ok());
             // A proxy in front of the socket may refuse that call.
             Ok((time.unwrap_or_else(Utc::now), Instant::now()))
@@ -85,7 +85,7 @@ impl Docker {
     /// Returns when all that has happened so far is known.
     pub(super) async fn catch_up(&self) -> Result<()> {
         let options = options(None, Some(self.now().await?));
-        let past: Vec<_> = call(self.api.client.events(Some(options)).try_collect()).await?;
+        let past: Vec<_> = call(self.api.client().events(Some(options)).try_collect()).await?;
         let mut known = self.events.0.lock().unwrap();
         let latest = known.latest.and_then(|latest| latest.timestamp_nanos_opt());
         for event in past.into_iter().filter(|event| event.time_nano > latest) {
@@ -101,12 +101,13 @@ impl Events {
         let weak = Arc::downgrade(&events);
         tokio::spawn(async move {
             while let Some(latest) = weak.upgrade().map(|events| events.0.lock().unwrap().latest) {
-                let mut stream = pin!(api.client.events(Some(options(latest, None))));
+                let mut stream = pin!(api.client().events(Some(options(latest, None))));
                 while let Ok(next) = timeout(SILENCE, stream.next()).await {
                     let (Some(Ok(event)), Some(events)) = (next, weak.upgrade()) else {
                         // An engine that is started again has forgotten its events.
                         api.images_changed.now();
                         sleep(RETRY).await;
+                        api.reconnect().await;
                         break;
                     };
                     events.0.lock().unwrap().record(&api, event);

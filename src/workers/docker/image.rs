@@ -82,7 +82,7 @@ impl Image {
 impl Api {
     /// `None` if the engine does not have the image.
     pub async fn image(&self, image: &str) -> Result<Option<ImageInspect>> {
-        find(self.client.inspect_image(image, None::<InspectImageOptions>)).await
+        find(self.client().inspect_image(image, None::<InspectImageOptions>)).await
     }
 
     /// The containerd image store forgets an image's id when a build moves its tag, even if only
@@ -96,7 +96,7 @@ impl Api {
         };
         if self.image(id).await?.is_none() {
             let options = InspectImageOptions { manifests: true, platform: None };
-            let tagged = find(self.client.inspect_image(tag, Some(options))).await?;
+            let tagged = find(self.client().inspect_image(tag, Some(options))).await?;
             let same = tagged.filter(|it| it.manifests.iter().flatten().any(|m| m.id == *manifest));
             container.image = same
                 .context(
@@ -111,7 +111,7 @@ impl Api {
     async fn pull(&self, image: &str) -> Result<()> {
         let options = CreateImageOptions { from_image: Some(tagged(image)), ..Default::default() };
         let credentials = credentials(image).await;
-        let mut progress = pin!(self.client.create_image(Some(options), None, credentials));
+        let mut progress = pin!(self.client().create_image(Some(options), None, credentials));
         let stalled = || Some(Err(Error::RequestTimeoutError));
         while let Some(step) = timeout(STALLED, progress.next()).await.unwrap_or_else(|_| stalled())
         {
@@ -123,7 +123,7 @@ impl Api {
     /// Asks the registry whether a pull would work.
     pub async fn can_pull(&self, image: &str) -> Result<()> {
         let (reference, credentials) = (tagged(image), credentials(image).await);
-        let answer = call(self.client.inspect_registry_image(&reference, credentials)).await;
+        let answer = call(self.client().inspect_registry_image(&reference, credentials)).await;
         answer.map(drop).map_err(|error| cannot_pull(image, error))
     }
 }

@@ -79,11 +79,12 @@ impl Recipe {
         let endpoints_config = first.map(|first| HashMap::from([first]));
         self.body.networking_config = Some(NetworkingConfig { endpoints_config });
         let options = CreateContainerOptions { name: Some(name.into()), ..Default::default() };
-        let id = api.change(call(api.client.create_container(Some(options), self.body))).await?.id;
+        let id =
+            api.change(call(api.client().create_container(Some(options), self.body))).await?.id;
         for (network, endpoint) in networks {
             let request =
                 NetworkConnectRequest { container: id.clone(), endpoint_config: Some(endpoint) };
-            call(api.client.connect_network(&network, request)).await?;
+            call(api.client().connect_network(&network, request)).await?;
         }
         Ok(id)
     }

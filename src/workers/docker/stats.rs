@@ -110,7 +110,7 @@ impl Docker {
 impl Api {
     pub async fn stats(&self, id: &str) -> Result<Option<Stats>> {
         let options = StatsOptions { stream: false, one_shot: true };
-        Ok(find(pin!(self.client.stats(id, Some(options))).try_next()).await?.flatten())
+        Ok(find(pin!(self.client().stats(id, Some(options))).try_next()).await?.flatten())
     }
 }
 

@@ -45,7 +45,7 @@ pub async fn update(api: &Api, service: &Value) -> Result<bool> {
 /// bollard has no raw call. So one that yields plain bytes is redirected, which keeps the
 /// connection, its TLS and the API version that was agreed on.
 async fn request(api: &Api, path: String, body: Option<String>) -> Result<Value> {
-    let client = api.client.clone().with_request_modifier(move |mut request| {
+    let client = api.client().with_request_modifier(move |mut request| {
         let uri = request.uri().to_string().replace("/containers/-/export", &path);
         *request.uri_mut() = uri.parse().unwrap_or_default();
         if let Some(body) = &body {
