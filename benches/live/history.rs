@@ -1,6 +1,6 @@
 //! The size of a long history, and how fast a running queuepace answers from it.
 
-use std::{path::Path, time::Instant};
+use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use itertools::Itertools;
@@ -8,7 +8,7 @@ use queuepace::report::{Event, Outcome, Point, Record, STEP, history::Store};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::support::*;
+use crate::{commands::milliseconds, support::*};
 
 const POOLS: usize = 100;
 const DAY: i64 = 86_400;
@@ -17,7 +17,7 @@ const TRIES: usize = 11;
 pub fn a_month_of_100_pools() {
     let rig = Rig::new();
     let names = (0..POOLS).map(|number| format!("pool-{number}")).collect_vec();
-    fill(&rig.history_file(), &names);
+    fill(&rig.history_file(), &names, 30 * DAY);
     let bytes = rig.history_file().metadata().unwrap().len();
     println!("{POOLS} pools for 30 days, each with 20 messages a second and 96 changes a day");
     println!("the file: {:.0} MB", bytes as f64 / 1e6);
@@ -35,7 +35,6 @@ pub fn a_month_of_100_pools() {
     ];
     let others = [
         "pools",
-        "overview",
         "history",
         "history?pool=pool-7&since=30d&limit=500",
         "history?limit=5000",
@@ -46,21 +45,17 @@ pub fn a_month_of_100_pools() {
     for path in
         ["/", "/metrics"].map(String::from).into_iter().chain(api.map(|it| format!("/api/v1/{it}")))
     {
-        let time = |_| {
-            let start = Instant::now();
-            queuepace.get(&path).expect("an answer");
-            start.elapsed().as_secs_f64() * 1e3
-        };
-        let times = (0..TRIES).map(time).sorted_by(f64::total_cmp).collect_vec();
-        println!("{path}: median {:.0} ms, worst {:.0} ms", times[TRIES / 2], times[TRIES - 1]);
+        let [median, worst] =
+            milliseconds(TRIES, || drop(queuepace.get(&path).expect("an answer")));
+        println!("{path}: median {median:.0} ms, worst {worst:.0} ms");
     }
 }
 
 /// Writes and thins in order of time, as queuepace does, but only as many points as will be kept.
-fn fill(path: &Path, pools: &[String]) {
+pub fn fill(path: &Path, pools: &[String], seconds: i64) {
     let (mut store, mut random) = (Store::open(path).unwrap(), ChaCha8Rng::seed_from_u64(1));
     let now = Utc::now().timestamp();
-    let mut at = (now - 30 * DAY) / 900 * 900;
+    let mut at = (now - seconds) / 900 * 900;
     while at < now {
         let length = match now - at {
             ..=4500 => STEP,

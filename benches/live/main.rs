@@ -2,6 +2,7 @@
 //!
 //!     scripts/test-setup && cargo bench --bench live -- [NAME]...
 
+mod commands;
 mod controller;
 mod history;
 #[path = "../suite/keda.rs"]
@@ -31,6 +32,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("pools", many::pools),
     ("takeover", many::takeover),
     ("kubernetes", kubernetes::wake_up_and_cost),
+    ("commands", commands::small_and_large),
     ("reports", reports::intake),
     ("history", history::a_month_of_100_pools),
     ("reaction", controller::reaction),

@@ -118,12 +118,16 @@ async fn series(
     read(&history, move |reader| reader.series(&pool, time.start, time.end, POINTS)).await
 }
 
-async fn overview(State(history): State<Arc<History>>) -> Answer<BTreeMap<String, Series>> {
+async fn overview(
+    State(history): State<Arc<History>>,
+    Query(asked): Query<Vec<(String, String)>>,
+) -> Answer<BTreeMap<String, Series>> {
+    let pools = asked.into_iter().filter(|(key, _)| key == "pool").map(|(_, pool)| pool);
     let (now, (length, points)) = (Utc::now().timestamp(), GLANCE);
     read(&history, move |reader| {
         let of =
             |pool: String| Ok((pool.clone(), reader.series(&pool, now - length, now, points)?));
-        reader.pools()?.into_iter().map(of).try_collect()
+        pools.unique().map(of).try_collect()
     })
     .await
 }

@@ -71,6 +71,27 @@ fn the_page_follows_a_burst_takes_an_override_and_says_when_it_is_stale() {
 }
 
 #[test]
+fn of_many_pools_the_troubled_are_shown_and_the_others_can_be_found() {
+    let rig = Rig::new();
+    let like = rig.pool(&rig.queue("orders"), "queue = 'orders'\nsla = '5s'\nmax = 0", "");
+    let named = |name: String| like.replace("[pools.\"orders\"]", &format!("[pools.{name}]"));
+    let amiss = named("z".into()).replace("queue = 'orders'", "queue = 'absent'");
+    let queuepace =
+        rig.run_file(&(String::from_iter((10..70).map(|n| named(format!("p{n}")))) + &amiss));
+    let browser = Browser::start();
+    browser.open(&queuepace.url);
+    browser.until_shown("h1", "1 of 61 pools needs attention");
+    browser.until_shown("main > p", "And 13 more pools");
+    assert_eq!(browser.texts(".pool h2")[..2], ["z", "p10"]);
+    browser.screenshot("many");
+
+    browser.fill("#search", "P69");
+
+    eventually("it is found", || browser.texts(".pool h2") == ["p69"]);
+    assert_eq!(browser.errors(), [""; 0]);
+}
+
+#[test]
 fn another_origin_or_a_rebound_name_can_neither_read_nor_change_anything() {
     let rig = Rig::new();
     let queuepace = rig.run(&rig.queue("orders"), "--sla 5s");

@@ -4,7 +4,7 @@ import { Unauthorized, askForToken, get, ofPool, takeToken } from "./api.js";
 import { act } from "./control.js";
 import { html, update } from "./dom.js";
 import { health } from "./health.js";
-import { overview } from "./overview.js";
+import { chosen, overview } from "./overview.js";
 import { MOST_EVENTS, RANGES, poolPage } from "./pool.js";
 import { moment, sentence } from "./show.js";
 
@@ -13,14 +13,14 @@ const STALE_MS = 4000;
 const view = document.getElementById("view");
 
 // `past` is the history for the place that `past.of` names.
-const state = { status: null, heard: Date.now(), locked: false, past: {}, pointer: null, refusal: null };
+const state = { status: null, heard: Date.now(), locked: false, past: {}, pointer: null, refusal: null, search: "" };
 
 function place() {
   const asked = new URLSearchParams(location.hash.slice(1));
   const pools = state.status?.pools ?? [];
   const pool = pools.length === 1 ? pools[0] : pools.find(({ name }) => name === asked.get("pool"));
   const range = RANGES.includes(asked.get("range")) ? asked.get("range") : RANGES[0];
-  return { pool, range, key: JSON.stringify([pool?.name, range]) };
+  return { pool, range, key: JSON.stringify([pool?.name, range, state.search]) };
 }
 
 async function loadPast() {
@@ -29,7 +29,7 @@ async function loadPast() {
   if (state.past.of === key && Date.now() - state.past.at < patience) return;
   const requests = pool
     ? [get(ofPool(pool.name, "series"), { since: range }), get("history", { pool: pool.name, since: range, limit: MOST_EVENTS })]
-    : [get("overview"), get("history", { limit: 30 })];
+    : [get("overview", chosen(state.status.pools, state.search).shown.map(({ name }) => ["pool", name])), get("history", { limit: 30 })];
   const past = await Promise.all(requests).then(
     ([series, { events }]) => ({ series, events }),
     (error) => ({ problem: error.message }));
@@ -75,7 +75,7 @@ function render() {
   update(document.getElementById("crumbs"), html("a", { href: "#" }, status.project), pool && html("span", pool.name));
   const past = state.past.of === key ? state.past : {};
   const width = view.querySelector(".chart")?.clientWidth ?? view.clientWidth - 80;
-  update(view, pool ? poolPage(pool, status, past, { range, width, pointer }) : overview(status, past));
+  update(view, pool ? poolPage(pool, status, past, { range, width, pointer }) : overview(status, past, state.search));
 }
 
 function point(event) {
@@ -93,6 +93,13 @@ document.addEventListener("click", async ({ target }) => {
   state.refusal = null;
   await (action === "login" ? askForToken() : act(place().pool, action)).catch((error) => (state.refusal = error.message));
   refresh();
+});
+document.addEventListener("input", async ({ target }) => {
+  if (target.id !== "search") return;
+  state.search = target.value;
+  render();
+  await loadPast();
+  render();
 });
 document.addEventListener("pointermove", point);
 document.addEventListener("pointerdown", point);

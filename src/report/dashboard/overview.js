@@ -6,6 +6,9 @@ import { eventList } from "./events.js";
 import { badge, criticalTime, health } from "./health.js";
 import { count, number, sentence, span } from "./show.js";
 
+const MOST_CARDS = 48;
+const FEW = 12;
+
 function card(pool, series) {
   const verdict = health(pool);
   const { name, value } = criticalTime(pool);
@@ -27,9 +30,18 @@ function headline(pools) {
   return `${troubled} of ${count(pools.length, "pool")} ${troubled === 1 ? "needs" : "need"} attention`;
 }
 
-export function overview({ pools }, past) {
-  const urgency = (pool) => (health(pool).tone === "good" ? Infinity : health(pool).rank);
-  const sorted = pools.toSorted((a, b) => urgency(a) - urgency(b) || 0);
+/** The pools that get a card, and how many more would match. */
+export function chosen(pools, search) {
+  const urgency = (pool) => (health(pool).tone === "good" ? 100 + !pool.workers.running : health(pool).rank);
+  const matching = pools.filter(({ name }) => name.toLowerCase().includes(search.trim().toLowerCase()));
+  const ranked = matching.map((pool) => [urgency(pool), pool]).sort(([a], [b]) => a - b).slice(0, MOST_CARDS);
+  // Working pools come before idle ones only in being chosen, so that cards keep their places.
+  const order = ([a, one], [b, other]) => Math.min(a, 100) - Math.min(b, 100) || (one.name < other.name ? -1 : 1);
+  return { shown: ranked.sort(order).map(([, pool]) => pool), more: matching.length - ranked.length };
+}
+
+export function overview({ pools }, past, search) {
+  const { shown, more } = chosen(pools, search);
   const total = (of) => (pools.some((pool) => of(pool) != null) ? pools.reduce((sum, pool) => sum + of(pool), 0) : null);
   const series = new Map(Object.entries(past.series ?? {}));
   return [
@@ -38,8 +50,10 @@ export function overview({ pools }, past) {
       html("p.muted", [
         count(total((pool) => pool.workers.running), "worker"),
         `backlog ${number(total((pool) => pool.backlog))}`,
-        `${number(total((pool) => pool.arrival_rate))} messages a second`].join(" · ")))),
-    html("div.pools", sorted.map((pool) => card(pool, series.get(pool.name)))),
+        `${number(total((pool) => pool.arrival_rate))} messages a second`].join(" · "))),
+      (pools.length > FEW || search !== "") && html("input", { id: "search", type: "search", placeholder: "Find a pool", "aria-label": "Find a pool", value: search })),
+    html("div.pools", shown.map((pool) => card(pool, series.get(pool.name)))),
+    more > 0 && html("p.muted", `And ${count(more, "more pool")}: find one by its name.`),
     html("section.card", html("h2", "What happened"), eventList(past.events, true)),
   ];
 }

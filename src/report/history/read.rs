@@ -129,11 +129,6 @@ impl Reader {
         Ok(Series { from, to: now, step, points, totals })
     }
 
-    pub fn pools(&self) -> Result<Vec<String>> {
-        let mut find = self.0.prepare("SELECT name FROM pools")?;
-        Ok(find.query_map([], |row| row.get(0))?.try_collect()?)
-    }
-
     pub fn arrivals(&self, pool: &str, since: i64) -> Result<Vec<Arrivals>> {
         arrivals::since(&self.0, pool, since)
     }
