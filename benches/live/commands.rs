@@ -41,7 +41,7 @@ fn measure(count: usize) -> Vec<(String, f64)> {
     };
     let started = || {
         let queuepace = rig.run_file(&pools);
-        promptly(|| queuepace.pools().iter().all(|pool| pool.desired.is_some()));
+        promptly("all decide", || queuepace.pools().iter().all(|pool| pool.desired.is_some()));
         queuepace
     };
     time("Start-up, until every pool has a decision", &mut || drop(started()));
@@ -72,7 +72,7 @@ fn measure(count: usize) -> Vec<(String, f64)> {
         time(&format!("The dashboard of {what}, until its charts are drawn"), &mut || {
             browser.open("about:blank");
             browser.open(&format!("{}/{place}", queuepace.url));
-            promptly(|| !browser.texts(drawn).is_empty());
+            promptly("it is drawn", || !browser.texts(drawn).is_empty());
         });
     }
     drop(browser);
@@ -81,17 +81,9 @@ fn measure(count: usize) -> Vec<(String, f64)> {
         max += 1;
         rig.write_settings(&pools.replace("sla = ", &format!("max = {max}\nsla = ")));
         send_signal("HUP", queuepace.pid());
-        promptly(|| queuepace.status()["pools"][0]["max"] == max);
+        promptly("it is in force", || queuepace.status()["pools"][0]["max"] == max);
     });
     rows
-}
-
-fn promptly(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < secs(60), "it does not come about");
-        sleep(ms(10));
-    }
 }
 
 /// Random arrivals, twenty a second.

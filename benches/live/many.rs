@@ -84,9 +84,7 @@ pub fn takeover() {
             sleep(ms(random_range(1000..6000)));
             send_signal(signal, leader.pid());
             let start = Instant::now();
-            while standby.status()["role"] != "leader" && start.elapsed() < secs(60) {
-                sleep(ms(10));
-            }
+            standby.until_role("leader");
             leader = standby;
             start.elapsed().as_secs_f64()
         };

@@ -8,7 +8,7 @@ use std::process::{Child, Command};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
-use super::{PASSWORD, block_on, http, send_signal, wait_for};
+use super::{PASSWORD, block_on, http, promptly, send_signal, wait_for};
 
 #[derive(Debug)]
 pub struct Outcome {
@@ -106,9 +106,9 @@ impl Daemon {
         command.env("QUEUEPACE_LISTEN", address.to_string());
         let process = command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
         let mut daemon = Self { url: format!("http://{address}"), process, log };
-        wait_for("queuepace listens", || {
+        promptly("queuepace listens", || {
             assert!(daemon.is_running(), "queuepace ended at its start");
-            daemon.get("/api/v1/pools")
+            daemon.get("/api/v1/pools").is_some()
         });
         daemon
     }
@@ -136,7 +136,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn until_role(&self, role: &str) {
-        wait_for(&format!("its role is {role}"), || (self.status()["role"] == role).then_some(()));
+        super::wait_pausing(super::ms(50), role, || (self.status()["role"] == role).then_some(()));
     }
 
     /// The only pool, as it is now.

@@ -59,14 +59,25 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 
 /// Waits until `find` has a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, find: impl FnMut() -> Option<T>) -> T {
+    wait_pausing(POLL, what, find)
+}
+
+/// The same for what is cheap to ask, or is being timed.
+#[track_caller]
+pub fn promptly(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_pausing(ms(10), what, || condition().then_some(()));
+}
+
+#[track_caller]
+fn wait_pausing<T>(pause: Duration, what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = find() {
             return value;
         }
         assert!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain for: {what}");
-        sleep(POLL);
+        sleep(pause);
     }
 }
 
