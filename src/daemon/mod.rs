@@ -6,6 +6,7 @@
 mod alarms;
 mod brokers;
 mod change;
+mod control;
 mod discover;
 mod election;
 mod gauge;
@@ -21,11 +22,7 @@ mod roster;
 mod tally;
 mod upkeep;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
 use chrono::{DateTime, Utc};
@@ -42,7 +39,6 @@ use crate::{
     decide::share,
     model::{Now, Role, Time, Warning},
     report::{History, Journal, PoolStatus, Request, Status},
-    sources::Push,
     workers::{Engine, Engines},
 };
 use alarms::Alarms;
@@ -54,6 +50,7 @@ use holds::Holds;
 use memo::MemoFile;
 use notices::Notices;
 use outside::Outside;
+use peers::Peers;
 use pool::{Knowledge, Pool};
 pub use reload::Origin;
 use roster::Roster;
@@ -121,14 +118,7 @@ struct Daemon {
     /// The settings file, and why it was refused, while it is.
     file: Option<PathBuf>,
     refusal: Option<String>,
-    /// As they were in the last round.
-    role: Option<Role>,
-    out_of_touch: bool,
-    /// Our pools that the leader lacks.
-    unled: Vec<String>,
-    /// For the other instances.
-    names: watch::Sender<BTreeSet<String>>,
-    pushes: mpsc::Sender<Push>,
+    peers: Peers,
     holds: Holds,
     alarms: Alarms,
     roster: Roster,
@@ -151,25 +141,22 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
     let mut tasks = JoinSet::new();
     let (brokers, mut rounds) = Brokers::start(&shared.links, &mut tasks);
     let found = Found { pools: settings.pools.clone(), ..Found::default() };
-    let (send_push, pushes) = mpsc::channel(64);
+    let holds = Holds::default();
+    let (peers, mut news) = Peers::start(shared.clone(), holds.book.subscribe(), &mut tasks);
     let mut daemon = Daemon {
         shared: shared.clone(),
         started: Instant::now(),
         wall,
         brokers,
         pools: BTreeMap::new(),
-        outside: Outside::new(shared.clone())?,
+        outside: Outside::new(shared.clone()),
         settings: watch::Sender::new(settings.into()),
         notices: Notices::default(),
         label_problems: Vec::new(),
         file: origin.as_ref().and_then(|(origin, _)| origin.path()),
         refusal: None,
-        role: None,
-        out_of_touch: false,
-        unled: Vec::new(),
-        names: watch::Sender::default(),
-        pushes: send_push,
-        holds: Holds::default(),
+        peers,
+        holds,
         alarms: Alarms::new(memo.alerts),
         roster: Roster::new(memo.pools),
         memo: memo_file,
@@ -181,19 +168,11 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
     daemon.direct_reports();
     daemon.configure(found);
     let (send_found, mut found) = mpsc::channel(1);
-    tasks.spawn(discover::follow(shared.clone(), daemon.settings.subscribe(), send_found));
+    tasks.spawn(discover::follow(shared, daemon.settings.subscribe(), send_found));
     let (send_reload, mut reloads) = mpsc::channel(1);
     if let Some((origin, hangup)) = origin {
         let follow = reload::follow(origin, daemon.settings.subscribe(), hangup, send_reload);
         tasks.spawn(async { _ = follow.await });
-    }
-    let (send_news, mut news) = mpsc::channel(4);
-    if !dry_run {
-        let (holds, pools) = (daemon.holds.book.subscribe(), daemon.names.subscribe());
-        tasks.spawn(async move {
-            let talk = peers::converse(&shared, peers::Ours { holds, pools, pushes }, send_news);
-            tokio::join!(talk, shared.election.contend());
-        });
     }
 
     loop {
@@ -201,7 +180,7 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
             // A scaler that goes on without one of its tasks would be wrong unseen.
             Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a task has failed"),
             Some((broker, news)) = rounds.recv() => {
-                daemon.note_role();
+                daemon.peers.note_role();
                 let round = daemon.brokers.hear(&daemon.shared.journal, &broker, news);
                 daemon.step(&broker, round.as_ref());
             }
@@ -235,7 +214,7 @@ impl Daemon {
         for name in before.keys().filter(|name| !self.roster.entries.contains_key(*name)) {
             tracing::info!(pool = name, "no longer scaled, as its labels are gone or wrong");
         }
-        self.names.send_replace(self.pools.keys().cloned().collect());
+        self.peers.pools.send_replace(self.pools.keys().cloned().collect());
         self.outside.configure(&self.pools);
         self.brokers.configure(self.pools.values().map(|pool| &pool.settings));
         self.label_problems = [found.problems, found.failures].concat();
@@ -301,7 +280,7 @@ impl Daemon {
             Request::Hold(pool, hold, reply) => self.hold(pool, hold, reply),
             Request::Push(push, reply) => {
                 let outcome = self.outside.feeds.push(push.clone());
-                drop(reply.send(outcome.inspect(|()| drop(self.pushes.try_send(push)))));
+                drop(reply.send(outcome.inspect(|()| drop(self.peers.pushes.try_send(push)))));
             }
         }
     }

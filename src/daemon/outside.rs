@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::Result;
 use itertools::Itertools;
 
 use super::{Shared, gauge::Gauge, pool::Pool};
@@ -26,13 +25,8 @@ pub(super) struct Outside {
 }
 
 impl Outside {
-    pub fn new(shared: Arc<Shared>) -> Result<Self> {
-        Ok(Self {
-            shared,
-            feeds: Feeds::default(),
-            usage: BTreeMap::new(),
-            queues: BTreeMap::new(),
-        })
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, feeds: Feeds::default(), usage: BTreeMap::new(), queues: BTreeMap::new() }
     }
 
     pub fn configure(&mut self, pools: &BTreeMap<String, Pool>) {

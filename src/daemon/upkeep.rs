@@ -1,24 +1,20 @@
-//! What the loop does besides scaling: holds, alerts, new settings, and all that outlasts a restart.
+//! What the loop does besides scaling: alerts, new settings, and all that outlasts a restart.
 
 use std::collections::BTreeMap;
 
 use chrono::{TimeDelta, Utc};
-use tokio::sync::oneshot;
 
-use super::{Daemon, alarms::Sign, holds::Book, memo::Memo, peers::News, pool::Knowledge};
+use super::{Daemon, alarms::Sign, memo::Memo, pool::Knowledge};
 use crate::{
     config::Settings,
-    model::{Now, Role, Seconds, Warning},
-    report::{Alert, Denial, Event, History, Hold, Kind, Receipt, Record},
+    model::{Now, Seconds, Warning},
+    report::{Alert, Event, History, Kind, Record},
 };
 
 const UPKEEP: Seconds = 0.9;
 const SAVING: Seconds = 60.0;
 /// What was learned longer ago may be of other workers and other traffic.
 const STALE: TimeDelta = TimeDelta::days(1);
-const OUT_OF_TOUCH: &str = "the leader does not answer, so pauses and overrides do not pass between \
-    it and this standby: unless the broker has an alarm or is lost, give both the same user, with all \
-    three permissions on ^queuepace\\.";
 
 /// Without a history, all is learned again.
 pub(super) async fn recall(history: &History) -> BTreeMap<String, Knowledge> {
@@ -47,102 +43,9 @@ impl Daemon {
         journal.send_to(if self.shared.dry_run { &[] } else { &settings.alerts.webhooks });
     }
 
-    /// The reply waits until the hold is on the disk.
-    pub(super) fn hold(
-        &mut self,
-        pool: String,
-        hold: Option<Hold>,
-        reply: oneshot::Sender<Result<Receipt, Denial>>,
-    ) {
-        if let Err(denial) = self.check(&pool, hold) {
-            return drop(reply.send(Err(denial)));
-        }
-        if hold != self.holds.of(&pool) {
-            self.heed(&pool, hold);
-        }
-        self.holds.set(self.now(), &pool, hold);
-        let unheard = self.shared.election.is_out_of_touch().then(|| OUT_OF_TOUCH.into());
-        let done = move |unsaved: Option<String>| {
-            drop(reply.send(Ok(Receipt { pool, hold, warning: unheard.or(unsaved) })));
-        };
-        self.memo.save(self.to_memo(), done);
-    }
-
-    pub(super) fn hear(&mut self, news: News) {
-        match news {
-            News::Holds(theirs) => self.merge(theirs),
-            News::Push(push) => drop(self.outside.feeds.push(push)),
-            News::Unled(pools) => self.unled = pools,
-        }
-    }
-
-    fn merge(&mut self, theirs: Book) {
-        let changes = self.holds.merge(self.now(), theirs);
-        changes.iter().for_each(|(pool, hold)| self.heed(pool, *hold));
-        if !changes.is_empty() {
-            self.save_memo();
-        }
-    }
-
-    fn heed(&self, name: &str, hold: Option<Hold>) {
-        let pauses = hold.is_some_and(|hold| hold.workers.is_none());
-        self.pools.get(name).filter(|_| pauses).inspect(|pool| pool.pause());
-        let text = hold.map_or("resumed".into(), |hold| hold.to_string());
-        self.shared.journal.record(Event::new(Kind::Operator, Some(name), text));
-    }
-
-    fn check(&self, name: &str, hold: Option<Hold>) -> Result<(), Denial> {
-        let pool = self.pools.get(name).ok_or_else(|| Denial::NoPool(name.into()))?;
-        let max = pool.max().min(self.settings.borrow().max_workers.unwrap_or(u32::MAX));
-        match hold {
-            Some(Hold { workers: Some(count), above_max: false, .. }) if count > max => {
-                Err(Denial::Wrong(format!(
-                    "{count} is above the maximum of {max}: ask for fewer, or add --above-max \
-                     (`above_max` in the API)"
-                )))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    pub(super) fn end_holds(&mut self, now: Now) {
-        for pool in self.holds.expire(now.time) {
-            let event = Event::new(Kind::Operator, Some(&pool), "resumed, as the time is up");
-            self.shared.journal.record(event);
-            self.save_memo();
-        }
-    }
-
-    pub(super) fn note_role(&mut self) {
-        let (election, journal) = (&self.shared.election, &self.shared.journal);
-        let (before, role) = (self.role, election.role());
-        self.role = role;
-        journal.mute(self.shared.stands_by());
-        let text = match role.filter(|_| role != before) {
-            Some(Role::Leader) if before == Some(Role::Standby) => match self.out_of_touch {
-                true => "this instance takes over, without the last leader's pauses and overrides",
-                false => "this instance takes over",
-            }
-            .into(),
-            Some(role @ Role::Standby) => role.to_string(),
-            _ => return self.out_of_touch = election.is_out_of_touch(),
-        };
-        journal.record(Event::new(Kind::Leader, None, text));
-    }
-
     fn problems(&self) -> impl Iterator<Item = String> {
-        let lockless = self.role.filter(|role| matches!(role, Role::Alone | Role::CutOff));
-        let unled = self.unled.first().filter(|_| self.shared.stands_by()).map(|pool| {
-            format!(
-                "nobody scales pool `{pool}`, as the leader of project `{}` lacks it: give both \
-                 instances the same settings or, if they are unrelated, one another `project`",
-                self.shared.project
-            )
-        });
         (self.refusal.clone().into_iter())
-            .chain(unled)
-            .chain(lockless.map(|role| role.to_string()))
-            .chain(self.out_of_touch.then(|| OUT_OF_TOUCH.into()))
+            .chain(self.peers.problems())
             .chain(self.shared.journal.problems())
             .chain(self.memo.problem())
             .chain(self.roster.problems())
@@ -184,7 +87,7 @@ impl Daemon {
         self.alarms.update(now.time, after, of_pools.chain(of_broker).collect())
     }
 
-    fn to_memo(&self) -> Memo {
+    pub(super) fn to_memo(&self) -> Memo {
         let alerts = self.alarms.on().cloned().collect();
         Memo { holds: self.holds.book.borrow().clone(), pools: self.roster.entries.clone(), alerts }
     }

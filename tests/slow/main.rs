@@ -1,13 +1,14 @@
 //! Live tests that take too long for every change: `scripts/test --all` runs them.
 
-mod faults_broker;
-mod faults_engine;
-mod faults_workers;
 #[path = "../support/mod.rs"]
 mod support;
 
 mod confined;
 mod contract;
+mod faults_broker;
+mod faults_engine;
+mod faults_leader;
+mod faults_workers;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod limits;

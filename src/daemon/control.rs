@@ -1,0 +1,77 @@
+//! What the loop does with an operator's word, given here or to another instance.
+
+use tokio::sync::oneshot;
+
+use super::{Daemon, holds::Book, peers::News};
+use crate::{
+    model::Now,
+    report::{Denial, Event, Hold, Kind, Receipt},
+};
+
+impl Daemon {
+    /// The reply waits until the hold is on the disk.
+    pub(super) fn hold(
+        &mut self,
+        pool: String,
+        hold: Option<Hold>,
+        reply: oneshot::Sender<Result<Receipt, Denial>>,
+    ) {
+        if let Err(denial) = self.check(&pool, hold) {
+            return drop(reply.send(Err(denial)));
+        }
+        if hold != self.holds.of(&pool) {
+            self.heed(&pool, hold);
+        }
+        self.holds.set(self.now(), &pool, hold);
+        let unheard = self.peers.out_of_touch();
+        let done = move |unsaved: Option<String>| {
+            drop(reply.send(Ok(Receipt { pool, hold, warning: unheard.or(unsaved) })));
+        };
+        self.memo.save(self.to_memo(), done);
+    }
+
+    pub(super) fn hear(&mut self, news: News) {
+        match news {
+            News::Holds(theirs) => self.merge(theirs),
+            News::Push(push) => drop(self.outside.feeds.push(push)),
+            News::Unled(pools) => self.peers.unled = pools,
+        }
+    }
+
+    fn merge(&mut self, theirs: Book) {
+        let changes = self.holds.merge(self.now(), theirs);
+        changes.iter().for_each(|(pool, hold)| self.heed(pool, *hold));
+        if !changes.is_empty() {
+            self.save_memo();
+        }
+    }
+
+    fn heed(&self, name: &str, hold: Option<Hold>) {
+        let pauses = hold.is_some_and(|hold| hold.workers.is_none());
+        self.pools.get(name).filter(|_| pauses).inspect(|pool| pool.pause());
+        let text = hold.map_or("resumed".into(), |hold| hold.to_string());
+        self.shared.journal.record(Event::new(Kind::Operator, Some(name), text));
+    }
+
+    fn check(&self, name: &str, hold: Option<Hold>) -> Result<(), Denial> {
+        let pool = self.pools.get(name).ok_or_else(|| Denial::NoPool(name.into()))?;
+        let max = pool.max().min(self.settings.borrow().max_workers.unwrap_or(u32::MAX));
+        match hold {
+            Some(Hold { workers: Some(count), above_max: false, .. }) if count > max => {
+                Err(Denial::Wrong(format!(
+                    "{count} is above the maximum of {max}: ask for fewer, or add --above-max \
+                     (`above_max` in the API)"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn end_holds(&mut self, now: Now) {
+        for pool in self.holds.expire(now.time) {
+            let event = Event::new(Kind::Operator, Some(&pool), "resumed, as the time is up");
+            self.shared.journal.record(event);
+            self.save_memo();
+        }
+    }
+}
