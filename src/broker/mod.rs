@@ -151,8 +151,15 @@ impl Broker {
     pub async fn is_led(&self, project: &str) -> bool {
         let Ok(session) = Session::connect(&self.settings.amqp).await else { return false };
         self.sources.management.look_up_nodes().await;
-        Lock::new(session.connection).claim(project, &self.sources.management).await
-            == Claim::Theirs
+        let lock = Lock::new(session.connection);
+        // The broker takes a moment to free the lock of an instance that has just ended.
+        for _ in 0..12 {
+            if lock.claim(project, &self.sources.management).await != Claim::Theirs {
+                return false;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        true
     }
 
     /// Reads the queues once. The second part says what a missing API or permission would add.
