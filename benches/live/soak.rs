@@ -1,4 +1,6 @@
 //! Memory and file handles over a long run, with reports coming in and workers coming and going.
+//!
+//!     MINUTES=30 cargo bench --bench live -- soak
 
 use std::fs::read_dir;
 use std::thread::sleep;
@@ -69,6 +71,7 @@ pub fn run() {
         assert!(backlog < f64::from(60 * PER_SECOND), "this machine cannot keep up");
     }
 
+    let on_time = start.elapsed() < (secs(60) * minutes).mul_f64(1.05);
     checker.settle();
     checker.check();
     let thirds =
@@ -79,6 +82,7 @@ pub fn run() {
     );
     assert!(after <= before * MEMORY_GROWTH, "memory is not flat");
     assert!(has <= had + MORE_HANDLES, "the number of file handles is not flat");
+    assert!(on_time, "this machine could not send {PER_SECOND} messages a second");
 }
 
 /// One part of a second's jobs. They are not persistent, which spares the broker its disk.

@@ -1,4 +1,6 @@
 //! From 0 to 50 containers through queuepace, against the bare Docker API at its best.
+//!
+//!     ROUNDS=3 cargo bench --bench live -- starts
 
 use std::collections::BTreeMap;
 

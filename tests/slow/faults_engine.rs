@@ -184,7 +184,7 @@ fn down_waits_for_a_starting_worker_s_signal_handler() {
 
     assert_eq!((down.code, checker.containers()), (Some(0), vec![]), "{down:?}");
     checker.settle();
-    checker.check();
+    checker.check_workers();
 }
 
 #[test]

@@ -197,9 +197,16 @@ impl<'a> Checker<'a> {
     /// Checks what has happened so far.
     #[track_caller]
     pub fn check(&self) {
-        let (events, terms) = (self.events.lock().unwrap().clone(), self.terms.lock().unwrap());
-        let touched = events.iter().find(|event| self.bystanders.contains(&event.container));
+        let mut events = self.events.lock().unwrap().clone().into_iter();
+        let touched = events.find(|event| self.bystanders.contains(&event.container));
         assert!(touched.is_none(), "a bystander was touched: {touched:?}");
+        self.check_workers();
+    }
+
+    /// The same without the bystanders. One is of another pool of the project, which `down` removes.
+    #[track_caller]
+    pub fn check_workers(&self) {
+        let (events, terms) = (self.events.lock().unwrap().clone(), self.terms.lock().unwrap());
         let most = self.replay().1;
         assert!(most <= self.max, "{most} workers ran at once");
 
