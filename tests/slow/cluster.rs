@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
 
 use axum::{Router, http::Uri};
 use itertools::Itertools;
@@ -67,13 +68,15 @@ fn the_counts_of_all_nodes_add_up_and_a_node_that_goes_and_returns_is_no_work() 
     });
     let pools = || watchers.iter().flat_map(Daemon::pools);
     let rates = || pools().flat_map(|pool| [pool.arrival_rate, pool.completion_rate]);
-    let step =
-        |per_second| queues.iter().for_each(|it| it.send_steadily(per_second, ms(500), ms(10)));
 
-    // Each queue gets 10 a second, and each of its workers' nodes counts half of that.
+    // Each queue gets up to 10 a second, and each of its workers' nodes counts half of that.
+    let mut rounds = vec![Instant::now()];
     eventually("all see the whole", || {
-        step(20.0);
-        rates().all(|rate| rate.is_some_and(|rate| (7.5..12.5).contains(&rate)))
+        queues.iter().for_each(|queue| queue.send(2, ms(10)));
+        rounds.push(Instant::now());
+        let Some([first, ..]) = rounds.last_chunk::<41>() else { return false };
+        let sent = 2.0 * 40.0 / first.elapsed().as_secs_f64();
+        rates().all(|rate| rate.is_some_and(|rate| (0.75..1.35).contains(&(rate / sent))))
     });
     queues.iter().for_each(|queue| queue.send(2, secs(600)));
     eventually("all see both jobs held", || pools().all(|pool| pool.in_flight == Some(2.0)));
