@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
+use itertools::Itertools;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -212,6 +213,24 @@ impl Management {
         Ok(queues)
     }
 
+    /// The list of queues leaves them out. A broker that keeps no statistics does not tell.
+    async fn add_consumers(&self, queues: &mut [Queue]) {
+        if queues.iter().all(|queue| queue.consumers.unwrap_or(0) == 0) {
+            return;
+        }
+        let all =
+            self.all_consumers(&[("columns", "queue.name,prefetch_count,ack_required")]).await;
+        let mut by_queue = (all.into_iter().flatten())
+            .into_group_map_by(|consumer| consumer.queue["name"].as_str().map(String::from));
+        for queue in queues {
+            queue.consumer_details = by_queue.remove(&Some(queue.name.clone())).unwrap_or_default();
+        }
+    }
+
+    async fn all_consumers(&self, query: &[(&str, &str)]) -> Result<Vec<ConsumerDetails>> {
+        Ok(self.get(&["api", "consumers", &self.vhost], query).await?.unwrap_or_default())
+    }
+
     pub(super) async fn queues(&self, names: &Queues) -> Result<HashMap<String, Queue>> {
         let epoch = self.nodes.epoch();
         let queues = if are_few(names) {
@@ -220,7 +239,10 @@ impl Management {
             queues.extend(self.each(&delayed).await?);
             queues
         } else {
-            self.all().await?
+            let mut queues = self.all().await?;
+            queues.retain(|queue| names.concern(&queue.name));
+            self.add_consumers(&mut queues).await;
+            queues
         };
         let wanted = queues.into_iter().filter(|queue| names.concern(&queue.name));
         // A node that returns brings its totals back, which must not be taken for new work.
@@ -279,9 +301,7 @@ impl Management {
             let queues = self.each(&names.names).await?;
             return Ok(queues.into_iter().flat_map(|queue| queue.consumer_details).collect());
         }
-        let all: Option<Vec<ConsumerDetails>> =
-            self.get(&["api", "consumers", &self.vhost], &[]).await?;
-        let mut all = all.unwrap_or_default();
+        let mut all = self.all_consumers(&[]).await?;
         all.retain(|consumer| consumer.queue["name"].as_str().is_some_and(|it| names.contains(it)));
         Ok(all)
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{holds::Book, roster::Entry};
-use crate::report::Alert;
+use crate::report::{Alert, Unsent};
 
 const FORMAT: u32 = 1;
 
@@ -25,6 +25,7 @@ pub(super) struct Memo {
     pub pools: BTreeMap<String, Entry>,
     /// Those that are on, each with its pool.
     pub alerts: Vec<(Option<String>, Alert)>,
+    pub unsent: Unsent,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,20 +57,32 @@ impl MemoFile {
     pub fn save(&self, memo: Memo, done: impl FnOnce(Option<String>) + Send + 'static) {
         self.latest.send_replace(memo);
         let file = self.clone();
-        tokio::task::spawn_blocking(move || {
-            let path = file.path.lock().expect("a write does not panic");
-            // Threads may get here out of turn, so each writes the latest.
-            let memo = file.latest.borrow().clone();
-            let problem = write(&path, memo).err().map(|error| {
-                format!(
-                    "pauses and overrides will not last through a restart, as {} cannot be \
-                     written: {error}",
-                    path.display()
-                )
-            });
-            file.problem.send_replace(problem.clone());
-            done(problem);
+        tokio::task::spawn_blocking(move || done(file.write_latest()));
+    }
+
+    /// For the end, when another thread may never get to it.
+    pub fn save_now(&self, memo: Memo) {
+        self.latest.send_replace(memo);
+        self.write_latest();
+    }
+
+    /// Threads may get here out of turn, so each writes the latest.
+    fn write_latest(&self) -> Option<String> {
+        let path = self.path.lock().expect("a write does not panic");
+        let memo = self.latest.borrow().clone();
+        let problem = write(&path, memo).err().map(|error| {
+            format!(
+                "pauses and overrides will not last through a restart, as {} cannot be \
+                 written: {error}",
+                path.display()
+            )
         });
+        self.problem.send_replace(problem.clone());
+        problem
+    }
+
+    pub fn has(&self, unsent: &Unsent) -> bool {
+        self.latest.borrow().unsent == *unsent
     }
 
     pub fn problem(&self) -> Option<String> {

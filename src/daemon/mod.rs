@@ -165,7 +165,7 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
         kept_up: Time::START,
     };
     daemon.holds.merge(daemon.now(), memo.holds);
-    daemon.direct_reports();
+    daemon.direct_reports(memo.unsent);
     daemon.configure(found);
     let (send_found, mut found) = mpsc::channel(1);
     tasks.spawn(discover::follow(shared, daemon.settings.subscribe(), send_found));
@@ -261,7 +261,10 @@ impl Daemon {
             let claims = pools.filter_map(|(pool, (wish, _))| pool.claim(wish));
             let mut claims = Vec::from_iter(claims);
             let undecided = self.pools.values().filter(|pool| pool.wish.is_none());
-            share(limit, undecided.map(Pool::may_hold).sum(), &mut claims);
+            let is_scaled = |name: &str| self.pools.contains_key(name);
+            let leaving = self.file.iter().flat_map(|file| self.roster.leaving(file, is_scaled));
+            let held = undecided.map(Pool::may_hold).chain(leaving.map(|it| it.unwrap_or(limit)));
+            share(limit, held.fold(0, u32::saturating_add), &mut claims);
         }
         for (pool, (decision, warnings)) in self.pools.values_mut().zip(plans) {
             if due(pool) {

@@ -18,6 +18,7 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_secs(2);
+const RECOUNT: Duration = Duration::from_secs(1);
 
 /// All that it takes to drain a pool.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -36,6 +37,7 @@ pub(super) struct Roster {
 struct Drain {
     task: JoinHandle<()>,
     problem: watch::Receiver<Option<String>>,
+    workers: watch::Receiver<Option<u32>>,
 }
 
 impl Roster {
@@ -78,6 +80,17 @@ impl Roster {
         self.drains.keys().cloned().collect()
     }
 
+    /// The workers that each pool still has that left `file`. `None` until they are counted.
+    pub fn leaving(
+        &self,
+        file: &Path,
+        is_scaled: impl Fn(&str) -> bool,
+    ) -> impl Iterator<Item = Option<u32>> {
+        let left =
+            self.entries.iter().filter(move |(name, it)| !is_scaled(name) && it.file == file);
+        left.map(|(name, _)| *self.drains.get(name)?.workers.borrow())
+    }
+
     pub fn problems(&self) -> impl Iterator<Item = String> {
         self.drains.values().filter_map(|drain| drain.problem.borrow().clone())
     }
@@ -85,30 +98,48 @@ impl Roster {
 
 impl Drain {
     fn spawn(pool: String, entry: Entry, shared: Arc<Shared>) -> Self {
-        let (tell, problem) = watch::channel(None);
+        let ((tell, problem), (show, workers)) = (watch::channel(None), watch::channel(None));
         let task = tokio::spawn(async move {
-            let note = |text| shared.journal.record(Event::new(Kind::Settings, Some(&pool), text));
-            if shared.dry_run {
-                return note("removed from the settings, so its workers would be drained".into());
-            }
-            while !shared.election.may_stop().await {
-                sleep(RETRY).await;
-            }
-            note("removed from the settings, so its workers are drained".into());
-            let (service, limit) =
-                (entry.service.as_ref(), Duration::from_secs(entry.drain_seconds));
-            loop {
-                // First too, so that a start that was under way is seen.
-                sleep(RETRY).await;
-                match shared.engine.release(&pool, service, limit).await {
-                    Ok(count) => return note(format!("drained {}", Count(count, "worker"))),
-                    Err(error) => tell.send_replace(Some(format!(
-                        "the removed pool `{pool}` cannot be drained yet: {error:#}"
-                    ))),
-                };
+            tokio::select! {
+                () = entry.drain(&pool, &shared, tell) => {}
+                () = entry.count(&pool, &shared, show) => {}
             }
         });
-        Self { task, problem }
+        Self { task, problem, workers }
+    }
+}
+
+impl Entry {
+    async fn drain(&self, pool: &str, shared: &Shared, problem: watch::Sender<Option<String>>) {
+        let note = |text| shared.journal.record(Event::new(Kind::Settings, Some(pool), text));
+        if shared.dry_run {
+            return note("removed from the settings, so its workers would be drained".into());
+        }
+        while !shared.election.may_stop().await {
+            sleep(RETRY).await;
+        }
+        note("removed from the settings, so its workers are drained".into());
+        let (service, limit) = (self.service.as_ref(), Duration::from_secs(self.drain_seconds));
+        loop {
+            // First too, so that a start that was under way is seen.
+            sleep(RETRY).await;
+            match shared.engine.release(pool, service, limit).await {
+                Ok(count) => return note(format!("drained {}", Count(count, "worker"))),
+                Err(error) => problem.send_replace(Some(format!(
+                    "the removed pool `{pool}` cannot be drained yet: {error:#}"
+                ))),
+            };
+        }
+    }
+
+    /// Never ends.
+    async fn count(&self, pool: &str, shared: &Shared, workers: watch::Sender<Option<u32>>) {
+        loop {
+            let counted = shared.engine.remaining(pool, self.service.as_ref()).await.ok();
+            // An engine that is gone for good must not keep the other pools from growing.
+            workers.send_modify(|last| *last = counted.or(*last).or(Some(0)));
+            sleep(RECOUNT).await;
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Daemon, alarms::Sign, memo::Memo, pool::Knowledge};
 use crate::{
     config::Settings,
     model::{Now, Seconds, Warning},
-    report::{Alert, Event, History, Kind, Record},
+    report::{Alert, Event, History, Kind, Record, Unsent},
 };
 
 const UPKEEP: Seconds = 0.9;
@@ -27,7 +27,7 @@ impl Daemon {
         self.refusal = outcome.as_ref().err().map(|why| format!("the old settings stay: {why}"));
         if let Ok(settings) = outcome {
             self.settings.send_replace(settings.into());
-            self.direct_reports();
+            self.direct_reports(self.shared.journal.unsent());
             self.shared.journal.record(Event::new(
                 Kind::Settings,
                 None,
@@ -36,11 +36,11 @@ impl Daemon {
         }
     }
 
-    pub(super) fn direct_reports(&self) {
+    pub(super) fn direct_reports(&self, unsent: Unsent) {
         let (settings, journal) = (self.settings.borrow(), &self.shared.journal);
         journal.history.keep(settings.keep);
         // A dry run wakes nobody.
-        journal.send_to(if self.shared.dry_run { &[] } else { &settings.alerts.webhooks });
+        journal.send_to(if self.shared.dry_run { &[] } else { &settings.alerts.webhooks }, unsent);
     }
 
     fn problems(&self) -> impl Iterator<Item = String> {
@@ -64,10 +64,12 @@ impl Daemon {
         let (alerts, drained) = (self.sound_alarms(now), self.roster.reap());
         drained.iter().for_each(|pool| self.holds.set(now, pool, None));
         let due = now.time - self.saved >= SAVING;
-        if !alerts.is_empty() || !drained.is_empty() || due && self.memo.problem().is_some() {
+        let changed = !alerts.is_empty() || !drained.is_empty();
+        // First, so that no alert is saved as on without being saved as unsent.
+        alerts.into_iter().for_each(|event| self.shared.journal.record(event));
+        if changed || self.has_unsaved_events() || due && self.memo.problem().is_some() {
             self.save_memo();
         }
-        alerts.into_iter().for_each(|event| self.shared.journal.record(event));
         if due {
             self.save_knowledge();
             self.saved = now.time;
@@ -89,7 +91,12 @@ impl Daemon {
 
     pub(super) fn to_memo(&self) -> Memo {
         let alerts = self.alarms.on().cloned().collect();
-        Memo { holds: self.holds.book.borrow().clone(), pools: self.roster.entries.clone(), alerts }
+        let (holds, pools) = (self.holds.book.borrow().clone(), self.roster.entries.clone());
+        Memo { holds, pools, alerts, unsent: self.shared.journal.unsent() }
+    }
+
+    fn has_unsaved_events(&self) -> bool {
+        !self.memo.has(&self.shared.journal.unsent())
     }
 
     pub(super) fn save_memo(&self) {
@@ -107,6 +114,9 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
+        if self.has_unsaved_events() {
+            self.memo.save_now(self.to_memo());
+        }
         self.save_knowledge();
     }
 }

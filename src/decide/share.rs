@@ -19,7 +19,7 @@ pub struct Claim<'a> {
 
 /// Every pool keeps its minimum. The rest goes to the higher priority first, and in even parts
 /// within one. Draining workers count: their room is handed on only when they have exited.
-/// So do the `unclaimed` workers of pools that cannot decide yet.
+/// So do the `unclaimed` workers of pools that cannot decide yet, or are being removed.
 pub fn share(limit: u32, unclaimed: u32, claims: &mut [Claim]) {
     let staying = |claim: &Claim| claim.fleet.size().max(claim.ordered);
     let wanted = claims.iter().map(|claim| claim.decision.desired).collect_vec();
@@ -34,7 +34,7 @@ pub fn share(limit: u32, unclaimed: u32, claims: &mut [Claim]) {
     let mut given = claims.iter().zip(&due).map(at_once).collect_vec();
     let taken = (claims.iter().zip(&given))
         .map(|(claim, given)| staying(claim).max(*given) + claim.fleet.draining);
-    fill(limit.saturating_sub(taken.sum::<u32>() + unclaimed), claims, &mut given, &due);
+    fill(limit.saturating_sub(taken.sum()).saturating_sub(unclaimed), claims, &mut given, &due);
 
     for ((claim, due), given) in claims.iter_mut().zip(due).zip(given) {
         let Decision { desired, reasons, .. } = &mut *claim.decision;

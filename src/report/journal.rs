@@ -3,7 +3,12 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use super::{Event, History, Record, webhook::Outbox};
+use itertools::Itertools;
+
+use super::{
+    Event, History, Record,
+    webhook::{Outbox, Unsent, tag},
+};
 use crate::config::Webhook;
 
 /// Hands each event to the log, the history and the webhooks, and waits for none of them.
@@ -38,16 +43,27 @@ impl Journal {
         self.muted.store(muted, Relaxed);
     }
 
-    /// A webhook that stays keeps what it has yet to deliver.
-    pub fn send_to(&self, webhooks: &[Webhook]) {
+    /// A webhook that stays keeps its part of `unsent`. A new one gets the parts of those that are
+    /// gone, as it may be one of them with its address mended.
+    pub fn send_to(&self, webhooks: &[Webhook], unsent: Unsent) {
+        let tags = webhooks.iter().map(tag).collect_vec();
+        let (kept, gone): (Unsent, Unsent) =
+            unsent.into_iter().partition(|it| tags.contains(&it.0));
+        let orphans = gone.into_iter().flat_map(|(_, events)| events);
+        let orphans = orphans.sorted_by_key(|event| event.at).dedup().collect_vec();
         let mut outboxes = self.outboxes();
         let mut before = std::mem::take(&mut *outboxes);
-        outboxes.extend(webhooks.iter().map(|webhook| {
+        outboxes.extend(webhooks.iter().zip(tags).map(|(webhook, tag)| {
+            let due = kept.iter().find(|it| it.0 == tag).map_or(&orphans, |(_, events)| events);
             match before.iter().position(|outbox| outbox.webhook == *webhook) {
                 Some(index) => before.swap_remove(index),
-                None => Outbox::open(webhook.clone(), self.project.clone()),
+                None => Outbox::open(webhook.clone(), self.project.clone(), due),
             }
         }));
+    }
+
+    pub fn unsent(&self) -> Unsent {
+        self.outboxes().iter().map(Outbox::unsent).collect()
     }
 
     /// What keeps events from being stored or delivered.

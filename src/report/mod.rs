@@ -20,6 +20,7 @@ pub use http::serve;
 pub use journal::Journal;
 pub use queries::{Events, PAGE, Recorded, Search, moment};
 pub use status::{Container, PoolStatus, Status, Totals, Workers};
+pub use webhook::Unsent;
 
 use tokio::sync::oneshot;
 

@@ -1,14 +1,12 @@
 //! Delivers alerts to one webhook, in order. Its address is a secret, so no message has any of it.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
-use tokio::{
-    sync::{broadcast, broadcast::error::RecvError, watch},
-    time::sleep,
-};
+use sha2::{Digest, Sha256};
+use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
 use super::{Event, Kind};
 use crate::{
@@ -16,7 +14,7 @@ use crate::{
     net::{Client, Route, tls_fault},
 };
 
-/// Beyond this many undelivered events, the oldest are dropped.
+/// Beyond this many undelivered events, the oldest are dropped, changes of a count first.
 const WAITING: usize = 1024;
 const DEADLINE: Duration = Duration::from_secs(10);
 const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
@@ -25,10 +23,21 @@ const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_total_delay(Some(Duration::from_hours(1)))
     .without_max_times();
 
+/// The [`tag`] of each webhook, and the events that it has yet to take.
+pub type Unsent = Vec<(u16, Vec<Event>)>;
+
+/// Tells a few webhooks apart, and is too short to give away anything of an address.
+pub(super) fn tag(webhook: &Webhook) -> u16 {
+    let digest = Sha256::digest(webhook.url.expose());
+    u16::from_be_bytes([digest[0], digest[1]])
+}
+
 pub(super) struct Outbox {
     pub webhook: Webhook,
-    events: broadcast::Sender<Box<Event>>,
+    /// An event stays here until it is delivered or given up.
+    events: watch::Sender<VecDeque<Event>>,
     problem: watch::Receiver<Option<String>>,
+    task: JoinHandle<()>,
 }
 
 struct Failure {
@@ -37,19 +46,30 @@ struct Failure {
 }
 
 impl Outbox {
-    pub fn open(webhook: Webhook, project: String) -> Self {
-        let (events, waiting) = broadcast::channel(WAITING);
-        let (tell, problem) = watch::channel(None);
-        tokio::spawn(deliver(webhook.clone(), project, waiting, tell));
-        Self { webhook, events, problem }
+    pub fn open(webhook: Webhook, project: String, unsent: &[Event]) -> Self {
+        let (events, (tell, problem)) = (watch::Sender::default(), watch::channel(None));
+        let task = tokio::spawn(deliver(webhook.clone(), project, events.clone(), tell));
+        let outbox = Self { webhook, events, problem, task };
+        unsent.iter().for_each(|event| outbox.offer(event));
+        outbox
     }
 
     pub fn offer(&self, event: &Event) {
         if matches!(event.kind, Kind::Alert | Kind::AlertOver)
             || event.kind == Kind::Scale && self.webhook.scaling
         {
-            self.events.send(event.clone().into()).ok();
+            self.events.send_modify(|events| {
+                events.push_back(event.clone());
+                if events.len() > WAITING {
+                    events.remove(events.iter().position(|it| it.kind == Kind::Scale).unwrap_or(0));
+                    tracing::warn!("an event was dropped, as a webhook did not take it");
+                }
+            });
         }
+    }
+
+    pub fn unsent(&self) -> (u16, Vec<Event>) {
+        (tag(&self.webhook), self.events.borrow().iter().cloned().collect())
     }
 
     pub fn problem(&self) -> Option<String> {
@@ -57,31 +77,30 @@ impl Outbox {
     }
 }
 
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
 async fn deliver(
     webhook: Webhook,
     project: String,
-    mut waiting: broadcast::Receiver<Box<Event>>,
+    events: watch::Sender<VecDeque<Event>>,
     problem: watch::Sender<Option<String>>,
 ) {
     let route = webhook.url.expose().parse().map_or(Route::Usual, |url| Route::to(&url));
-    let client = Client::new(&webhook.tls, route, DEADLINE);
-    while !problem.is_closed() {
-        let body = match waiting.recv().await {
-            Ok(event) => body(webhook.form, &project, &event),
-            Err(RecvError::Closed) => return,
-            Err(RecvError::Lagged(count)) => {
-                tracing::warn!("{count} events were dropped, as a webhook did not take them");
-                continue;
-            }
-        };
-        let mut pauses = RETRIES.build();
+    let (client, mut waiting) = (Client::new(&webhook.tls, route, DEADLINE), events.subscribe());
+    while let Ok(event) = waiting.wait_for(|all| !all.is_empty()).await.map(|all| all[0].clone()) {
+        let (body, mut pauses) = (body(webhook.form, &project, &event), RETRIES.build());
         loop {
             let failure = post(&client, &webhook, &body).await.err();
             let again = failure.as_ref().is_some_and(|failure| failure.may_pass);
-            let wanted = problem.send(failure.map(|failure| failure.cause)).is_ok();
-            let Some(pause) = pauses.next().filter(|_| again && wanted) else { break };
+            problem.send_replace(failure.map(|failure| failure.cause));
+            let Some(pause) = pauses.next().filter(|_| again) else { break };
             sleep(pause).await;
         }
+        events.send_modify(|events| events.retain(|it| it.at != event.at));
     }
 }
 

@@ -228,4 +228,14 @@ impl Engine for Engines {
     ) -> Result<u32> {
         self.let_go(pool, service, drain, |line| tracing::info!("{line}")).await
     }
+
+    async fn remaining(&self, pool: &str, service: Option<&Deployed>) -> Result<u32> {
+        match self.replicated(service, Duration::MAX).await? {
+            Some(mut engine) => {
+                let fleet = engine.look().await?.listing().fleet();
+                Ok(fleet.size() + fleet.draining)
+            }
+            None => self.docker().await?.remaining(&self.project, pool).await,
+        }
+    }
 }

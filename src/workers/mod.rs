@@ -44,6 +44,9 @@ pub trait Engine: Send + Sync {
     /// Lets go of a pool whose settings are gone, and returns how many workers were drained.
     async fn release(&self, pool: &str, service: Option<&Deployed>, drain: Duration)
     -> Result<u32>;
+
+    /// The weight of the workers that such a pool still has.
+    async fn remaining(&self, pool: &str, service: Option<&Deployed>) -> Result<u32>;
 }
 
 #[derive(Default)]

@@ -12,6 +12,7 @@ mod faults_leader;
 mod faults_workers;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
+mod leftovers;
 mod limits;
 mod swarm;
 mod tls;

@@ -75,6 +75,10 @@ impl workers::Engine for Engine {
     async fn release(&self, _: &str, _: Option<&Deployed>, _: Duration) -> Result<u32> {
         unreachable!("no pool is removed")
     }
+
+    async fn remaining(&self, _: &str, _: Option<&Deployed>) -> Result<u32> {
+        unreachable!("no pool is removed")
+    }
 }
 
 struct Containers {

@@ -13,7 +13,7 @@ use super::{
     Docker,
     events::Time,
     names::{self, Mark, Selector},
-    plan::{Container, HANDLER_IS_SET, Role, Stopper},
+    plan::{Container, HANDLER_IS_SET, Phase, Role, Stopper},
     survey::stop_signal,
 };
 use crate::{config::Pool, model::Span};
@@ -53,6 +53,13 @@ impl Docker {
         }
         let say = |line| info!("{line}");
         Down { docker: self, timeouts, say }.let_go(&copies, originals).await
+    }
+
+    /// The weight of the containers that queuepace started for a pool, and that have not ended.
+    pub async fn remaining(&self, project: &str, pool: &str) -> Result<u32> {
+        let of_pool = Selector::Pool { project: project.into(), pool: pool.into() };
+        let copies = self.survey(&of_pool).await?.into_iter();
+        Ok(copies.filter(|it| !matches!(it.phase, Phase::Exited(_))).map(|it| it.weight).sum())
     }
 }
 
