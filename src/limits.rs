@@ -3,9 +3,10 @@
 
 use std::{fs::File, io::Read, path::Path};
 
-use bytesize::{ByteSize, KIB, MIB};
+use bytesize::{ByteSize, GIB, KIB, MIB};
 
 pub const SETTINGS_FILE: u64 = 16 * MIB;
+pub const TRACE: u64 = 8 * GIB;
 /// An env file, a secret, a certificate or a key.
 pub const SMALL_FILE: u64 = MIB;
 /// All of one service's labels that are settings.
@@ -42,5 +43,9 @@ pub fn read_text(path: &Path, most: u64) -> Result<String, String> {
     if bytes.len() as u64 > most {
         return Err(format!("{name} is over the limit of {}: check the path", ByteSize(most)));
     }
-    String::from_utf8(bytes).map_err(|_| format!("cannot read {name}: save it as UTF-8 text"))
+    // This follows and drops a byte-order mark. UTF-16 without one passes for UTF-8 full of zeros.
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    (!malformed && !text.contains('\0'))
+        .then(|| text.into())
+        .ok_or_else(|| format!("cannot read {name}: save it as UTF-8 text"))
 }

@@ -43,6 +43,15 @@ fn a_trace_is_played_as_it_is_written() {
 }
 
 #[test]
+fn a_trace_that_a_spreadsheet_saved_as_unicode_text_is_the_same_trace() {
+    let folder = tempfile::tempdir().unwrap();
+    let saved = "\u{feff}Offset_s\tCount\r\n0\t7\r\n5\t2\r\n".encode_utf16();
+    fs::write(folder.path().join("t.txt"), Vec::from_iter(saved.flat_map(u16::to_le_bytes)))
+        .unwrap();
+    assert_eq!(json(folder.path(), "--trace t.txt")["messages"], 9);
+}
+
+#[test]
 fn a_pool_of_a_file_follows_its_rules_and_its_schedule() {
     let folder = tempfile::tempdir().unwrap();
     let file = "[pools.mail]\ndocker.image = 'w'\nmax = 30\n\
@@ -73,7 +82,7 @@ fn bad_input_is_named_and_exits_with_two() {
     fs::write(folder.path().join("t.csv"), "offset_s;count\n0;3\n5;many\n").unwrap();
     for (line, message) in [
         ("--trace t.csv", "t.csv: row 3: `many` is no count"),
-        ("--trace none.csv", "none.csv: cannot read it"),
+        ("--trace none.csv", "cannot read none.csv"),
         ("--rate 1e9", "a run takes up to 200 million"),
         ("--concurrency 8 --prefetch 2", "raise --prefetch"),
         ("--min 5 --max 2", "min (5) is above max (2)"),

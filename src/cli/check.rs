@@ -3,7 +3,7 @@ use chrono::Utc;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{output::Output, project};
+use super::{output::Output, project, wait::Wait};
 use crate::{
     broker::{Broker, Wanted, is_pattern},
     config::{self, Custom, Customs, Flags, Invalid, Origin, Pool, Settings},
@@ -33,10 +33,11 @@ struct Findings {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let settings = args.flags.load()?;
+    let settings = Wait::during("reading the settings", async { args.flags.load() }).await?;
     let mut findings = Findings::default();
     let mut pools = settings.pools.clone();
     if !args.offline {
+        let wait = Wait::show("asking the engine");
         let project = project::name(&settings).await?;
         if let Err(error) = findings.engine(&project, &settings, &mut pools).await {
             if error.is::<Invalid>() {
@@ -44,13 +45,15 @@ pub async fn run(args: Args) -> Result<()> {
             }
             findings.errors.push(format!("{error:#}"));
         }
+        drop(wait);
         for (name, broker) in settings.all_brokers() {
+            let _wait = Wait::show(format!("asking the broker at {}", broker.amqp));
             let pools = pools.iter().filter(|pool| pool.broker == name).cloned().collect_vec();
             if let Err(error) = findings.broker(broker, &pools).await {
                 findings.errors.push(format!("{error:#}"));
             }
         }
-        if let Err(error) = findings.queries(&pools).await {
+        if let Err(error) = Wait::during("asking Prometheus", findings.queries(&pools)).await {
             findings.errors.push(format!("{error:#}"));
         }
     }

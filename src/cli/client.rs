@@ -7,6 +7,7 @@ use clap::{Arg, Command, builder::TypedValueParser, error::ErrorKind::ValueValid
 use reqwest::{Method, StatusCode};
 use serde::{Serialize, de::DeserializeOwned};
 
+use super::wait::Wait;
 use crate::{
     config::{Invalid, Secret, secret_from_flag},
     net::Route,
@@ -34,7 +35,7 @@ impl State {
 pub struct Remote {
     /// Its address [default: http://127.0.0.1:7467, or that of QUEUEPACE_LISTEN]
     #[arg(long, env = "QUEUEPACE_URL", hide_env_values = true)]
-    #[arg(value_parser = Unquoted(|text| text.parse::<url::Url>().map_err(|it| it.to_string())))]
+    #[arg(value_parser = Unquoted(address))]
     url: Option<url::Url>,
     /// Its http.token [default: the one in the state folder]
     #[arg(long, env = "QUEUEPACE_TOKEN", hide_env_values = true)]
@@ -42,6 +43,13 @@ pub struct Remote {
     token: Option<Secret>,
     #[command(flatten)]
     state: State,
+}
+
+/// Also takes what `--listen` does.
+fn address(text: &str) -> Result<url::Url, String> {
+    let scheme = if text.contains("://") { "" } else { "http://" };
+    let url = format!("{scheme}{text}").parse();
+    url.map_err(|cause| format!("{cause}: write it like http://127.0.0.1:7467"))
 }
 
 /// Reads a flag that may hold a password, which clap's own errors would repeat.
@@ -103,6 +111,7 @@ impl Client {
         path: &[&str],
         values: &impl Serialize,
     ) -> Result<T> {
+        let _wait = Wait::show("asking the running queuepace");
         let mut client = reqwest::Client::builder().timeout(Duration::from_secs(10));
         if self.url.scheme() == "http" {
             // Reading the system's certificates would take longer than all the rest.

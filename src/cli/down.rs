@@ -1,7 +1,7 @@
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::{client::Remote, output::Output, project};
+use super::{client::Remote, output::Output, project, wait::Wait};
 use crate::{broker::Broker, config::Flags, daemon::with_labelled, model::Count, workers::Engines};
 
 #[derive(clap::Args)]
@@ -21,17 +21,20 @@ pub async fn run(mut args: Args) -> Result<()> {
         args.flags.broker.url.get_or_insert_with(|| "amqp://localhost".into());
     }
     let settings = args.flags.load()?;
-    let project = project::name(&settings).await?;
+    let project = Wait::during("asking the engine", project::name(&settings)).await?;
     let running = args.remote.client(Some(settings.http.listen())).status().await;
     if running.is_ok_and(|status| status.project == project)
-        || has_broker && Broker::new(&settings.broker)?.is_led(&project).await
+        || has_broker
+            && Wait::during("asking the broker", Broker::new(&settings.broker)?.is_led(&project))
+                .await
     {
         bail!(
             "queuepace is scaling project `{project}` and would start workers again: stop it first"
         );
     }
     let engines = Engines::new(&project);
-    let found = with_labelled(&engines, &project, &settings).await;
+    let found =
+        Wait::during("asking the engine", with_labelled(&engines, &project, &settings)).await;
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
          it holds. Press Ctrl-C to stop waiting: then queuepace kills none"

@@ -13,6 +13,7 @@ mod run;
 mod schema;
 mod simulate;
 mod status;
+mod wait;
 mod watch;
 mod what_if;
 

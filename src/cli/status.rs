@@ -64,6 +64,9 @@ fn text(status: &Status) -> String {
         Vec::from_iter(table.lines().zip(colours).map(|(row, colour)| paint(row, colour)));
     lines.push(String::new());
     let mut say = |line: String, colour| lines.push(paint(&plain(&line), colour));
+    if status.dry_run {
+        say("this is a dry run: no worker is started or stopped".into(), Some(Colour::Yellow));
+    }
     if let Some(role @ Role::Standby) = status.role {
         say(role.to_string(), Some(Colour::Yellow));
     }

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     io::{IsTerminal, Write, stdout},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -15,7 +16,10 @@ use tokio::{
     time::Instant,
 };
 
-use super::output::{Output, cell, table};
+use super::{
+    output::{Output, cell, plain, table},
+    wait::Wait,
+};
 use crate::{
     broker::{Broker, Link, QueueFault, Round, Wanted, is_pattern},
     config::{BrokerFlags, Flags},
@@ -33,6 +37,9 @@ const LATE_LOOK: Seconds = 2.0 * STATS_INTERVAL + 1.0;
 pub struct Args {
     #[command(flatten)]
     broker: BrokerFlags,
+    /// Take the broker from this settings file [default: queuepace.toml, without --broker]
+    #[arg(long, short, value_name = "FILE", env = "QUEUEPACE_CONFIG")]
+    config: Option<PathBuf>,
     /// Only this queue; repeat it for several, or use *
     #[arg(long, value_name = "NAME", default_value = "*", value_parser = queue_name)]
     queue: Vec<String>,
@@ -85,9 +92,13 @@ struct Watched {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { broker, queue, sla, once, output } = args;
-    let flags = Flags { broker, ..Flags::default() };
-    let broker = Broker::new(&flags.load_with(None, |_| None)?.broker)?;
+    let Args { broker, config, queue, sla, once, output } = args;
+    let flags = Flags { broker, config, ..Flags::default() };
+    // A file that happens to be here may be about another broker.
+    let by_flags = flags.broker.url.is_some() && flags.config.is_none();
+    let settings = if by_flags { flags.load_with(None, |_| None) } else { flags.load() }?;
+    let mut wait = Some(Wait::show(format!("watching the broker at {}", settings.broker.amqp)));
+    let broker = Broker::new(&settings.broker)?;
     let (_wanted, wanted) = watch::channel(Wanted::for_show(queue.into_iter().collect()));
     let (send, mut rounds) = mpsc::channel(1);
     tokio::spawn(async move { broker.poll(wanted, send).await });
@@ -107,9 +118,11 @@ pub async fn run(args: Args) -> Result<()> {
         let now = Now { time: Time::START + watched_for, wall: Utc::now() };
         measure(&mut queues, now, &round, sla)?;
         if once && watched_for >= look(&round) {
+            drop(wait);
             return output.print(&Sight::of(&queues, &round, sla), |sight| sight.text(sla));
         }
         if !once && drawn.is_none_or(|at| at.elapsed() >= REDRAW) {
+            drop(wait.take());
             draw(&Sight::of(&queues, &round, sla).text(sla))?;
             drawn = Some(Instant::now());
         }
@@ -226,7 +239,7 @@ impl Row {
 
     /// Whoever can declare a queue chooses its name, which must not steer the terminal.
     fn label(&self) -> String {
-        self.name.replace(char::is_control, "\u{fffd}")
+        plain(&self.name)
     }
 
     fn cells(&self) -> [String; 9] {

@@ -6,7 +6,7 @@ use chrono_tz::Tz;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::output::Output;
+use super::{output::Output, wait::Wait};
 use crate::{
     config::{Date, Flags, Invalid, Names},
     decide::what_if,
@@ -41,6 +41,7 @@ struct Answer {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let wait = Wait::show("reading the settings");
     let settings = Flags { config: args.config, ..Flags::default() }.load_offline()?;
     let pool = settings.pool(&args.pool)?;
     let pools = settings.pools.iter().map(|pool| pool.name.clone()).collect_vec();
@@ -50,6 +51,7 @@ pub fn run(args: Args) -> Result<()> {
     let values: Vec<_> = values.try_collect()?;
     let at = args.at.map_or_else(Utc::now, |date| date.moment(Tz::UTC));
     let decision = what_if(&pool.policy, at, args.workers, &values);
+    drop(wait);
     let answer = Answer {
         desired: decision.desired,
         profile: decision.profile.to_string(),

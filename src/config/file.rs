@@ -7,6 +7,8 @@ use toml::de::{DeTable, DeValue};
 use super::problem::{Invalid, Problem};
 use crate::limits::{SETTINGS_FILE, read_text};
 
+pub(super) const CURLY_QUOTES: [char; 6] = ['“', '”', '„', '‘', '’', '‚'];
+
 #[derive(Clone, PartialEq)]
 pub struct File {
     path: PathBuf,
@@ -37,8 +39,23 @@ impl File {
     pub(super) fn table(&self) -> Result<toml::Table, Invalid> {
         // The parser's own display quotes the line, which may hold a password.
         self.text.parse().map_err(|error: toml::de::Error| {
-            let place = self.place(error.span().map(|span| span.start));
-            Invalid(format!("{place}: this is not valid TOML: {}", error.message()))
+            let offset = error.span().map(|span| span.start);
+            let cause = offset.and_then(|offset| self.pasted(offset)).unwrap_or(error.message());
+            Invalid(format!("{}: this is not valid TOML: {cause}", self.place(offset)))
+        })
+    }
+
+    /// What a word processor or a web page has left in a line, where it looks right and is not.
+    fn pasted(&self, offset: usize) -> Option<&'static str> {
+        let start = self.text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
+        // Within straight quotes and in a comment they do no harm.
+        let line = self.text[start..].lines().next()?;
+        let bare = line.split(['"', '\'']).step_by(2).flat_map(str::chars);
+        bare.take_while(|letter| *letter != '#').find_map(|letter| match letter {
+            _ if CURLY_QUOTES.contains(&letter) => Some("it has curly quotes: use straight ones"),
+            '\u{a0}' | '\u{202f}' => Some("it has a no-break space: type its spaces again"),
+            '\u{200b}' | '\u{feff}' => Some("it has an invisible character: type the line again"),
+            _ => None,
         })
     }
 

@@ -153,6 +153,9 @@ impl Flags {
             let mut settings = Settings::from_table(flags, Path::new(""), home).map_err(explain)?;
             let amqp = &settings.broker.amqp;
             settings.fallback_project = settings.pools.first().map(|pool| {
+                if self.pool.service.is_some() {
+                    return project_of(Path::new(""));
+                }
                 // The same in whatever order the nodes are named.
                 let node = amqp.nodes.iter().min().expect("a broker has a node");
                 format!("{}-{}-{}-{}", node.host, node.port, amqp.vhost, pool.name)
@@ -176,9 +179,7 @@ impl Flags {
                 _ => file.explain(&problem),
             }
         })?;
-        let folder = file.folder().join(".").canonicalize().unwrap_or_default();
-        let name = folder.file_name().map_or("queuepace".into(), |name| name.to_string_lossy());
-        settings.fallback_project = Some(compose_name(&name));
+        settings.fallback_project = Some(project_of(file.folder()));
         Ok(settings.following(&secrets))
     }
 
@@ -208,6 +209,12 @@ impl Flags {
             ("pools", nested(pools)),
         ]))
     }
+}
+
+/// The project that Compose would make of a folder.
+fn project_of(folder: &Path) -> String {
+    let folder = folder.join(".").canonicalize().unwrap_or_default();
+    compose_name(&folder.file_name().map_or("queuepace".into(), |name| name.to_string_lossy()))
 }
 
 impl BrokerFlags {

@@ -159,7 +159,8 @@ impl std::str::FromStr for Date {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain = text.trim().to_uppercase().replacen('T', " ", 1);
+        let plain =
+            text.trim().to_uppercase().replace(char::is_whitespace, " ").replacen('T', " ", 1);
         let exact = |form| DateTime::parse_from_str(&plain, form).ok();
         let local = |form| NaiveDateTime::parse_from_str(&plain, form).ok();
         let day = || Some(plain.parse::<NaiveDate>().ok()?.into());

@@ -24,7 +24,7 @@ pub(super) struct StepKeys {
 
 impl Parse for Change {
     fn parse(text: &str) -> Result<Self, String> {
-        let plain: String = text.split_whitespace().collect();
+        let plain: String = text.replace(['−', '–'], "-").split_whitespace().collect();
         let change = match (plain.strip_prefix('='), plain.strip_suffix('%')) {
             (Some(count), _) => count.parse().ok().map(Self::To),
             // Without a sign, 5 could be five more or five in all.

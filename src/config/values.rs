@@ -173,8 +173,7 @@ impl Secret {
 
 /// Editors and `echo` end a file with a line break, which is no part of the secret.
 pub(super) fn read_secret(path: &Path) -> Result<String, String> {
-    match read_text(path, SMALL_FILE)?.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n'])
-    {
+    match read_text(path, SMALL_FILE)?.trim_end_matches(['\r', '\n']) {
         "" => Err(format!("{} is empty: put the secret in it", path.display())),
         secret => Ok(secret.into()),
     }

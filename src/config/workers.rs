@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::{
     Workload,
+    file::CURLY_QUOTES,
     problem::{Problem, Within},
     values::{Parse, Secret, Strings, Text},
 };
@@ -111,7 +112,7 @@ struct Memory(u64);
 impl Parse for Memory {
     fn parse(text: &str) -> Result<Self, String> {
         // To Docker, `m`, `mb` and `mib` are all binary.
-        let lower = text.trim().to_lowercase();
+        let lower = text.to_lowercase().replace(char::is_whitespace, "");
         let size = format!("{}ib", lower.trim_end_matches(['i', 'b'])).parse::<ByteSize>();
         (size.map(|size| size.as_u64()).or(lower.parse()).ok())
             .filter(|bytes| *bytes >= 6 << 20)
@@ -180,14 +181,18 @@ fn mount(text: &str, folder: &Path) -> Result<String, Problem> {
 fn read_env_file(path: &Path) -> Result<Vec<(String, Secret)>, Problem> {
     let text = read_text(path, SMALL_FILE).map_err(Problem::new)?;
     let mut variables = Vec::new();
-    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+    let lines = text.lines().flat_map(|line| line.split('\r'));
     for (index, line) in lines.enumerate() {
         let line = line.trim();
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let (name, value) = variable(line.strip_prefix("export ").unwrap_or(line))
-            .map_err(|cause| Problem::new(format!("{}:{}: {cause}", path.display(), index + 1)))?;
+        let wrong = |cause| Problem::new(format!("{}:{}: {cause}", path.display(), index + 1));
+        let exported = line.strip_prefix("export").filter(|it| it.starts_with(char::is_whitespace));
+        let (name, value) = variable(exported.unwrap_or(line)).map_err(wrong)?;
+        if value.trim().starts_with(CURLY_QUOTES) {
+            return Err(wrong("the value begins with a curly quote: put it in straight ones (\")"));
+        }
         variables.push((name, unquote(value.trim()).into()));
     }
     Ok(variables)

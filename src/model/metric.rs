@@ -86,6 +86,7 @@ impl Builtin {
     ];
 
     pub fn named(name: &str) -> Option<Self> {
+        let name = name.to_lowercase();
         match name.strip_prefix(Self::PERCENTILE) {
             Some(number) => {
                 number.parse().ok().filter(|p| *p > 0.0 && *p < 100.0).map(Self::CriticalTime)

@@ -48,6 +48,7 @@ fn rate(text: &str, amount: impl Fn(&str) -> Option<f64>) -> Option<f64> {
 
 fn bytes(text: &str) -> Option<f64> {
     let bits = ["Kb", "Mb", "Gb"].iter().any(|unit| text.ends_with(unit));
+    let text = text.replace(char::is_whitespace, " ");
     text.parse::<ByteSize>().ok().filter(|_| !bits).map(|size| size.as_u64() as f64)
 }
 

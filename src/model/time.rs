@@ -49,7 +49,8 @@ pub fn in_seconds(mut stamp: f64) -> Seconds {
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim();
     // To humantime `M` is months, which nobody means here.
-    humantime::parse_duration(&text.to_lowercase()).map_err(|_| match text.parse::<f64>() {
+    let plain = text.to_lowercase().replace(char::is_whitespace, " ");
+    humantime::parse_duration(&plain).map_err(|_| match text.parse::<f64>() {
         Ok(number) if number > 0.0 => format!("`{text}` has no unit: write {text}s or {text}ms"),
         _ => format!("`{text}` is not a length of time: write it like 500ms, 1.5s, 2m or 1h"),
     })

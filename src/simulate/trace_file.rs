@@ -15,7 +15,7 @@ const FORMS: &str = "a trace has the header `offset_s,work` or `offset_s,count`,
 impl Trace {
     /// An error begins with its row, where it has one.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let text = &text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
         let layout = Layout::find(text)?;
         let mut reader = csv::ReaderBuilder::new()
             .has_headers(false)
@@ -61,6 +61,8 @@ struct Layout {
     time: usize,
     value: usize,
     width: usize,
+    /// The name of a second and last column that is neither `work` nor `count`.
+    unknown: Option<String>,
 }
 
 impl Layout {
@@ -84,7 +86,11 @@ impl Layout {
             // Beside offsets, a column of another name is more likely a slip than a remark.
             let misnamed = form == Form::Times && filled > 1 && column("offset_s").is_some();
             if let Some(time) = time.filter(|_| !misnamed && !line.starts_with('#')) {
-                return Ok(Self { start: start + line.len(), delimiter, form, time, value, width });
+                let other = (0..width).find(|it| *it != time && !cells[*it].is_empty());
+                let other = other.filter(|_| form == Form::Times && filled == 2);
+                let (value, unknown) = (other.unwrap_or(value), other.map(|it| cells[it].clone()));
+                let start = start + line.len();
+                return Ok(Self { start, delimiter, form, time, value, width, unknown });
             }
             let is_data = cells.iter().any(|cell| seconds(&cell.replace('_', " ")).is_ok());
             if misnamed || is_data && filled > 1 {
@@ -94,7 +100,7 @@ impl Layout {
                 ));
             } else if is_data {
                 let time = cells.iter().position(|cell| !cell.is_empty()).unwrap_or(0);
-                return Ok(Self { start, delimiter, form, time, value, width });
+                return Ok(Self { start, delimiter, form, time, value, width, unknown: None });
             }
             start += line.len();
         }
@@ -107,20 +113,42 @@ impl Layout {
         }
         let cell = |column| record.get(column).unwrap_or_default().trim();
         let (at, text) = (seconds(cell(self.time))?, cell(self.value));
+        if let Some(name) = self.unknown.as_ref().filter(|_| amount(text).is_some()) {
+            return Err(format!(
+                "cannot tell what the numbers under `{name}` are: name that column `count` or \
+                 `work`, or remove it if each row is one message"
+            ));
+        }
+        if self.delimiter == b',' && may_be_thousands(cell(self.time)) {
+            return Err(format!(
+                "`{}` can be read two ways: write it without a comma",
+                cell(self.time)
+            ));
+        }
         let value = match self.form {
             Form::Times => 1.0,
             Form::Work => amount(text).ok_or_else(|| {
                 format!("`{text}` is no amount of work: write a number, where 1 is the mean")
             })?,
-            // Only digits, since 1.000 is one to some and a thousand to others.
-            Form::Counts => {
-                (text.strip_suffix(".0").unwrap_or(text).parse::<u64>()).map_err(|_| {
-                    format!("`{text}` is no count: write a whole number in digits alone")
-                })? as f64
-            }
+            Form::Counts => count(text).ok_or_else(|| {
+                format!("`{text}` is no count: write a whole number in digits alone")
+            })?,
         };
         Ok(Row { at, value })
     }
+}
+
+/// No separator, since 1.000 is one to some and a thousand to others. With an exponent it is clear.
+fn count(text: &str) -> Option<f64> {
+    match text.contains(['e', 'E']) {
+        true => amount(text).filter(|count| count.fract() == 0.0),
+        false => Some(text.strip_suffix(".0").unwrap_or(text).parse::<u64>().ok()? as f64),
+    }
+}
+
+fn may_be_thousands(text: &str) -> bool {
+    text.split_once(',')
+        .is_some_and(|(whole, rest)| whole.len() <= 3 && !whole.starts_with('0') && rest.len() == 3)
 }
 
 /// A comma that is left inside a cell is a decimal comma.
@@ -155,7 +183,7 @@ mod tests {
         for text in [
             "offset_s,work\n0,1\n1.5,0.25\n",
             "offset_s,work\r0,1\r# a remark\r1.5,0.25",
-            "\u{feff}Offset_s;Work\r\n0;1\r\n;\r\n\r\n1,5;0,25\r\n",
+            "Offset_s;Work\r\n0;1\r\n;\r\n\r\n1,5;0,25\r\n",
             "Orders, week 1\n\n\"work\"\t\"offset_s\"\tnote\n0.25\t1.5\tlate\n1\t0\t\n",
             "# exported\ntimestamp,work\n2027-01-04 10:30:16.5+01:00,0.25\n2027-01-04T09:30:15Z,1",
             "time,work\n1799055015000,1\n1799055016500,0.25",
@@ -164,6 +192,8 @@ mod tests {
         }
         assert_eq!(rows("2027-01-04 09:31\n2027-01-04T09:30:00\n"), [(0.0, 1.0), (60.0, 1.0)]);
         assert_eq!(rows("offset_s,count\n5,1\n0,2\n5,3"), [(0.0, 2.0), (5.0, 4.0)]);
+        assert_eq!(rows("offset_s,count\n0,1.200E+03"), [(0.0, 1200.0)]);
+        assert_eq!(rows("time,level\n5,info"), [(5.0, 1.0)]);
     }
 
     #[test]
@@ -176,6 +206,8 @@ mod tests {
             ("0,5\n1,5", "row 1: cannot tell what the columns are"),
             ("time\n01/02/2027 09:30", "row 2: `01/02/2027 09:30` is no time"),
             ("offset_s,work\n#REF!,1", "row 2: `#REF!` is no time"),
+            ("Time,Value\n0,120", "row 2: cannot tell what the numbers under `value` are"),
+            ("offset_s,work\n\"1,200\",1", "row 2: `1,200` can be read two ways"),
             ("1\n-2", "row 2: `-2` is no time"),
             ("offset_s,work\n", "there are no messages"),
         ] {

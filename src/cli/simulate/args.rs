@@ -1,6 +1,6 @@
 //! What to simulate: the traffic, the workers and the policy.
 
-use std::{fs, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use chrono::{DateTime, Utc};
 use chrono_tz::Tz;
@@ -10,6 +10,7 @@ use super::past::Past;
 use crate::{
     cli::{client::Remote, output::Output},
     config::{Date, Flags, Headroom, Invalid, Policy},
+    limits::{TRACE, read_text},
     model::{Seconds, Sla, parse_duration},
     simulate::{Counting, Load, Pattern, Replay, Setup, Trace},
 };
@@ -137,9 +138,7 @@ impl Traffic {
         let length = self.duration.map(|length| length.as_secs_f64());
         let trace = match (past, &self.trace) {
             (Some(past), _) => past.trace.clone(),
-            (_, Some(path)) => fs::read_to_string(path)
-                .map_err(|error| format!("cannot read it as UTF-8 text: {error}"))
-                .and_then(|text| Trace::parse(&text))
+            (_, Some(path)) => Trace::parse(&read_text(path, TRACE).map_err(Invalid)?)
                 .map_err(|cause| Invalid(format!("{}: {cause}", path.display())))?,
             _ => {
                 let usual: Seconds = if self.pattern == Pattern::Daily { 86_400.0 } else { 3600.0 };

@@ -2,13 +2,7 @@ mod args;
 mod past;
 mod summary;
 
-use std::{
-    fs,
-    ops::ControlFlow,
-    path::Path,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{fs, ops::ControlFlow, path::Path, thread, time::Instant};
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -16,6 +10,7 @@ use itertools::Itertools;
 
 pub use args::Args;
 
+use super::wait::{PATIENCE, Wait};
 use crate::{
     config::Policy,
     model::{Builtin, Metric, Rounded, Span},
@@ -24,9 +19,6 @@ use crate::{
 use past::Past;
 use summary::{Run, Summary};
 
-/// A run that ends sooner shows no progress.
-const PATIENCE: Duration = Duration::from_millis(100);
-
 pub async fn run(args: Args) -> Result<()> {
     let past = match args.traffic.history {
         Some(length) => {
@@ -34,9 +26,11 @@ pub async fn run(args: Args) -> Result<()> {
         }
         None => None,
     };
+    let wait = Wait::show("reading the traffic");
     let (policy, price) = args.rules.policy(past.as_ref())?;
     let setup = args.workers.setup(past.as_ref())?;
     let (load, start) = args.traffic.load(past.as_ref())?;
+    drop(wait);
     let sla = policy.usual.sla;
     let mut series = args.series.as_deref().map(Series::create).transpose()?;
     let mut plot = args.plot.as_ref().map(|_| Plot::new(load.length, sla));
@@ -53,9 +47,10 @@ pub async fn run(args: Args) -> Result<()> {
             progress.show(world);
             ControlFlow::Continue(())
         });
+        progress.bar.finish_and_clear();
+        let _wait = Wait::show("searching for the smallest fixed pool");
         (outcome, fixed.join().expect("the search does not panic"))
     });
-    progress.bar.finish_and_clear();
 
     if let Some((series, path)) = series.zip(args.series) {
         series.finish().with_context(|| cannot_write(&path))?;

@@ -5,6 +5,7 @@ use clap::Parser;
 use super::{values::Parse, *};
 
 mod outside;
+mod saved;
 
 #[derive(Parser)]
 struct Line {

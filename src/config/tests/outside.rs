@@ -32,6 +32,13 @@ fn the_order_of_the_nodes_does_not_change_the_project() {
 }
 
 #[test]
+fn a_service_by_flags_is_looked_for_in_the_project_of_this_folder() {
+    let by_flags = from_flags("--broker amqp://mq --queue q --service w --sla 5s").unwrap();
+    let by_file = from_file("broker.url = 'amqp://mq'").unwrap();
+    assert_eq!(by_flags.fallback_project, by_file.fallback_project);
+}
+
+#[test]
 fn a_mistake_in_the_addresses_or_their_tls_is_named() {
     for (flags, remedy) in [
         ("amqp://a/one,amqp://b/two", "differ in their vhost"),
