@@ -1,5 +1,8 @@
 //! The commands that need no broker, on the files and snippets that users are shown.
 
+#[path = "offline/pages.rs"]
+mod pages;
+
 use std::{fs, path::Path};
 
 use assert_cmd::Command;
@@ -39,19 +42,6 @@ fn every_example_passes_check_without_a_warning() {
             code == Some(0) && warnings.all(|it| it.contains("end has passed")),
             "{line}: {text}"
         );
-    }
-}
-
-#[test]
-fn every_snippet_in_the_pages_on_rules_loads() {
-    let pages = read("docs/rules.md") + &read("docs/aws-azure-keda.md");
-    let snippets = Vec::from_iter(pages.split("```toml\n").skip(1));
-    assert!(snippets.len() >= 8);
-    for snippet in snippets {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let snippet = snippet.split_once("```").unwrap().0.replace("[pools.orders]\n", "");
-        fs::write(&file, format!("[pools.orders]\ndocker.image = 'w'\n{snippet}")).unwrap();
-        what_if(&format!("orders --workers 1 --config {:?}", file.path()));
     }
 }
 
@@ -179,4 +169,32 @@ fn completions_know_the_commands_and_their_flags() {
         let script = queuepace(&format!("completions {shell}"), &[]).1;
         assert!(script.contains("resume") && script.contains("above-max"), "{shell}");
     }
+}
+
+#[test]
+fn a_command_that_waits_says_so_on_a_terminal_and_only_there() {
+    // It takes connections and never answers.
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = silent.local_addr().unwrap();
+    let program = env!("CARGO_BIN_EXE_queuepace");
+    for (line, text) in [
+        (format!("watch --once --broker amqp://{address}"), "watching the broker"),
+        (format!("status --url {address}"), "asking the running queuepace"),
+    ] {
+        let shown = |suffix: &str| {
+            let line = format!("timeout --foreground 2 '{program}' {line} {suffix}");
+            let mut terminal = Command::new("script");
+            let output = terminal.env("TERM", "xterm").args(["-qc", &line, "/dev/null"]).output();
+            String::from_utf8_lossy(&output.unwrap().stdout).contains(text)
+        };
+        assert!(shown("") && !shown("2>&1 | cat"), "{line}");
+    }
+}
+
+#[test]
+fn watch_takes_the_broker_from_the_settings_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "broker.url = 'amqp://127.0.0.1:1'").unwrap();
+    let (code, text) = queuepace(&format!("watch --config {:?}", file.path()), &[]);
+    assert!(code == Some(1) && text.contains("the broker at amqp://127.0.0.1:1"), "{text}");
 }
