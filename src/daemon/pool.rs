@@ -268,7 +268,9 @@ impl Pool {
             }),
             (Alert::AtMax, Some((decision, _))) => (decision.reasons.iter())
                 .any(|reason| matches!(reason, Reason::Max { .. } | Reason::Shared { .. }))
-                .then(|| decision.reasons.iter().join("; ")),
+                .then(|| decision.reasons.iter().join("; "))
+                // The wish can dip to the maximum for a moment while the pool stays far behind.
+                .or_else(|| warned(|warning| matches!(warning, Warning::Overload(_)))),
         };
         trouble.map_or(Sign::Fine, Sign::Trouble)
     }
