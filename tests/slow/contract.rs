@@ -49,6 +49,7 @@ pub fn holds_for(kind: &impl Kind, rig: &Rig, queue: &Queue) {
     assert_eq!(rig.tell(&queuepace, "scale orders 0 --for 10m").code, Some(0));
     let records = queue.all_done_once();
     assert!(records.iter().map(|record| &record.host).unique().count() > 1);
+    queuepace.until_idle();
     assert_eq!(rig.tell(&queuepace, "resume orders").code, Some(0));
     eventually("the pool is back at zero", || kind.running() == 0);
 
@@ -80,15 +81,18 @@ pub fn a_burst_keeps_its_sla_and_a_long_job_survives(
     running: impl Fn() -> usize,
 ) {
     eventually("the pool is at zero", || replicas() == 0 && running() == 0);
+    // The first outlasts the burst.
+    queue.send(1, secs(100));
     queue.send(120, secs(1));
+    let mut peak = 0;
+    eventually("the pool grows, and shrinks again", || {
+        let count = replicas();
+        peak = peak.max(count);
+        count < peak && queue.records().len() >= 120
+    });
+    assert_eq!(queue.records().len(), 120, "the long job was over before the scale-in");
     let p95 = percentile(&queue.all_done_once(), 95);
     assert!(p95 < 60.0, "the SLA is 60 s, and p95 is {p95} s");
-    assert!(replicas() > 1);
-
-    queue.send(1, secs(90));
-    eventually("the pool shrinks", || replicas() <= 1);
-    assert_eq!(queue.records().len(), 120, "the long job was over before the scale-in");
-    queue.all_done_once();
     eventually("the pool is back at zero", || replicas() == 0 && running() == 0);
 }
 

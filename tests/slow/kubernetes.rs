@@ -134,10 +134,19 @@ fn idle_pods_go_first_and_an_apply_is_survived(namespace: &Namespace, rig: &Rig,
     let mut worker = workload("Deployment", "worker", queue);
     worker["metadata"]["annotations"] =
         json!({ "queuepace.queue": "orders", "queuepace.sla": "5m", "queuepace.min": "3" });
+    worker["spec"]["replicas"] = 3.into();
     namespace.apply(&worker.to_string());
     let mut run = namespace.queuepace("run");
     run.args(["--namespace", &rig.project]);
     let queuepace = rig.start(run);
+    eventually("three consume", || queue.consumers() == 3);
+
+    // A stop is obeyed even if queuepace has never changed the count.
+    eventually("it is marked", || namespace.kubectl("get configmaps").contains("queuepace-scaled"));
+    namespace.kubectl("scale deployment/worker --replicas 0");
+    eventually("it is stopped", || namespace.pods("worker").is_empty());
+    throughout(secs(3), "it stays so", || namespace.replicas("deployment/worker") == 0);
+    namespace.kubectl("scale deployment/worker --replicas 1");
     eventually("three consume", || queue.consumers() == 3);
 
     // Left to itself, Kubernetes would now remove the busy pod first.

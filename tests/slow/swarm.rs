@@ -11,7 +11,16 @@ use crate::support::*;
 #[test]
 fn on_a_swarm() {
     let swarm = &Swarm::start();
+    let rig = Rig::new();
+    let (queue, stack) = (rig.queue("orders"), Stack { swarm, rig: &rig });
+    swarm.deploy(&rig, &example("swarm/stack.yml", &queue));
     scope(|scope| {
+        beside(scope, "example", || {
+            let replicas = || swarm.replicas(&stack.name("worker"));
+            contract::a_burst_keeps_its_sla_and_a_long_job_survives(&queue, replicas, || {
+                stack.running()
+            });
+        });
         beside(scope, "contract", || {
             let rig = Rig::new();
             let queue = rig.queue("orders");
@@ -19,10 +28,12 @@ fn on_a_swarm() {
             stack.deploy(json!({ "worker": service(&queue, json!({})) }));
             contract::holds_for(&stack, &rig, &queue);
         });
-        beside(scope, "bad input", || bad_input_gets_its_remedy_and_other_pools_go_on(swarm));
-        beside(scope, "labels", || scaling_restarts_no_task_and_survives_a_deploy(swarm));
+        beside(scope, "bad input, labels", || {
+            bad_input_gets_its_remedy_and_other_pools_go_on(swarm);
+            scaling_restarts_no_task_and_survives_a_deploy(swarm);
+        });
     });
-    the_example_keeps_its_promises_even_if_a_node_is_lost(swarm);
+    a_node_that_is_lost_in_mid_burst_loses_no_message(&stack, &queue);
 }
 
 struct Stack<'a> {
@@ -65,15 +76,9 @@ impl Kind for Stack<'_> {
     }
 }
 
-fn the_example_keeps_its_promises_even_if_a_node_is_lost(swarm: &Swarm) {
-    let rig = Rig::new();
-    let (queue, stack) = (rig.queue("orders"), Stack { swarm, rig: &rig });
-    swarm.deploy(&rig, &example("swarm/stack.yml", &queue));
-    let worker = stack.name("worker");
-    let replicas = || swarm.replicas(&worker);
-    contract::a_burst_keeps_its_sla_and_a_long_job_survives(&queue, replicas, || stack.running());
-
-    queue.send(60, secs(3));
+fn a_node_that_is_lost_in_mid_burst_loses_no_message(stack: &Stack, queue: &Queue) {
+    let (swarm, worker) = (stack.swarm, stack.name("worker"));
+    queue.send(120, secs(1));
     let node = wait_for("a worker node has finished a job", || {
         let hosts = Vec::from_iter(queue.records().into_iter().map(|record| record.host));
         (1..3).find(|node| swarm.containers(*node, &worker).iter().any(|id| hosts.contains(id)))
@@ -81,7 +86,9 @@ fn the_example_keeps_its_promises_even_if_a_node_is_lost(swarm: &Swarm) {
     swarm.lose(node);
     let records = queue.all_done();
     assert!(records.iter().any(|record| record.redelivered), "the node held no job");
-    eventually("the pool is back at zero", || replicas() == 0 && queue.consumers() == 0);
+    eventually("the pool is back at zero", || {
+        swarm.replicas(&worker) == 0 && queue.consumers() == 0
+    });
 }
 
 fn scaling_restarts_no_task_and_survives_a_deploy(swarm: &Swarm) {

@@ -17,6 +17,10 @@ use crate::{
 
 pub const COST: &str = "controller.kubernetes.io/pod-deletion-cost";
 
+/// They apply manifests, though not on the server's side. Any other writer is taken for a person.
+const DEPLOYERS: [&str; 4] =
+    ["kubectl-client-side-apply", "kubectl-replace", "helm", "argocd-controller"];
+
 /// A Deployment or a StatefulSet.
 #[derive(Clone, Default, PartialEq)]
 pub struct Controller {
@@ -40,7 +44,8 @@ pub fn controller(object: &DynamicObject) -> Option<Controller> {
     let deployed = object.managed_fields().iter().any(|entry| {
         entry.fields_v1.as_ref().is_some_and(|it| !it.0["f:spec"]["f:replicas"].is_null())
             && entry.subresource.is_none()
-            && !matches!(entry.manager.as_deref(), Some("kubectl-edit" | "kubectl-patch"))
+            && (entry.operation.as_deref() == Some("Apply")
+                || DEPLOYERS.contains(&entry.manager.as_deref().unwrap_or_default()))
     });
     Some(Controller {
         uid: object.uid()?,
