@@ -154,6 +154,20 @@ impl Swarm {
     }
 }
 
+/// If the test has failed, the tasks and the log of a queuepace in the swarm are printed.
+impl Drop for Swarm {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let show = "docker service ps $(docker service ls -q); docker logs $(docker ps -qf name=queuepace)";
+            let mut shell = Command::new("sh");
+            eprintln!(
+                "{}",
+                Outcome::of(shell.args(["-c", show]).env("DOCKER_HOST", self.host(0))).text()
+            );
+        }
+    }
+}
+
 #[track_caller]
 fn succeed(command: &mut Command) -> String {
     match Outcome::of(command) {

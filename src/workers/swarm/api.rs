@@ -65,6 +65,11 @@ async fn request(api: &Api, path: String, body: Option<String>) -> Result<Value>
                     IN_NO_SWARM
                 })))
             }
+            // Such as the refusal of an API version, by an engine that was upgraded.
+            Err(error @ Error::DockerResponseServerError { status_code: 400, .. }) => {
+                api.reconnect().await;
+                Err(error)
+            }
             outcome => outcome.map(Ok),
         }
     });
