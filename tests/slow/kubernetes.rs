@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use crate::contract::{self, Kind, POLICY, beside};
 use crate::support::*;
 
+type Part = fn(&Namespace, &Rig, &Queue);
+
 #[test]
 fn on_kubernetes() {
     let of_host = || {
@@ -16,7 +18,7 @@ fn on_kubernetes() {
     };
     let (before, cluster) = (of_host(), &Kubernetes::start());
     assert_eq!(of_host(), before, "the kubelet has changed the host's kernel settings");
-    let parts: [(_, fn(&Namespace, &Rig, &Queue)); 6] = [
+    let parts: [(_, Part); 6] = [
         ("example", the_example_keeps_its_promises),
         ("deployment", |namespace, rig, queue| {
             the_contract_holds("Deployment", namespace, rig, queue)
