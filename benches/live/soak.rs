@@ -39,7 +39,7 @@ pub fn run() {
         "50 ms or 200 ms by turns. A second one goes from 0 to 3 workers and back every 20 s.\n"
     );
     println!(
-        "| Minute | Messages a second | Backlog | Workers | Starts in the second pool | Resident | File handles |"
+        "| Minute | Messages a second | Backlog | Workers | Starts in the second pool | Heap | File handles |"
     );
     println!("|---|---|---|---|---|---|---|");
     let (mut memory, mut handles) = (Vec::new(), Vec::new());
@@ -51,7 +51,8 @@ pub fn run() {
                 checker.send(10, secs(1));
             }
             if part % PARTS == 0 {
-                memory.push(megabytes(pid, "VmRSS:"));
+                // The rest is the program itself, whose pages the kernel drops and reads again at will.
+                memory.push(megabytes(pid, "RssAnon:"));
                 handles.push(read_dir(format!("/proc/{pid}/fd")).unwrap().count() as f64);
             }
             let due = secs(60) * minute + secs(1) * (part + 1) / PARTS;

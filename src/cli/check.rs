@@ -1,5 +1,6 @@
 use anyhow::{Result, bail};
 use chrono::Utc;
+use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use serde::Serialize;
 
@@ -13,6 +14,9 @@ use crate::{
     sources::Prometheus,
     workers::Engines,
 };
+
+/// How many pools are checked with their engine at a time.
+const AT_ONCE: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -83,9 +87,10 @@ impl Findings {
             bail!(Invalid(found.problems.join("\nerror: ")));
         }
         *pools = found.pools;
-        for pool in &*pools {
+        let checks = stream::iter(&*pools).map(|pool| engines.check(pool)).buffered(AT_ONCE);
+        for (pool, outcome) in pools.iter().zip(checks.collect::<Vec<_>>().await) {
             let named = |text: &dyn std::fmt::Display| format!("pool `{}`: {text:#}", pool.name);
-            match engines.check(pool).await {
+            match outcome {
                 Ok(notes) => {
                     self.passed.push(named(&"its workers can be started"));
                     self.warnings.extend(notes.iter().map(|note| named(note)));

@@ -11,7 +11,7 @@ use super::wait::Wait;
 use crate::{
     config::{Invalid, Secret, secret_from_flag},
     net::Route,
-    report::{Action, Events, Receipt, Recorded, Search, StateDir, Status, Terms, word},
+    report::{Action, Events, Receipts, Recorded, Search, StateDir, Status, Terms, word},
 };
 
 #[derive(clap::Args)]
@@ -100,8 +100,18 @@ impl Client {
         self.ask(Method::GET, &["pools", pool, "arrivals"], &[("since", since)]).await
     }
 
-    pub async fn control(&self, pool: &str, action: Action, terms: &Terms) -> Result<Receipt> {
-        self.ask(Method::POST, &["pools", pool, &word(action)], terms).await
+    /// Without a pool, for all.
+    pub async fn control(
+        &self,
+        pool: Option<&str>,
+        action: Action,
+        terms: &Terms,
+    ) -> Result<Receipts> {
+        let Some(pool) = pool else {
+            return self.ask(Method::POST, &["pools", &word(action)], terms).await;
+        };
+        let receipt = self.ask(Method::POST, &["pools", pool, &word(action)], terms).await?;
+        Ok(Receipts { pools: vec![receipt] })
     }
 
     /// `values` are the query of a GET, and the body of anything else.

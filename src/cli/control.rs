@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use itertools::Itertools;
-use serde_json::json;
 
 use super::{
     client::Remote,
@@ -66,19 +65,11 @@ pub async fn scale(Scale { pool, workers, length, above_max, common }: Scale) ->
 
 impl Common {
     async fn send(self, pool: Option<String>, action: Action, terms: Terms) -> Result<()> {
-        let client = self.remote.client(None);
-        let pools = match pool {
-            Some(pool) => vec![pool],
-            None => client.status().await?.pools.into_iter().map(|pool| pool.name).collect(),
-        };
-        let mut receipts = Vec::new();
-        for pool in pools {
-            receipts.push(client.control(&pool, action, &terms).await?);
-        }
-        for warning in receipts.iter().filter_map(|receipt| receipt.warning.as_ref()).unique() {
+        let receipts = self.remote.client(None).control(pool.as_deref(), action, &terms).await?;
+        for warning in receipts.pools.iter().filter_map(|it| it.warning.as_ref()).unique() {
             eprintln!("warning: {warning}");
         }
-        self.output.print(&json!({ "pools": receipts }), |_| receipts.iter().map(line).join("\n"))
+        self.output.print(&receipts, |receipts| receipts.pools.iter().map(line).join("\n"))
     }
 }
 

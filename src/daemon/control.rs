@@ -5,27 +5,32 @@ use tokio::sync::oneshot;
 use super::{Daemon, holds::Book, peers::News};
 use crate::{
     model::Now,
-    report::{Denial, Event, Hold, Kind, Receipt},
+    report::{Denial, Event, Hold, Kind, Receipt, Receipts},
 };
 
 impl Daemon {
     /// The reply waits until the hold is on the disk.
     pub(super) fn hold(
         &mut self,
-        pool: String,
+        pool: Option<String>,
         hold: Option<Hold>,
-        reply: oneshot::Sender<Result<Receipt, Denial>>,
+        reply: oneshot::Sender<Result<Receipts, Denial>>,
     ) {
-        if let Err(denial) = self.check(&pool, hold) {
+        let pools = pool.map_or_else(|| self.pools.keys().cloned().collect(), |pool| vec![pool]);
+        if let Err(denial) = pools.iter().try_for_each(|pool| self.check(pool, hold)) {
             return drop(reply.send(Err(denial)));
         }
-        if hold != self.holds.of(&pool) {
-            self.heed(&pool, hold);
+        for pool in &pools {
+            if hold != self.holds.of(pool) {
+                self.heed(pool, hold);
+            }
+            self.holds.set(self.now(), pool, hold);
         }
-        self.holds.set(self.now(), &pool, hold);
         let unheard = self.peers.out_of_touch();
         let done = move |unsaved: Option<String>| {
-            drop(reply.send(Ok(Receipt { pool, hold, warning: unheard.or(unsaved) })));
+            let warning = unheard.or(unsaved);
+            let receipt = |pool| Receipt { pool, hold, warning: warning.clone() };
+            drop(reply.send(Ok(Receipts { pools: pools.into_iter().map(receipt).collect() })));
         };
         self.memo.save(self.to_memo(), done);
     }

@@ -76,6 +76,10 @@ pub(super) fn stand_still(decision: &mut Decision, fleet: Fleet, reason: fn(u32)
     (decision.desired, decision.min) = (fleet.size(), fleet.size());
 }
 
+pub(super) fn stands_still(decision: &Decision) -> bool {
+    matches!(decision.reasons[..], [Reason::Paused { .. } | Reason::Standby { .. }, ..])
+}
+
 /// Puts the operator's wish in place of the policy's. A shared limit is applied after this.
 pub(super) fn impose(hold: Hold, decision: &mut Decision, fleet: Fleet, auto_delete: bool) {
     let wanted = decision.desired;

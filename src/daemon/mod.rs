@@ -177,16 +177,17 @@ pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<
 
     loop {
         tokio::select! {
+            biased;
             // A scaler that goes on without one of its tasks would be wrong unseen.
             Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a task has failed"),
+            Some(news) = news.recv() => daemon.hear(news),
+            Some(reload) = reloads.recv() => daemon.reload(reload),
+            Some((given, found)) = found.recv() => daemon.discovered(&given, found),
             Some((broker, news)) = rounds.recv() => {
                 daemon.peers.note_role();
                 let round = daemon.brokers.hear(&daemon.shared.journal, &broker, news);
                 daemon.step(&broker, round.as_ref());
             }
-            Some(news) = news.recv() => daemon.hear(news),
-            Some(reload) = reloads.recv() => daemon.reload(reload),
-            Some((given, found)) = found.recv() => daemon.discovered(&given, found),
             Some(request) = requests.recv() => daemon.answer(request),
         }
     }

@@ -10,7 +10,7 @@ use super::{
     alarms::Sign,
     change::Change,
     gauge::Gauge,
-    holds::{impose, stand_still},
+    holds::{impose, stand_still, stands_still},
     keeper::{Keeper, Sight},
     notices::Notices,
     tally::Tally,
@@ -188,7 +188,7 @@ impl Pool {
     fn order(&mut self, decision: Decision, fleet: Fleet) {
         let metrics = self.metrics();
         let first = decision.reasons.first();
-        let paused = matches!(first, Some(Reason::Paused { .. } | Reason::Standby { .. }));
+        let paused = stands_still(&decision);
         // Another instance may have the lock by now, and know better.
         let cut_off = self.shared.election.role() == Some(Role::CutOff);
         let in_the_dark =
@@ -306,10 +306,14 @@ impl Pool {
         let meter = self.gauge.fresh();
         let warnings = shared_warnings.chain(self.notices.all());
         let workers = self.sight.listing.iter().flat_map(|listing| &listing.workers);
+        let status =
+            PoolStatus::new(&self.settings, meter, self.fleet(), self.decision.as_ref(), warnings);
+        let still = self.decision.as_ref().filter(|decision| stands_still(decision));
         PoolStatus {
+            min: still.map_or(status.min, |decision| self.profile(decision).min),
             containers: workers.map(Into::into).collect(),
             totals: self.tally.totals,
-            ..PoolStatus::new(&self.settings, meter, self.fleet(), self.decision.as_ref(), warnings)
+            ..status
         }
     }
 }

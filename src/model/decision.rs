@@ -207,6 +207,7 @@ impl fmt::Display for SlaReason {
             Self::Surplus { busy, workers: n } => {
                 write!(f, "nothing waits and {} are busy: {} will do", Rounded(busy), workers(n))
             }
+            Self::Idle { quiet_for: ..1.0 } => write!(f, "no message is left"),
             Self::Idle { quiet_for } => write!(f, "no message for {}", Span(quiet_for)),
             Self::Probe { backlog, workers: n } => {
                 write!(f, "workers hold all {backlog} with time to spare: trying {}", workers(n))

@@ -49,6 +49,11 @@ pub struct Receipt {
     pub warning: Option<String>,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Receipts {
+    pub pools: Vec<Receipt>,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Denial {
     #[error("there is no pool `{0}`: `queuepace status` lists them")]

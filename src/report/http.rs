@@ -11,6 +11,7 @@ use axum::{
     routing::{get, post, put},
 };
 use bytesize::ByteSize;
+use serde::Deserialize;
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
@@ -38,6 +39,7 @@ pub async fn serve(
         .route("/api/v1/pools/{name}/admission", get(admission))
         .route("/api/v1/metrics/{name}", put(push).post(push))
         .route("/api/v1/pools/{name}/{action}", post(control))
+        .route("/api/v1/pools/{action}", post(control))
         .route("/metrics", get(metrics))
         .merge(queries::routes(history))
         .layer(DefaultBodyLimit::max(REQUEST as usize))
@@ -123,19 +125,27 @@ async fn metrics(State(daemon): State<Daemon>) -> Result<impl IntoResponse, Stat
     Ok(([("content-type", "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
+#[derive(Deserialize)]
+struct Command {
+    /// `None` for all pools.
+    name: Option<String>,
+    action: Action,
+}
+
 async fn control(
     State(daemon): State<Daemon>,
-    Path((pool, action)): Path<(String, Action)>,
+    Path(Command { name, action }): Path<Command>,
     body: String,
 ) -> Result<Response, StatusCode> {
     let terms = serde_json::from_str(if body.trim().is_empty() { "{}" } else { &body })
         .map_err(|error| format!("the body is wrong: {error}"));
     let outcome = match terms.and_then(|terms: Terms| terms.check(action)) {
-        Ok(hold) => ask(&daemon, |reply| Request::Hold(pool, hold, reply)).await?,
+        Ok(hold) => ask(&daemon, |reply| Request::Hold(name.clone(), hold, reply)).await?,
         Err(remedy) => Err(Denial::Wrong(remedy)),
     };
     Ok(match outcome {
-        Ok(receipt) => Json(receipt).into_response(),
+        Ok(receipts) if name.is_some() => Json(receipts.pools.first()).into_response(),
+        Ok(receipts) => Json(receipts).into_response(),
         Err(denial @ Denial::NoPool(_)) => {
             (StatusCode::NOT_FOUND, format!("{denial}\n")).into_response()
         }

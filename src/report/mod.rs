@@ -13,7 +13,7 @@ mod status;
 mod webhook;
 
 pub use access::{Access, StateDir, pass};
-pub use control::{Action, Denial, Hold, Receipt, Terms};
+pub use control::{Action, Denial, Hold, Receipt, Receipts, Terms};
 pub use event::{Alert, Event, Kind, Outcome, word};
 pub use history::{Arrivals, History, Point, Record, STEP};
 pub use http::serve;
@@ -34,7 +34,7 @@ pub enum Request {
     Status(oneshot::Sender<Status>),
     /// `None` if there is no such pool.
     Admission(String, oneshot::Sender<Option<Admission>>),
-    /// `None` resumes the pool.
-    Hold(String, Option<Hold>, oneshot::Sender<Result<Receipt, Denial>>),
+    /// For one pool or else for all. No hold resumes them.
+    Hold(Option<String>, Option<Hold>, oneshot::Sender<Result<Receipts, Denial>>),
     Push(Push, oneshot::Sender<Result<(), Refusal>>),
 }

@@ -17,6 +17,7 @@ fn a_second_instance_stands_by_and_takes_over_with_the_pause_and_what_it_has_lea
     queue.send(20, ms(200));
     queue.all_done_once();
     standby.until("it has learned", |pool| pool.service_time.is_some());
+    assert_eq!(standby.status()["pools"][0]["min"], 0);
     assert!(!standby.log().contains("from="), "the standby has scaled");
     assert!(rig.queuepace("down", &rig.flags(&queue, "--sla 5s")).stderr.contains("stop it first"));
 

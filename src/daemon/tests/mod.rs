@@ -62,14 +62,18 @@ impl Run {
             world: Outer { links: [(None, link)].into(), engine, wall },
         };
         let (ask, requests) = mpsc::channel(1);
-        let task = tokio::spawn(async { run(setup, requests).await.unwrap() });
+        let task = tokio::spawn(async move {
+            // What falls in the same instant may come in any order, and would not replay.
+            sleep(Duration::from_millis(7 + 100 * instance as u64)).await;
+            run(setup, requests).await.unwrap()
+        });
         self.daemons[instance] = Some((task, ask));
     }
 
     async fn hold(&self, instance: usize, pool: usize, hold: Option<Hold>) {
         let ((reply, receipt), (_, ask)) =
             (oneshot::channel(), self.daemons[instance].as_ref().unwrap());
-        ask.send(Request::Hold(POOLS[pool].into(), hold, reply)).await.ok().unwrap();
+        ask.send(Request::Hold(Some(POOLS[pool].into()), hold, reply)).await.ok().unwrap();
         receipt.await.unwrap().unwrap();
     }
 
