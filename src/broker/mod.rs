@@ -246,7 +246,7 @@ impl Link for Broker {
                 let line = lines.borrow_and_update().clone();
                 let listen = async {
                     let Line::Up(lock) = line else { return std::future::pending().await };
-                    peers::listen(&lock.connection, project, &heard).await
+                    peers::listen(&lock.connection, &self.settings, project, &heard).await
                 };
                 tokio::select! {
                     _ = lines.changed() => {}

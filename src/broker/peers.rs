@@ -24,9 +24,17 @@ use crate::config;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Passes on what is said, until it is dropped.
-pub(super) async fn listen(connection: &Connection, project: &str, heard: &mpsc::Sender<Vec<u8>>) {
+pub(super) async fn listen(
+    connection: &Connection,
+    broker: &config::Broker,
+    project: &str,
+    heard: &mpsc::Sender<Vec<u8>>,
+) {
     loop {
-        let refused = subscribe(connection, project, heard).await.err().and_then(|it| refusal(&it));
+        let refused = subscribe(connection, user(broker), project, heard)
+            .await
+            .err()
+            .and_then(|it| refusal(&it));
         sleep(if matches!(refused, Some((ACCESS_REFUSED, _))) { REFUSAL_LASTS } else { RETRY })
             .await;
     }
@@ -34,6 +42,7 @@ pub(super) async fn listen(connection: &Connection, project: &str, heard: &mpsc:
 
 async fn subscribe(
     connection: &Connection,
+    us: Option<ShortString>,
     project: &str,
     heard: &mpsc::Sender<Vec<u8>>,
 ) -> lapin::Result<()> {
@@ -47,8 +56,6 @@ async fn subscribe(
     let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
     let mut words = channel.basic_consume(queue(), "".into(), options, none()).await?;
     channel.queue_bind(queue(), exchange(), "".into(), Default::default(), none()).await?;
-    // The broker vouches for the sender. Another user of the vhost must not pause our pools.
-    let us = Some(user(connection));
     while let Some(word) = words.try_next().await? {
         if *word.properties.user_id() == us {
             drop(heard.try_send(word.data));
@@ -90,11 +97,15 @@ async fn publish(
         Some(channel) => channel,
         None => channel.insert(connection.create_channel().await?),
     };
-    let signed = BasicProperties::default().with_user_id(user(connection));
+    let signed =
+        user(broker).into_iter().fold(BasicProperties::default(), BasicProperties::with_user_id);
     channel.basic_publish(exchange.into(), "".into(), Default::default(), word, signed).await?;
     Ok(())
 }
 
-fn user(connection: &Connection) -> ShortString {
-    connection.status().username().into()
+/// The broker vouches for the name on a word, so that no other user of the vhost can pause our
+/// pools. After a login by certificate we do not know our name.
+fn user(broker: &config::Broker) -> Option<ShortString> {
+    let name = Some(broker.amqp.login.user.as_str()).filter(|_| !broker.amqp.external)?;
+    ShortString::try_new(name).ok()
 }

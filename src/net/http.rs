@@ -93,5 +93,5 @@ pub async fn text(mut response: Response, most: u64) -> Result<String> {
         }
     }
     ensure!(announced.max(body.len() as u64) <= most, "the answer is over {}", ByteSize(most));
-    Ok(String::from_utf8(body).unwrap_or_else(|bad| String::from_utf8_lossy(bad.as_bytes()).into()))
+    Ok(String::from_utf8_lossy(&body).into())
 }

@@ -23,8 +23,14 @@ fn a_second_instance_stands_by_and_takes_over_with_the_pause_and_what_it_has_lea
 
     rig.ask(&standby, "scale orders 0 --for 1h --state-dir elsewhere");
     eventually("the leader obeys", || rig.workers().is_empty());
+    let forged =
+        json!({ "from": 1, "leads": true, "pools": [], "holds": { "orders": { "at": i64::MAX } } });
+    let peers = format!("queuepace.peers.{}", rig.project);
+    // Unsigned, as another user's would be. If it were heard, no pause could follow.
+    queue.publish(&peers, "", forged.to_string().as_bytes(), <_>::default());
     rig.ask(&leader, "pause");
-    eventually("the standby knows", || standby.status()["pools"][0]["hold"]["until"].is_null());
+    let paused = json!({ "workers": null, "until": null, "above_max": false });
+    eventually("the standby knows", || standby.status()["pools"][0]["hold"] == paused);
     leader.stop("KILL");
     standby.until_role("leader");
 

@@ -103,6 +103,11 @@ fn the_broker_and_both_apis_take_a_client_certificate_and_each_mistake_is_named(
     queue.send(10, ms(100));
     queue.all_done_once();
     queuepace.until("the APIs are used", |it| it.in_flight.is_some() && it.warnings.is_empty());
+
+    queuepace.until_role("leader");
+    let standby = rig.run(&queue, &flags(&external, "ca.pem both.pem"));
+    rig.ask(&queuepace, "pause");
+    eventually("a standby hears of it", || standby.status()["pools"][0]["hold"].is_object());
 }
 
 #[test]
