@@ -18,7 +18,8 @@ const PER_SECOND: u32 = 2000;
 /// A second's messages are sent in this many parts.
 const PARTS: u32 = 10;
 /// How far the last third of the run may be above the middle one. The first is for warming up.
-const MEMORY_GROWTH: f64 = 1.03;
+/// SQLite's cache fills as the history grows, up to 2 MB. A byte lost for each message would be 1.2.
+const MORE_MEGABYTES: f64 = 0.5;
 const MORE_HANDLES: f64 = 2.0;
 
 pub fn run() {
@@ -81,7 +82,7 @@ pub fn run() {
     println!(
         "\nMedians of the middle and the last third: {before:.1} and {after:.1} MB, {had} and {has} handles."
     );
-    assert!(after <= before * MEMORY_GROWTH, "memory is not flat");
+    assert!(after <= before + MORE_MEGABYTES, "memory is not flat");
     assert!(has <= had + MORE_HANDLES, "the number of file handles is not flat");
     assert!(on_time, "this machine could not send {PER_SECOND} messages a second");
 }
