@@ -84,6 +84,11 @@ impl Gauge {
         self.faults.first()
     }
 
+    /// Whether the last round is missing altogether.
+    pub fn is_lost(&self) -> bool {
+        self.state == State::Unread && self.faults.is_empty()
+    }
+
     pub fn is_awaited(&self) -> bool {
         self.state == State::Awaited
     }

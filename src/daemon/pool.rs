@@ -37,6 +37,8 @@ pub(super) struct Pool {
     decider: RefCell<Decider>,
     /// `None` until the engine has listed the workers.
     decision: Option<Decision>,
+    /// The count in the last order, which without a broker is below the decision.
+    ordered: u32,
     /// What it last asked for, before a shared limit was applied.
     pub wish: Option<Decision>,
     notices: Notices,
@@ -62,6 +64,7 @@ impl Pool {
             gauge: Gauge::default(),
             sight: Sight::default(),
             decision: None,
+            ordered: 0,
             wish: None,
             notices: Notices::default(),
             shared: shared.clone(),
@@ -149,7 +152,7 @@ impl Pool {
             priority: self.settings.priority,
             decision: wish.as_mut()?,
             fleet: self.fleet().unwrap_or_default(),
-            ordered: self.decision.as_ref().map_or(0, |last| last.desired),
+            ordered: self.ordered,
             blind: self.gauge.fresh().is_none(),
         })
     }
@@ -191,8 +194,7 @@ impl Pool {
         let paused = stands_still(&decision);
         // Another instance may have the lock by now, and know better.
         let cut_off = self.shared.election.role() == Some(Role::CutOff);
-        let in_the_dark =
-            cut_off && metrics.is_none() && !matches!(first, Some(Reason::Override { .. }));
+        let in_the_dark = self.gauge.is_lost() && !matches!(first, Some(Reason::Override { .. }));
         let floor = || decision.min.max(self.profile(&decision).default);
         let spare = self.settings.target.is_replicated() && decision.desired < fleet.size();
         let order = Order {
@@ -203,6 +205,7 @@ impl Pool {
             blind: cut_off || metrics.is_none(),
             jobs: metrics.filter(|_| spare).map(Jobs::of),
         };
+        self.ordered = order.count;
         self.keeper.order((!paused).then_some(order));
         let from = self.decision.as_ref().map_or(fleet.size(), |last| last.desired);
         if from != decision.desired && !paused {

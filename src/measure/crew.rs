@@ -70,8 +70,12 @@ impl Crew {
             self.other_consumers = consumers;
         } else if containers > 0.0 && (before.is_none() || now - since > patience) {
             let each = ((consumers - self.other_consumers) / containers).floor();
-            self.consumers_each = each.max(1.0);
-            self.other_consumers = (consumers - self.consumers_each * containers).max(0.0);
+            let others = (consumers - each.max(1.0) * containers).max(0.0);
+            if others < self.other_consumers {
+                // Those that now turn out to be ours may have been at work for long.
+                self.held_up();
+            }
+            (self.consumers_each, self.other_consumers) = (each.max(1.0), others);
         }
 
         let units = |workers: f64| {

@@ -70,6 +70,13 @@ impl Run {
         self.daemons[instance] = Some((task, ask));
     }
 
+    fn kill(&mut self, instance: usize) {
+        let (task, _) = self.daemons[instance].take().unwrap();
+        self.world.get().demand(!task.is_finished(), "no instance ends by itself");
+        task.abort();
+        self.world.get().disconnect(instance);
+    }
+
     async fn hold(&self, instance: usize, pool: usize, hold: Option<Hold>) {
         let ((reply, receipt), (_, ask)) =
             (oneshot::channel(), self.daemons[instance].as_ref().unwrap());
@@ -99,10 +106,7 @@ impl Run {
             return;
         }
         match fault {
-            Dead(instance) => {
-                self.daemons[instance].take().unwrap().0.abort();
-                self.world.get().disconnect(instance);
-            }
+            Dead(instance) => self.kill(instance),
             QueueDeleted(pool) => self.world.get().queues[pool].ready.clear(),
             Paused(pool) => {
                 let Some(instance) = self.reachable() else { return };
@@ -176,6 +180,11 @@ impl Run {
                     (self.random.random_range(0..2), self.random.random_range(1..40));
                 if burst { self.send(pool, count) } else { self.send(0, 60) }
             }
+            if tick == calm {
+                // Either must be able to see it through alone.
+                let instance = self.random.random_range(0..2);
+                self.kill(instance);
+            }
             sleep(TICK).await;
             let mut world = self.world.get();
             world.tick();
@@ -185,8 +194,6 @@ impl Run {
                 left == 0 && world.running(pool).count() == MIN[pool] as usize
             };
             if tick > calm && at_rest(0) && at_rest(1) {
-                let lives = self.daemons.iter().flatten().all(|(task, _)| !task.is_finished());
-                world.demand(lives, "no instance ends by itself");
                 return world.demand(most > 1, "it scales out again");
             }
         }
@@ -233,7 +240,10 @@ fn play(seed: u64) -> (Vec<String>, String) {
 #[test]
 fn fault_schedules_break_no_promise() {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let seeds = number("SEED").map_or(0..number("SEEDS").unwrap_or(100), |seed| seed..seed + 1);
+    // Each of these has found a fault that the first hundred do not.
+    let usual = || (0..100).chain([407, 615, 964]).collect();
+    let many = || number("SEEDS").map_or_else(usual, |count| Vec::from_iter(0..count));
+    let seeds = number("SEED").map_or_else(many, |seed| vec![seed]);
     let runs = seeds.into_par_iter().map(|seed| (seed, play(seed)));
     let failed: Vec<_> = runs.filter(|(_, (broken, _))| !broken.is_empty()).collect();
     if let Some((_, (_, log))) = failed.first() {
