@@ -33,8 +33,17 @@ impl Browser {
         browser
     }
 
+    /// Chromium drops its requests whenever a container's network comes or goes, even those for a
+    /// page's scripts. The page is then loaded again.
+    #[track_caller]
     pub fn open(&self, url: &str) {
         self.post("/url", json!({ "url": url }));
+        eventually("the page loads whole", || {
+            let (requests, errors) = self.log();
+            assert_eq!(errors, [""; 0]);
+            let cut = requests.iter().any(|line| line.to_string().contains("ERR_NETWORK_CHANGED"));
+            cut.then(|| self.post("/refresh", json!({}))).is_none()
+        });
     }
 
     pub fn become_screen(&self, width: u32, scheme: &str) {
@@ -78,8 +87,13 @@ impl Browser {
 
     /// What scripts and the security policy have complained of. Failed requests are left out.
     pub fn errors(&self) -> Vec<Value> {
+        self.log().1
+    }
+
+    /// The failed requests, and the other errors, since the last call.
+    fn log(&self) -> (Vec<Value>, Vec<Value>) {
         let log = self.post("/se/log", json!({ "type": "browser" }));
-        log.as_array().unwrap().iter().filter(|line| line["source"] != "network").cloned().collect()
+        log.as_array().unwrap().iter().cloned().partition(|line| line["source"] == "network")
     }
 
     /// Saves `target/tmp/NAME.png`, for a person to look at.
