@@ -7,7 +7,6 @@ use lapin::{
     options::QueueDeclareOptions,
     types::{AMQPValue, FieldTable},
 };
-use sha2::{Digest, Sha256};
 use tokio::{
     sync::Mutex,
     time::{Instant, timeout},
@@ -18,6 +17,7 @@ use super::{
     management::Management,
     wanted::OURS,
 };
+use crate::model::sha256_hex;
 
 /// Each refusal is an error in the broker's log, so a permission is tried again only this often.
 pub(super) const REFUSAL_LASTS: Duration = Duration::from_mins(1);
@@ -94,8 +94,7 @@ pub(super) fn name(kind: &str, project: &str) -> String {
     if project.len() <= LONGEST_PROJECT {
         return format!("{OURS}{kind}.{project}");
     }
-    let digest = Sha256::digest(project).into_iter().map(|byte| format!("{byte:02x}"));
-    format!("{OURS}{kind}.{}", String::from_iter(digest))
+    format!("{OURS}{kind}.{}", sha256_hex(project))
 }
 
 /// Declares a queue that goes away with our connection, or with its last consumer.

@@ -80,7 +80,7 @@ impl Election {
             (Claim::Unknown, _) | (_, Some(Role::Standby)) => return claim,
             (Claim::Unreachable, _) => Role::CutOff,
             (Claim::Theirs, _) => {
-                self.answered.send_replace(Instant::now());
+                self.leader_answered();
                 Role::Standby
             }
         };

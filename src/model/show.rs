@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use itertools::Itertools;
+use sha2::{Digest, Sha256};
+
 use super::Seconds;
 
 /// Shows a length of time to a person: `80 ms`, `4.2 s`, `12 min`.
@@ -39,4 +42,9 @@ impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} {}{}", self.0, self.1, if self.0 == 1 { "" } else { "s" })
     }
+}
+
+/// A name's SHA-256 in hex, for where the name itself would not fit.
+pub fn sha256_hex(name: &str) -> String {
+    format!("{:02x}", Sha256::digest(name).iter().format(""))
 }

@@ -15,7 +15,10 @@ use itertools::Itertools;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
-use crate::config::{Http, Secret};
+use crate::{
+    config::{Http, Secret},
+    model::sha256_hex,
+};
 
 const LONGEST_NAME: usize = 200;
 
@@ -28,7 +31,7 @@ impl StateDir {
         const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
         let mut name = utf8_percent_encode(project, UNSAFE).to_string();
         if name.len() > LONGEST_NAME {
-            name = Sha256::digest(project).iter().map(|byte| format!("{byte:02x}")).collect();
+            name = sha256_hex(project);
         }
         self.0.join(if dry_run { "dry-runs" } else { "projects" }).join(name)
     }

@@ -4,11 +4,9 @@ use std::{env, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use bollard::{API_DEFAULT_VERSION, Docker, context};
-use itertools::Itertools;
-use sha2::{Digest, Sha256};
 
 use super::api::explain;
-use crate::net::Tls;
+use crate::{model::sha256_hex, net::Tls};
 
 pub const TLS_FILES: [&str; 2] = [
     "ca.pem in DOCKER_CERT_PATH or the Docker context",
@@ -49,7 +47,7 @@ fn tls_folder(required: bool) -> Option<PathBuf> {
     let context = context::current_context_name().filter(|name| name != "default");
     match context.filter(|_| variable("DOCKER_HOST").is_none()) {
         Some(name) => {
-            let id = format!("{:02x}", Sha256::digest(name).iter().format(""));
+            let id = sha256_hex(&name);
             let folder = config.join("contexts/tls").join(id).join("docker");
             Some(folder).filter(|folder| required || folder.exists())
         }
