@@ -6,6 +6,7 @@
 //! sources ─┘   (pure)     (pure)                └─► report
 //! ```
 
+pub mod api;
 pub mod broker;
 pub mod cli;
 pub mod config;

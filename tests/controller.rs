@@ -41,7 +41,8 @@ fn play(
     policy: Policy,
     mut see: impl FnMut(&World, &Queuepace),
 ) -> Outcome {
-    let (sla, mut scaler) = (policy.usual.sla, Queuepace::new(policy, Default::default()));
+    let (sla, mut scaler) =
+        (policy.default_profile.sla, Queuepace::new(policy, Default::default()));
     simulate::run(load, setup, 0, sla, &mut scaler, |world, scaler, _| {
         see(world, scaler);
         ControlFlow::Continue(())

@@ -4,7 +4,7 @@ use queuepace::{
     config::Policy,
     decide::{Decider, Situation},
     measure::Meter,
-    model::{Counters, Fleet, Now, Reading, Stats, Time, Trouble, Warning},
+    model::{Bottleneck, Counters, Fleet, Now, QueueReading, QueueStats, Time, Warning},
 };
 
 struct Step {
@@ -25,9 +25,14 @@ fn play(seconds: usize, max: u32, output: impl Fn(f64, f64) -> f64) -> Vec<Step>
         let (finished, ready) = (done as u64, sent as u64 - done as u64 - held);
         let counters =
             Counters { delivered: finished + held, finished, redelivered: 0, live: true };
-        let stats = Stats { counters: Some(counters), unacked: Some(held), ..Stats::default() };
-        let reading =
-            Reading { ready, consumers: workers, stats: Some(stats), ..Reading::default() };
+        let stats =
+            QueueStats { counters: Some(counters), unacked: Some(held), ..QueueStats::default() };
+        let reading = QueueReading {
+            ready,
+            consumers: workers,
+            stats: Some(stats),
+            ..QueueReading::default()
+        };
         let now = Now { time: Time::START + time, wall: Default::default() };
         let fleet = Fleet { running: workers, containers: workers, ..Fleet::default() };
         meter.read(now, &reading, fleet, &[]);
@@ -41,7 +46,7 @@ fn play(seconds: usize, max: u32, output: impl Fn(f64, f64) -> f64) -> Vec<Step>
 fn saturated(step: &Step) -> bool {
     step.warnings
         .iter()
-        .any(|warning| matches!(warning, Warning::Trouble(Trouble::Saturated { .. })))
+        .any(|warning| matches!(warning, Warning::Bottleneck(Bottleneck::Saturated { .. })))
 }
 
 #[test]
@@ -80,7 +85,7 @@ fn workers_that_finish_nothing_do_not_drive_the_pool_to_its_maximum() {
         |time, workers| if (100.0..200.0).contains(&time) { 0.0 } else { 5.0 * workers },
     );
     let stuck =
-        |step: &Step| matches!(step.warnings[..], [Warning::Trouble(Trouble::Stuck { .. })]);
+        |step: &Step| matches!(step.warnings[..], [Warning::Bottleneck(Bottleneck::Stuck { .. })]);
     assert!(steps[110..200].iter().all(|step| stuck(step) && step.workers < 30));
     assert!(steps[260..].iter().all(|step| step.warnings.is_empty() && step.ready < 300));
 }

@@ -3,9 +3,12 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 use chrono::{DateTime, Utc};
-use queuepace::report::{
-    Arrivals, Point, Record,
-    history::{Filter, Reader, Store},
+use queuepace::{
+    model::{HistoryRecord, SeriesPoint},
+    report::{
+        Arrivals,
+        history::{Filter, Reader, Store},
+    },
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -84,9 +87,10 @@ fn thinning_and_restarts_keep_every_total_until_its_time_is_up() {
     for hour in (START..end).step_by(3600) {
         let mut store = Store::open(&path).unwrap();
         for at in (hour..hour + 3600).step_by(50) {
-            let point = Point { at, worker_ms: 1000, finished: 3, late: 1, ..Point::default() };
-            let arrivals = Record::Arrivals("orders".into(), vec![(at, 200)]);
-            store.write(&[Record::Point("orders".into(), point), arrivals]).unwrap();
+            let point =
+                SeriesPoint { at, worker_ms: 1000, finished: 3, late: 1, ..SeriesPoint::default() };
+            let arrivals = HistoryRecord::Arrivals("orders".into(), vec![(at, 200)]);
+            store.write(&[HistoryRecord::SeriesPoint("orders".into(), point), arrivals]).unwrap();
             store.tidy(at, KEEP).unwrap();
         }
     }

@@ -6,7 +6,10 @@ use queuepace::{
     config::Policy,
     decide::{Decider, Situation},
     measure::Meter,
-    model::{Counters, Fleet, Now, Reading, Report, Source, Stats, Time, Warning},
+    model::{
+        Counters, CriticalTimeSource, Fleet, Now, QueueReading, QueueStats, Time, TimingReport,
+        Warning,
+    },
 };
 
 const START: i64 = 1_799_055_015;
@@ -16,8 +19,8 @@ struct Bench {
     meter: Meter,
     seconds: f64,
     fleet: Fleet,
-    reading: Reading,
-    stats: Stats,
+    reading: QueueReading,
+    stats: QueueStats,
     counters: Counters,
 }
 
@@ -27,8 +30,8 @@ impl Bench {
             meter: Meter::default(),
             seconds: 0.0,
             fleet: Fleet { running: 2, containers: 2, ..Fleet::default() },
-            reading: Reading { consumers: 2, ..Reading::default() },
-            stats: Stats { unacked: Some(0), ..Stats::default() },
+            reading: QueueReading { consumers: 2, ..QueueReading::default() },
+            stats: QueueStats { unacked: Some(0), ..QueueStats::default() },
             counters: Counters { delivered: 1000, finished: 1000, redelivered: 0, live: true },
         }
     }
@@ -39,9 +42,9 @@ impl Bench {
         Now { time: Time::START + self.seconds, wall }
     }
 
-    fn read(&mut self, reports: &[Report]) {
-        let stats = Some(Stats { counters: Some(self.counters), ..self.stats });
-        self.meter.read(self.now(), &Reading { stats, ..self.reading }, self.fleet, reports);
+    fn read(&mut self, reports: &[TimingReport]) {
+        let stats = Some(QueueStats { counters: Some(self.counters), ..self.stats });
+        self.meter.read(self.now(), &QueueReading { stats, ..self.reading }, self.fleet, reports);
         self.seconds += 0.5;
     }
 
@@ -135,7 +138,7 @@ fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
     let Bench { mut meter, fleet, .. } = Bench::new();
     for (tick, (ready, consumers)) in [(9, 0), (9, 0), (7, 2), (7, 2)].into_iter().enumerate() {
         let now = Now { time: Time::START + tick as f64, wall: Default::default() };
-        meter.read(now, &Reading { ready, consumers, ..Reading::default() }, fleet, &[]);
+        meter.read(now, &QueueReading { ready, consumers, ..QueueReading::default() }, fleet, &[]);
     }
     assert_eq!(meter.metrics().service, None);
 }
@@ -179,7 +182,7 @@ fn reports_that_all_run_far_longer_than_the_queue_shows_point_at_the_publisher_s
         for _ in 0..60 {
             bench.counters.delivered += 1;
             bench.counters.finished += 1;
-            bench.read(&[Report { critical_time, service_time: Some(0.1) }]);
+            bench.read(&[TimingReport { critical_time, service_time: Some(0.1) }]);
         }
         assert_eq!(bench.meter.warning().is_some_and(|it| it.to_string().contains("clock")), warns);
     }
@@ -248,29 +251,32 @@ fn reports_are_exact_and_give_way_to_the_estimate_when_they_stop() {
     for index in 1..=100 {
         bench.counters.delivered += 1;
         bench.counters.finished += 1;
-        bench.read(&[Report { critical_time: f64::from(index) / 10.0, service_time: Some(0.1) }]);
+        bench.read(&[TimingReport {
+            critical_time: f64::from(index) / 10.0,
+            service_time: Some(0.1),
+        }]);
     }
-    assert_eq!(bench.meter.source(), Source::Reported);
+    assert_eq!(bench.meter.source(), CriticalTimeSource::Reported);
     assert!((bench.meter.critical_time([95.0])[0].unwrap() / 9.5 - 1.0).abs() < 0.005);
     bench.flow(30, 10, 10);
-    assert_eq!(bench.meter.source(), Source::Estimate);
+    assert_eq!(bench.meter.source(), CriticalTimeSource::Estimate);
 }
 
-fn any_step() -> impl Strategy<Value = (f64, Reading, Fleet)> {
+fn any_step() -> impl Strategy<Value = (f64, QueueReading, Fleet)> {
     let count = || prop_oneof![Just(0), 0..20u64, 0..10_000_000u64];
     let counters = (count(), count(), any::<bool>()).prop_map(|(delivered, finished, live)| {
         Counters { delivered, finished, live, redelivered: 0 }
     });
     let stats = (prop::option::of(counters), prop::option::of(count()), any::<Option<u64>>())
-        .prop_map(|(counters, unacked, head_timestamp)| Stats {
+        .prop_map(|(counters, unacked, head_timestamp)| QueueStats {
             counters,
             unacked,
             head_timestamp,
-            ..Stats::default()
+            ..QueueStats::default()
         });
     let reading =
         (count(), 0..40u32, prop::option::of(stats)).prop_map(|(ready, consumers, stats)| {
-            Reading { ready, consumers, stats, ..Reading::default() }
+            QueueReading { ready, consumers, stats, ..QueueReading::default() }
         });
     let fleet = (0..9u32, 0..9u32, 0..3u32).prop_map(|(running, starting, draining)| Fleet {
         running,

@@ -17,7 +17,7 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use queuepace::{broker, limits, model};
 use queuepace::{
     measure::Meter,
-    model::{Fleet, Now, Reading, Time},
+    model::{Fleet, Now, QueueReading, Time},
 };
 use queuepace_fuzz::NOW;
 
@@ -33,7 +33,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             [b'a', text @ ..] => audit::read(Some(&headers(text)), now, &mut inbox),
             _ => passed += line.len() as f64,
         }
-        let mut reading = Reading { ready: 2, consumers: 1, ..Reading::default() };
+        let mut reading = QueueReading { ready: 2, consumers: 1, ..QueueReading::default() };
         tasks.held(now).values().for_each(|held| held.amend(&mut reading));
         let reports = Vec::from_iter(inbox.take().into_values().flatten());
         assert!(reports.iter().all(|it| (0.0..model::OLDEST_MESSAGE).contains(&it.critical_time)));

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use queuepace::{
-    config::{Deployed, Policy, pool_from_labels},
-    decide::{Decider, Situation, advice},
+    config::{ServiceRef, Policy, pool_from_labels},
+    decide::{Decider, Situation, lint},
     measure::Meter,
-    model::{Fleet, Now, Reading, Report, Stats, Time},
+    model::{Fleet, Now, QueueReading, TimingReport, QueueStats, Time},
 };
 use toml::Table;
 
@@ -23,21 +23,21 @@ pub fn keys<'a>(names: &[&str], lines: &mut impl Iterator<Item = &'a str>) -> Ta
 /// The policy of a pool with these keys, if they are accepted.
 pub fn policy(keys: Table) -> Option<Policy> {
     let labels = HashMap::from([("queuepace.rules".into(), keys.to_string())]);
-    let service = Deployed::Compose("worker".into());
+    let service = ServiceRef::Compose("worker".into());
     Some(pool_from_labels("orders", &service, &labels, &Default::default())?.ok()?.policy)
 }
 
 /// Measures and decides for a few seconds from `start`, and shows all that a user would see.
 pub fn run(policy: &Policy, start: DateTime<Utc>, head_timestamp: Option<u64>) {
-    advice(policy, start);
+    lint(policy, start);
     let (mut meter, mut decider) = (Meter::default(), Decider::new(policy.clone()));
     let fleet = Fleet { running: 2, ..Fleet::default() };
-    let stats = Some(Stats { head_timestamp, unacked: Some(2), ..Stats::default() });
+    let stats = Some(QueueStats { head_timestamp, unacked: Some(2), ..QueueStats::default() });
     for (second, ready) in [(0, 40), (1, 90), (9, 500), (11, 0), (19, 3)] {
         let now =
             Now { time: Time::START + second as f64, wall: start + TimeDelta::seconds(second) };
-        let reading = Reading { ready, consumers: 2, stats, ..Reading::default() };
-        meter.read(now, &reading, fleet, &[Report { critical_time: 2.0, service_time: Some(0.5) }]);
+        let reading = QueueReading { ready, consumers: 2, stats, ..QueueReading::default() };
+        meter.read(now, &reading, fleet, &[TimingReport { critical_time: 2.0, service_time: Some(0.5) }]);
         let decision = decider.decide(Situation::new(now, fleet, Some(meter.metrics())));
         assert!(decision.desired <= decision.max);
         decision.reasons.iter().for_each(|reason| drop(reason.to_string()));

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use itertools::Itertools;
-use queuepace::report::{Event, Outcome, Point, Record, STEP, history::Store};
+use queuepace::{
+    model::{Event, HistoryRecord, SERIES_STEP, ScaleOutcome, SeriesPoint},
+    report::history::Store,
+};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -58,15 +61,15 @@ pub fn fill(path: &Path, pools: &[String], seconds: i64) {
     let mut at = (now - seconds) / 900 * 900;
     while at < now {
         let length = match now - at {
-            ..=4500 => STEP,
+            ..=4500 => SERIES_STEP,
             4501..=90_000 => 60,
             _ => 900,
         };
         let mut records = Vec::new();
         for (pool, index) in pools.iter().zip(0..) {
-            let counts = (at..at + length).step_by(STEP as usize);
+            let counts = (at..at + length).step_by(SERIES_STEP as usize);
             let counts = counts.map(|at| (at, random.random_range(0..80))).collect();
-            let point = Point {
+            let point = SeriesPoint {
                 at,
                 watched_ms: 1000 * length,
                 worker_ms: 7000 * length,
@@ -80,15 +83,15 @@ pub fn fill(path: &Path, pools: &[String], seconds: i64) {
                 desired: Some(8),
             };
             records.extend([
-                Record::Point(pool.clone(), point),
-                Record::Arrivals(pool.clone(), counts),
+                HistoryRecord::SeriesPoint(pool.clone(), point),
+                HistoryRecord::Arrivals(pool.clone(), counts),
             ]);
             if at % 900 == 0 {
                 let reason = "310 waiting at 80 ms each: 8 workers to finish them within 5 s";
-                records.push(Record::Event(Box::new(Event {
+                records.push(HistoryRecord::Event(Box::new(Event {
                     at: DateTime::from_timestamp(at, 1000 * index).unwrap(),
                     added: [7, 8].map(|number| format!("shop-{pool}-0123abcd-{number}")).into(),
-                    outcome: Some(Outcome::Reached),
+                    outcome: Some(ScaleOutcome::Reached),
                     ..Event::scale(pool, 6, 8, vec![reason.into()])
                 })));
             }

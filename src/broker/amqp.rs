@@ -14,10 +14,11 @@ use futures_util::{
 use lapin::{Channel, Connection, ErrorKind, options::QueueDeclareOptions};
 use tokio::time::{Instant, timeout};
 
-use super::{QueueFault, connect::connect};
+use super::connect::connect;
+use crate::model::QueueFault;
 use crate::{
     config::{Amqp, Node},
-    model::Reading,
+    model::QueueReading,
 };
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(5);
@@ -35,7 +36,7 @@ pub(super) const ACCESS_REFUSED: u16 = 403;
 pub(super) const NOT_FOUND: u16 = 404;
 pub(super) const RESOURCE_LOCKED: u16 = 405;
 
-type Depth = Result<Reading, QueueFault>;
+type Depth = Result<QueueReading, QueueFault>;
 /// With its channel, if that is still open.
 type Declare = BoxFuture<'static, lapin::Result<(Depth, Option<Channel>)>>;
 
@@ -153,7 +154,10 @@ async fn depth(
     let error = match channel.queue_declare(queue.as_str().into(), passive, <_>::default()).await {
         Ok(queue) => {
             let (ready, consumers) = (queue.message_count().into(), queue.consumer_count());
-            return Ok((Ok(Reading { ready, consumers, ..Reading::default() }), Some(channel)));
+            return Ok((
+                Ok(QueueReading { ready, consumers, ..QueueReading::default() }),
+                Some(channel),
+            ));
         }
         Err(error) => error,
     };

@@ -9,13 +9,14 @@ use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{
-    POLL, QueueFault, Wanted,
+    POLL, WatchSet,
     amqp::{Session, unavailable},
     management::Queue,
     stats::Latest,
-    wanted::{DEAD, DELAYED, OURS, matches},
+    wanted::{DEAD, DELAYED, OURS},
 };
-use crate::model::{Counters, Reading};
+use crate::model::{Counters, QueueReading};
+use crate::model::{QueueFault, matches_pattern};
 
 /// The most queues that are asked in one round: 1,000 a second.
 const BUDGET: usize = 250;
@@ -31,7 +32,7 @@ const DECLARING: Duration = Duration::from_secs(2);
 const SHOWN_WITHIN: Duration = Duration::from_secs(15);
 const NEVER_SHOWN: Duration = Duration::from_mins(5);
 
-type Depth = Result<Reading, QueueFault>;
+type Depth = Result<QueueReading, QueueFault>;
 
 #[derive(Default)]
 pub(super) struct Depths {
@@ -57,7 +58,7 @@ impl Depths {
     pub async fn read(
         &mut self,
         session: &mut Session,
-        wanted: &Wanted,
+        wanted: &WatchSet,
         latest: &Latest,
     ) -> Result<HashMap<String, Depth>> {
         let names = &wanted.queues.names;
@@ -85,7 +86,7 @@ impl Depths {
             let depth = match depth.or_else(|| Some(Ok(latest.described(name)?.depth()?))) {
                 Some(Err(QueueFault::Missing { .. })) if !names.contains(name) => continue,
                 Some(Ok(_)) if latest.is_stream(name) => Err(QueueFault::Stream(name.clone())),
-                Some(Ok(Reading { ready: 0, consumers: 0, .. }))
+                Some(Ok(QueueReading { ready: 0, consumers: 0, .. }))
                     if latest.described(name).is_some_and(Queue::is_down) =>
                 {
                     Err(unavailable(name, "it has no leader"))
@@ -94,13 +95,14 @@ impl Depths {
                 None => continue,
             };
             let alarm = latest.alarm.is_some();
-            depths.insert(name.clone(), depth.map(|it| Reading { stats, alarm, delayed, ..it }));
+            depths
+                .insert(name.clone(), depth.map(|it| QueueReading { stats, alarm, delayed, ..it }));
         }
         for pattern in &wanted.queues.patterns {
             let (queue, vhost) = (pattern.clone(), session.vhost().into());
             let fault = match latest.listing(wanted) {
                 Some(Err(cause)) => QueueFault::Unlisted { pattern: queue, cause },
-                Some(Ok(())) if !depths.keys().any(|name| matches(pattern, name)) => {
+                Some(Ok(())) if !depths.keys().any(|name| matches_pattern(pattern, name)) => {
                     QueueFault::Missing { queue, vhost }
                 }
                 _ => continue,
@@ -111,7 +113,7 @@ impl Depths {
     }
 
     /// Those whose turn it is; over the budget, those that are furthest past it.
-    fn due<'a>(&self, all: &[&'a String], wanted: &Wanted, latest: &Latest) -> Vec<&'a String> {
+    fn due<'a>(&self, all: &[&'a String], wanted: &WatchSet, latest: &Latest) -> Vec<&'a String> {
         let (now, affordable) = (Instant::now(), POLL * all.len().div_ceil(FEW) as u32);
         let overdue = |name: &str| {
             let Some(known) = self.known.get(name) else { return f64::INFINITY };
@@ -166,7 +168,7 @@ impl Known {
     }
 }
 
-fn is_matched(queue: &Queue, wanted: &Wanted) -> bool {
+fn is_matched(queue: &Queue, wanted: &WatchSet) -> bool {
     let name = queue.name.as_str();
     let for_workers = !queue.exclusive && !name.ends_with(DELAYED) && !name.ends_with(DEAD);
     wanted.queues.contains(name)
@@ -187,14 +189,14 @@ mod tests {
         let text = format!("broker.url = 'amqp://h'\n{}", (0..pools).map(pool).join(""));
         let file = File::new("queuepace.toml".as_ref(), text);
         let settings = Flags::default().load_with(Some(&file), |_| None).unwrap();
-        let (wanted, mut depths) = (Wanted::for_pools(&settings.pools), Depths::default());
+        let (wanted, mut depths) = (WatchSet::for_pools(&settings.pools), Depths::default());
         let (mut first, mut all) = (0.0, 0.0);
         for _ in 0..120 {
             let names = wanted.queues.names.iter().collect_vec();
             for name in depths.due(&names, &wanted, &Latest::default()) {
                 let ready = u64::from(first_is_busy && name == "q0");
                 let (before, depth) =
-                    (depths.known.remove(name), Reading { ready, ..<_>::default() });
+                    (depths.known.remove(name), QueueReading { ready, ..<_>::default() });
                 depths
                     .known
                     .insert(name.clone(), Known::after(before, Instant::now(), Ok(depth), None));

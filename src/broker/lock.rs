@@ -26,7 +26,7 @@ const LONGEST_PROJECT: usize = 200;
 
 /// What came of a try for the lock.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Claim {
+pub enum LockOutcome {
     Ours,
     Theirs,
     /// The user may not declare the queue.
@@ -50,24 +50,24 @@ impl Lock {
 
     /// Since RabbitMQ 4.2 the queue outlasts its node, and then the next name stands in for it.
     /// Each claim begins at the first, so the holder of a later one yields when an earlier is held.
-    pub async fn claim(&self, project: &str, management: &Management) -> Claim {
+    pub async fn claim(&self, project: &str, management: &Management) -> LockOutcome {
         let mut queue = name("lock", project);
         for next in 2.. {
             match self.take(&queue).await {
-                Claim::Theirs if management.is_stranded(&queue).await => {}
+                LockOutcome::Theirs if management.is_stranded(&queue).await => {}
                 claim => return claim,
             }
             queue = name(&format!("lock{next}"), project);
         }
-        Claim::Unknown
+        LockOutcome::Unknown
     }
 
     /// Taking the lock and making sure of it are the same request, so one that was deleted by
     /// hand is taken again.
-    async fn take(&self, queue: &str) -> Claim {
+    async fn take(&self, queue: &str) -> LockOutcome {
         let (kept, refused) = &mut *self.channel.lock().await;
         if refused.is_some_and(|at| at.elapsed() < REFUSAL_LASTS) {
-            return Claim::Forbidden;
+            return LockOutcome::Forbidden;
         }
         let declare = async {
             let channel = match kept.take() {
@@ -76,15 +76,15 @@ impl Lock {
             };
             declare_own(&channel, queue, &[]).await.map(|()| *kept = Some(channel))
         };
-        let Ok(outcome) = timeout(DEADLINE, declare).await else { return Claim::Unknown };
+        let Ok(outcome) = timeout(DEADLINE, declare).await else { return LockOutcome::Unknown };
         match outcome.map_err(|error| refusal(&error)) {
-            Ok(()) => Claim::Ours,
-            Err(Some((RESOURCE_LOCKED, _))) => Claim::Theirs,
+            Ok(()) => LockOutcome::Ours,
+            Err(Some((RESOURCE_LOCKED, _))) => LockOutcome::Theirs,
             Err(Some((ACCESS_REFUSED, _))) => {
                 *refused = Some(Instant::now());
-                Claim::Forbidden
+                LockOutcome::Forbidden
             }
-            Err(_) => Claim::Unknown,
+            Err(_) => LockOutcome::Unknown,
         }
     }
 }

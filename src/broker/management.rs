@@ -18,7 +18,7 @@ use super::{
 use crate::{
     config,
     limits::LISTED_QUEUES,
-    model::{Consumer, Reading, Stats},
+    model::{Consumer, QueueReading, QueueStats},
 };
 
 /// Up to this many queues are asked for one by one; more are cheaper from the list.
@@ -131,10 +131,10 @@ impl Queue {
     }
 
     /// As it was some seconds ago.
-    pub fn depth(&self) -> Option<Reading> {
+    pub fn depth(&self) -> Option<QueueReading> {
         let (ready, consumers) =
             self.messages_ready.zip(self.consumers).filter(|_| !self.is_down())?;
-        Some(Reading { ready, consumers, ..Reading::default() })
+        Some(QueueReading { ready, consumers, ..QueueReading::default() })
     }
 
     /// Dramatiq's queues are known by where they send dead messages.
@@ -143,8 +143,8 @@ impl Queue {
         (dead.strip_suffix(DEAD)? == self.name).then(|| format!("{}{DELAYED}", self.name))
     }
 
-    pub fn stats(&self) -> Stats {
-        Stats {
+    pub fn stats(&self) -> QueueStats {
+        QueueStats {
             counters: self.message_stats.and_then(|counts| counts.counters(false)),
             unacked: self.messages_unacknowledged,
             head_timestamp: self.head_message_timestamp.as_u64(),
@@ -165,7 +165,7 @@ impl Queue {
 }
 
 impl Management {
-    pub(super) fn new(settings: &config::Broker, nodes: Nodes) -> Self {
+    pub(super) fn new(settings: &config::BrokerSettings, nodes: Nodes) -> Self {
         let remedies = [
             "enable the rabbitmq_management plugin, or set management_url",
             "give the user the `monitoring` tag, or put another login in management_url",
@@ -350,6 +350,6 @@ mod tests {
                        "messages_ready": 1, "messages_unacknowledged": 2}"#;
         let queue: Queue = serde_json::from_str(text).unwrap();
         assert_eq!((queue.exclusive, queue.depth()), (false, None));
-        assert_eq!(queue.stats(), Stats { unacked: Some(2), ..Stats::default() });
+        assert_eq!(queue.stats(), QueueStats { unacked: Some(2), ..QueueStats::default() });
     }
 }

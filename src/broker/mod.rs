@@ -24,13 +24,14 @@ use tokio::{
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
 
-pub use lock::Claim;
-pub use taps::Notice;
-pub use wanted::{Queues, Wanted, is_pattern};
+pub use lock::LockOutcome;
+pub use wanted::{Queues, WatchSet};
 
 use crate::{
     config,
-    model::{Consumer, Reading, Report, Tap, Warning},
+    model::{
+        BrokerSnapshot, Consumer, QueueFault, QueueReading, TimingSource, TimingWarning, Warning,
+    },
 };
 use amqp::Session;
 use depths::Depths;
@@ -41,85 +42,29 @@ use taps::Taps;
 /// Often enough that a pool at zero has a container running within a second of a message.
 const POLL: Duration = Duration::from_millis(250);
 
-/// One look at every watched queue.
-#[derive(Default)]
-pub struct Round {
-    pub queues: HashMap<String, Result<Reading, QueueFault>>,
-    /// By queue.
-    pub reports: HashMap<String, Vec<Report>>,
-    pub notices: Vec<Notice>,
-    /// Why new queues that match a pattern cannot be found just now.
-    outdated: Option<String>,
-    /// Why no HTTP API answers, if none does.
-    pub depth_alone: Option<String>,
-    /// What the broker is short of and where, while it blocks publishers.
-    pub alarm: Option<String>,
-}
-
-impl Round {
-    /// The queues that these names and patterns stand for, each once.
-    pub fn of<'a>(&'a self, wanted: &[String]) -> Vec<(&'a str, &'a Result<Reading, QueueFault>)> {
-        let mut found =
-            Vec::from_iter(wanted.iter().filter_map(|it| self.queues.get_key_value(it)));
-        for pattern in wanted.iter().filter(|it| is_pattern(it)) {
-            found.extend(self.queues.iter().filter(|(name, reading)| {
-                let is_there = matches!(reading, Ok(_) | Err(QueueFault::Refused { .. }));
-                is_there && wanted::matches(pattern, name)
-            }));
-        }
-        found.sort_unstable_by_key(|(name, _)| *name);
-        found.dedup_by_key(|(name, _)| *name);
-        found.into_iter().map(|(name, reading)| (name.as_str(), reading)).collect()
-    }
-
-    /// What is wrong for every pool.
-    pub fn warnings(&self) -> impl Iterator<Item = Warning> {
-        let outdated = (self.outdated.as_ref())
-            .map(|cause| format!("new queues that match a pattern are not found: {cause}"));
-        let depth_alone = self.depth_alone.clone().map(Warning::DepthAlone);
-        let alarm = self.alarm.clone().map(Warning::Alarm);
-        [depth_alone, outdated.map(Warning::Broker), alarm].into_iter().flatten()
-    }
-
-    fn new(queues: HashMap<String, Result<Reading, QueueFault>>, latest: &Latest) -> Self {
-        let (depth_alone, outdated) = (latest.silence(), latest.outdated());
-        Self { queues, depth_alone, outdated, alarm: latest.alarm.clone(), ..Self::default() }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub enum QueueFault {
-    #[error(
-        "queue `{queue}` does not exist on vhost `{vhost}`: check the name, \
-         unless the worker declares it"
-    )]
-    Missing { queue: String, vhost: String },
-    #[error(
-        "queue `{0}` is a stream, whose length is its whole log and no backlog: \
-         use a classic or quorum queue"
-    )]
-    Stream(String),
-    #[error("the broker refuses to show queue `{queue}` ({reply}): {remedy}")]
-    Refused { queue: String, reply: String, remedy: &'static str },
-    #[error("only the management API can tell which queues match `{pattern}`: {cause}")]
-    Unlisted { pattern: String, cause: String },
-}
-
 /// One vhost, as the daemon uses it.
 #[async_trait]
-pub trait Link: Send + Sync {
+pub trait QueueSource: Send + Sync {
     /// Sends a round after each poll, and the reason whenever the broker is lost, until nobody
     /// listens. It reconnects by itself.
-    async fn poll(&self, queues: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>);
+    async fn poll(
+        &self,
+        queues: watch::Receiver<WatchSet>,
+        rounds: mpsc::Sender<Result<BrokerSnapshot>>,
+    );
 
     /// Where the consumers of these queues connect from, and what each holds.
     async fn consumers(&self, queues: &[String]) -> Result<Vec<Consumer>>;
+}
 
-    /// Takes the project's lock on the connection of `poll`, or makes sure of it.
-    async fn claim(&self, project: &str) -> Claim;
+/// How the instances of a project find their leader and exchange messages.
+#[async_trait]
+pub trait Coordination: Send + Sync {
+    /// Takes or confirms the project's leader lock, on the connection of [`QueueSource::poll`].
+    async fn try_lock(&self, project: &str) -> LockOutcome;
 
     /// Carries words between the project's instances, ourselves included. Some may be lost.
-    async fn talk(
+    async fn gossip(
         &self,
         project: &str,
         said: mpsc::Receiver<Vec<u8>>,
@@ -128,7 +73,7 @@ pub trait Link: Send + Sync {
 }
 
 pub struct Broker {
-    settings: config::Broker,
+    settings: config::BrokerSettings,
     sources: Sources,
     line: watch::Sender<Line>,
 }
@@ -142,7 +87,7 @@ enum Line {
 }
 
 impl Broker {
-    pub fn new(settings: &config::Broker) -> Result<Self> {
+    pub fn new(settings: &config::BrokerSettings) -> Result<Self> {
         let (sources, line) = (Sources::new(settings)?, watch::Sender::new(Line::Connecting));
         Ok(Self { settings: settings.clone(), sources, line })
     }
@@ -154,7 +99,7 @@ impl Broker {
         let lock = Lock::new(session.connection);
         // The broker takes a moment to free the lock of an instance that has just ended.
         for _ in 0..12 {
-            if lock.claim(project, &self.sources.management).await != Claim::Theirs {
+            if lock.claim(project, &self.sources.management).await != LockOutcome::Theirs {
                 return false;
             }
             tokio::time::sleep(POLL).await;
@@ -164,18 +109,18 @@ impl Broker {
 
     /// Reads the queues once. The second part says what a missing API or permission would add.
     /// A tap that was asked for and cannot be opened is among the round's notices.
-    pub async fn inspect(&self, wanted: &Wanted) -> Result<(Round, Vec<String>)> {
+    pub async fn inspect(&self, wanted: &WatchSet) -> Result<(BrokerSnapshot, Vec<String>)> {
         let mut session = Session::connect(&self.settings.amqp).await?;
         let (latest, mut notes) = self.sources.once(&wanted.queues).await;
         let queues = Depths::default().read(&mut session, wanted, &latest).await?;
-        let mut round = Round::new(queues, &latest);
+        let mut round = new_snapshot(queues, &latest);
         for tap in wanted.taps.keys().cloned() {
             let Err(error) = taps::open(&session.connection, &tap).await else { continue };
-            if tap == Tap::Reports {
+            if tap == TimingSource::Reports {
                 notes.push(error.to_string());
             } else {
                 let warning = Warning::Broker(error.to_string());
-                round.notices.push(Notice { tap, queue: None, warning });
+                round.timing_warnings.push(TimingWarning { source: tap, queue: None, warning });
             }
         }
         Ok((round, notes))
@@ -183,8 +128,12 @@ impl Broker {
 }
 
 #[async_trait]
-impl Link for Broker {
-    async fn poll(&self, queues: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>) {
+impl QueueSource for Broker {
+    async fn poll(
+        &self,
+        queues: watch::Receiver<WatchSet>,
+        rounds: mpsc::Sender<Result<BrokerSnapshot>>,
+    ) {
         let pauses = ExponentialBuilder::new()
             .with_min_delay(POLL)
             .with_max_delay(Duration::from_secs(2))
@@ -224,17 +173,20 @@ impl Link for Broker {
     async fn consumers(&self, queues: &[String]) -> Result<Vec<Consumer>> {
         self.sources.management.consumers(queues).await
     }
+}
 
-    async fn claim(&self, project: &str) -> Claim {
+#[async_trait]
+impl Coordination for Broker {
+    async fn try_lock(&self, project: &str) -> LockOutcome {
         let mut lines = self.line.subscribe();
         let settled = lines.wait_for(|line| !matches!(line, Line::Connecting));
         match settled.await.map(|line| line.clone()) {
             Ok(Line::Up(lock)) => lock.claim(project, &self.sources.management).await,
-            _ => Claim::Unreachable,
+            _ => LockOutcome::Unreachable,
         }
     }
 
-    async fn talk(
+    async fn gossip(
         &self,
         project: &str,
         said: mpsc::Receiver<Vec<u8>>,
@@ -258,15 +210,28 @@ impl Link for Broker {
     }
 }
 
+fn new_snapshot(
+    queues: HashMap<String, Result<QueueReading, QueueFault>>,
+    latest: &Latest,
+) -> BrokerSnapshot {
+    BrokerSnapshot {
+        queues,
+        api_error: latest.silence(),
+        listing_error: latest.outdated(),
+        alarm: latest.alarm.clone(),
+        ..BrokerSnapshot::default()
+    }
+}
+
 async fn follow(
     mut session: Session,
-    mut queues: watch::Receiver<Wanted>,
+    mut queues: watch::Receiver<WatchSet>,
     latest: &mut watch::Receiver<Latest>,
-    rounds: &mpsc::Sender<Result<Round>>,
+    rounds: &mpsc::Sender<Result<BrokerSnapshot>>,
 ) -> Result<()> {
     let mut ticks = interval(POLL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut wanted, mut depths, mut taps) = <(Wanted, Depths, Taps)>::default();
+    let (mut wanted, mut depths, mut taps) = <(WatchSet, Depths, Taps)>::default();
     queues.mark_changed();
     loop {
         ticks.tick().await;
@@ -279,7 +244,7 @@ async fn follow(
         }
         // Statistics are taken before the depth, so that they never count what it has yet to show.
         let stats = latest.borrow().clone();
-        let mut round = Round::new(depths.read(&mut session, &wanted, &stats).await?, &stats);
+        let mut round = new_snapshot(depths.read(&mut session, &wanted, &stats).await?, &stats);
         taps.fill(&mut round);
         if rounds.send(Ok(round)).await.is_err() {
             return Ok(());

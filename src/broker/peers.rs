@@ -26,7 +26,7 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Passes on what is said, until it is dropped.
 pub(super) async fn listen(
     connection: &Connection,
-    broker: &config::Broker,
+    broker: &config::BrokerSettings,
     project: &str,
     heard: &mpsc::Sender<Vec<u8>>,
 ) {
@@ -67,7 +67,7 @@ async fn subscribe(
 /// Publishes on a connection of its own, opened at the first word: in an alarm the broker stops
 /// reading from one that publishes, and the lock and the depths must go on.
 pub(super) async fn tell(
-    broker: &config::Broker,
+    broker: &config::BrokerSettings,
     project: &str,
     mut said: mpsc::Receiver<Vec<u8>>,
 ) {
@@ -79,7 +79,7 @@ pub(super) async fn tell(
 }
 
 async fn publish(
-    broker: &config::Broker,
+    broker: &config::BrokerSettings,
     kept: &mut Option<(Session, Option<Channel>)>,
     exchange: &str,
     word: &[u8],
@@ -105,7 +105,7 @@ async fn publish(
 
 /// The broker vouches for the name on a word, so that no other user of the vhost can pause our
 /// pools. After a login by certificate we do not know our name.
-fn user(broker: &config::Broker) -> Option<ShortString> {
+fn user(broker: &config::BrokerSettings) -> Option<ShortString> {
     let name = Some(broker.amqp.login.user.as_str()).filter(|_| !broker.amqp.external)?;
     ShortString::try_new(name).ok()
 }

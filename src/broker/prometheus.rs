@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use itertools::Itertools;
 
 use super::{Queues, api::Api, nodes::Nodes, stats::Deliveries};
-use crate::{config, model::Stats};
+use crate::{config, model::QueueStats};
 
 /// The management API tells of the nodes more often than this, and at less cost.
 const NODES_LAST: Duration = Duration::from_secs(15);
@@ -28,10 +28,10 @@ pub(super) struct Prometheus {
 }
 
 /// What one node says of each queue.
-type Share = HashMap<String, (Stats, Deliveries)>;
+type Share = HashMap<String, (QueueStats, Deliveries)>;
 
 impl Prometheus {
-    pub fn new(settings: &config::Broker, nodes: Nodes) -> Self {
+    pub fn new(settings: &config::BrokerSettings, nodes: Nodes) -> Self {
         let remedies = [
             "enable the rabbitmq_prometheus plugin, or set prometheus_url",
             "put its login in prometheus_url",
@@ -41,7 +41,11 @@ impl Prometheus {
     }
 
     /// The family with the timestamps is large, so it is fetched only on request.
-    pub async fn queues(&self, names: &Queues, timestamps: bool) -> Result<HashMap<String, Stats>> {
+    pub async fn queues(
+        &self,
+        names: &Queues,
+        timestamps: bool,
+    ) -> Result<HashMap<String, QueueStats>> {
         let mut query = vec![
             ("vhost", self.vhost.as_str()),
             ("family", "queue_delivery_metrics"),
@@ -105,11 +109,11 @@ impl Prometheus {
     }
 }
 
-fn total(shares: Vec<Share>, epoch: u32) -> HashMap<String, Stats> {
+fn total(shares: Vec<Share>, epoch: u32) -> HashMap<String, QueueStats> {
     let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
     let merged = shares.into_iter().flatten().into_grouping_map().reduce(|(a, x), _, (b, y)| {
         // After a change of leader the old one shows its last gauges for a moment.
-        let gauges = Stats {
+        let gauges = QueueStats {
             unacked: a.unacked.max(b.unacked),
             head_timestamp: a.head_timestamp.max(b.head_timestamp),
             ..a
@@ -125,7 +129,7 @@ fn total(shares: Vec<Share>, epoch: u32) -> HashMap<String, Stats> {
         };
         (gauges, counts)
     });
-    let stats = |(stats, counts): (Stats, Deliveries)| Stats {
+    let stats = |(stats, counts): (QueueStats, Deliveries)| QueueStats {
         counters: counts.counters(true),
         polls: counts.polls(),
         auto_ack: counts.auto_ack(),
@@ -222,7 +226,10 @@ rabbitmq_detailed_queue_messages_acked_total{vhost="/",queue="a\"} 1,b\\"} 5"#;
         let name = r#"a"} 1,b\"#;
         let counters = Some(Counters { delivered: 7, finished: 5, redelivered: 1, live: true });
         let queues = total(vec![parse(text, "/", &Queues::from_iter([name.into()])).unwrap()], 0);
-        assert_eq!(queues[name], Stats { counters, unacked: Some(2), ..Stats::default() });
+        assert_eq!(
+            queues[name],
+            QueueStats { counters, unacked: Some(2), ..QueueStats::default() }
+        );
         assert!(parse("<html>", "/", &Queues::default()).is_err());
     }
 

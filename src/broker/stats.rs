@@ -11,14 +11,14 @@ use tokio::{
 };
 
 use super::{
-    Queues, Wanted,
+    Queues, WatchSet,
     management::{Management, Queue},
     nodes::Nodes,
     prometheus::Prometheus,
 };
 use crate::{
     config,
-    model::{Counters, Stats},
+    model::{Counters, QueueStats},
 };
 
 const PROMETHEUS_POLL: Duration = Duration::from_millis(500);
@@ -91,7 +91,7 @@ pub(super) struct Latest {
     management: Option<Arc<Answer<Queue>>>,
     /// The management API's last answer that was no failure.
     last_good: Option<Arc<Answer<Queue>>>,
-    prometheus: Option<Arc<Answer<Stats>>>,
+    prometheus: Option<Arc<Answer<QueueStats>>>,
     pub alarm: Option<String>,
 }
 
@@ -116,7 +116,7 @@ impl Latest {
     }
 
     /// Whether the queues that match the patterns are known, or why not. `None` until it has asked.
-    pub fn listing(&self, wanted: &Wanted) -> Option<Result<(), String>> {
+    pub fn listing(&self, wanted: &WatchSet) -> Option<Result<(), String>> {
         let covers = |answer: &&Arc<Answer<Queue>>| answer.about.patterns == wanted.queues.patterns;
         let answer = self.last_good.iter().chain(&self.management).find(covers)?;
         Some(answer.queues.as_ref().map(drop).map_err(ToString::to_string))
@@ -140,13 +140,13 @@ impl Latest {
         self.management.as_ref()?.get(queue)
     }
 
-    fn scraped(&self, queue: &str) -> Option<Stats> {
+    fn scraped(&self, queue: &str) -> Option<QueueStats> {
         self.prometheus.as_ref()?.get(queue).copied()
     }
 
-    pub fn stats(&self, queue: &str) -> Option<Stats> {
+    pub fn stats(&self, queue: &str) -> Option<QueueStats> {
         let stats = match (self.scraped(queue), self.described(queue).map(Queue::stats)) {
-            (Some(live), Some(late)) => Stats {
+            (Some(live), Some(late)) => QueueStats {
                 counters: live.counters.or(late.counters),
                 unacked: live.unacked.or(late.unacked),
                 // The consumers themselves tell best, once they are listed.
@@ -158,7 +158,7 @@ impl Latest {
             (live, late) => live.or(late)?,
         };
         let auto_delete = self.declared(queue).is_some_and(|queue| queue.stats().auto_delete);
-        Some(Stats { auto_delete, ..stats })
+        Some(QueueStats { auto_delete, ..stats })
     }
 
     /// Why neither API answers, if neither does.
@@ -174,7 +174,7 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    pub fn new(settings: &config::Broker) -> Result<Self> {
+    pub fn new(settings: &config::BrokerSettings) -> Result<Self> {
         let nodes = Nodes::default();
         let management = Management::new(settings, nodes.clone());
         Ok(Self { management, prometheus: Prometheus::new(settings, nodes) })
@@ -206,7 +206,7 @@ impl Sources {
         (latest, notes.into_iter().chain([narrow]).flatten().collect())
     }
 
-    pub async fn follow(&self, queues: watch::Receiver<Wanted>, latest: watch::Sender<Latest>) {
+    pub async fn follow(&self, queues: watch::Receiver<WatchSet>, latest: watch::Sender<Latest>) {
         let management = every(queues.clone(), |names| async {
             let answer = self.management.queues(&names).await;
             let is_live =
@@ -243,7 +243,7 @@ fn pause(usual: Duration, queues: usize) -> Duration {
 
 /// Calls `ask` again after the pause that it returns, or at once when the queues change.
 async fn every<F: Future<Output = Duration>>(
-    mut queues: watch::Receiver<Wanted>,
+    mut queues: watch::Receiver<WatchSet>,
     ask: impl Fn(Queues) -> F,
 ) {
     loop {
@@ -263,7 +263,7 @@ mod tests {
         let described = r#"{"orders": {"name": "orders", "type": "stream", "auto_delete": true,
                                        "messages_unacknowledged": 3}}"#;
         let answer = |queues| Answer::new(Queues::default(), queues, SLOW_POLL);
-        let scraped = HashMap::from([("orders".into(), Stats::default())]);
+        let scraped = HashMap::from([("orders".into(), QueueStats::default())]);
         let prometheus = Answer::new(Queues::default(), Ok(scraped), SLOW_POLL);
         let mut latest = Latest { prometheus, ..Latest::default() };
 
@@ -271,6 +271,9 @@ mod tests {
         latest.describe(answer(Err(anyhow::anyhow!("timed out"))));
 
         assert!(latest.is_stream("orders"));
-        assert_eq!(latest.stats("orders"), Some(Stats { auto_delete: true, ..Stats::default() }));
+        assert_eq!(
+            latest.stats("orders"),
+            Some(QueueStats { auto_delete: true, ..QueueStats::default() })
+        );
     }
 }

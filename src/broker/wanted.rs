@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use crate::{config, model::Tap};
+use crate::{
+    config,
+    model::{TimingSource, is_pattern, matches_pattern},
+};
 
 /// The beginning of the names of our own queues.
 pub(super) const OURS: &str = "queuepace.";
@@ -20,19 +23,19 @@ const FOR_RULES: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Wanted {
+pub struct WatchSet {
     pub(super) queues: Queues,
     /// Each source of exact times, and the queues that it is asked about.
-    pub(super) taps: BTreeMap<Tap, Queues>,
+    pub(super) taps: BTreeMap<TimingSource, Queues>,
     /// Patterns also match queues that could have no pool, such as exclusive ones.
     pub(super) any_kind: bool,
     /// How long a resting queue may go unasked, by its name or pattern.
     patience: BTreeMap<String, Duration>,
 }
 
-impl Wanted {
+impl WatchSet {
     /// The queues of these pools, and those that their rules look at.
-    pub fn for_pools<'a>(pools: impl IntoIterator<Item = &'a config::Pool>) -> Self {
+    pub fn for_pools<'a>(pools: impl IntoIterator<Item = &'a config::PoolSettings>) -> Self {
         let mut wanted = Self::default();
         for pool in pools {
             let limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
@@ -48,14 +51,14 @@ impl Wanted {
                 wanted.taps.entry(tap.clone()).or_default().extend(pool.queues.iter().cloned());
             }
         }
-        wanted.taps.insert(Tap::Reports, wanted.queues.clone());
+        wanted.taps.insert(TimingSource::Reports, wanted.queues.clone());
         wanted
     }
 
     /// These queues, to be looked at only.
     pub fn for_show(queues: Queues) -> Self {
         Self {
-            taps: [(Tap::Reports, queues.clone())].into(),
+            taps: [(TimingSource::Reports, queues.clone())].into(),
             queues,
             any_kind: true,
             ..Self::default()
@@ -63,7 +66,8 @@ impl Wanted {
     }
 
     pub(super) fn patience(&self, queue: &str) -> Duration {
-        let patterns = self.queues.patterns.iter().filter(|pattern| matches(pattern, queue));
+        let patterns =
+            self.queues.patterns.iter().filter(|pattern| matches_pattern(pattern, queue));
         let keys = patterns.map(String::as_str).chain([queue]);
         keys.filter_map(|key| self.patience.get(key).copied()).min().unwrap_or(LONGEST)
     }
@@ -78,7 +82,8 @@ pub struct Queues {
 
 impl Queues {
     pub fn contains(&self, queue: &str) -> bool {
-        self.names.contains(queue) || self.patterns.iter().any(|pattern| matches(pattern, queue))
+        self.names.contains(queue)
+            || self.patterns.iter().any(|pattern| matches_pattern(pattern, queue))
     }
 
     /// Whether it is one of them, or has the delayed messages of one.
@@ -100,33 +105,5 @@ impl FromIterator<String> for Queues {
         let mut all = Self::default();
         all.extend(queues);
         all
-    }
-}
-
-pub fn is_pattern(queue: &str) -> bool {
-    queue.contains('*')
-}
-
-pub(super) fn matches(pattern: &str, queue: &str) -> bool {
-    let Some((start, pattern)) = pattern.split_once('*') else { return pattern == queue };
-    let (middle, end) = pattern.rsplit_once('*').unwrap_or(("", pattern));
-    let Some(rest) = queue.strip_prefix(start).and_then(|rest| rest.strip_suffix(end)) else {
-        return false;
-    };
-    middle.split('*').try_fold(rest, |rest, part| Some(rest.split_once(part)?.1)).is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_star_stands_for_any_text_and_nothing_else_is_special() {
-        for (pattern, queue) in [("a.*", "a."), ("a.*", "a.b.c"), ("*", "x"), ("a*b*c", "abxbc")] {
-            assert!(matches(pattern, queue), "{pattern} {queue}");
-        }
-        for (pattern, queue) in [("a.*", "ab"), ("a*a", "a"), ("a*b*c", "acb"), ("[a]*", "a")] {
-            assert!(!matches(pattern, queue), "{pattern} {queue}");
-        }
     }
 }

@@ -6,13 +6,13 @@ use serde::Serialize;
 
 use super::{output::Output, project, wait::Wait};
 use crate::{
-    broker::{Broker, Wanted, is_pattern},
-    config::{self, Custom, Customs, Flags, Invalid, Origin, Pool, Settings},
-    daemon::with_labelled,
-    decide::advice,
-    model::{Amount, Count, Reading, Warning},
+    broker::{Broker, WatchSet},
+    config::{self, Custom, Customs, Flags, Invalid, MetricSource, PoolSettings, Settings},
+    decide::lint,
+    model::{Amount, Count, QueueReading, Warning, is_pattern},
     sources::Prometheus,
     workers::Engines,
+    workers::discover_pools,
 };
 
 /// How many pools are checked with their engine at a time.
@@ -78,10 +78,10 @@ impl Findings {
         &mut self,
         project: &str,
         settings: &Settings,
-        pools: &mut Vec<Pool>,
+        pools: &mut Vec<PoolSettings>,
     ) -> Result<()> {
         let engines = Engines::new(project);
-        let found = with_labelled(&engines, project, settings).await;
+        let found = discover_pools(&engines, project, settings).await;
         self.errors.extend(found.failures);
         if !found.problems.is_empty() {
             bail!(Invalid(found.problems.join("\nerror: ")));
@@ -109,15 +109,19 @@ impl Findings {
         Ok(())
     }
 
-    async fn broker(&mut self, broker: &config::Broker, pools: &[Pool]) -> Result<()> {
-        let (round, notes) = Broker::new(broker)?.inspect(&Wanted::for_pools(pools)).await?;
+    async fn broker(
+        &mut self,
+        broker: &config::BrokerSettings,
+        pools: &[PoolSettings],
+    ) -> Result<()> {
+        let (round, notes) = Broker::new(broker)?.inspect(&WatchSet::for_pools(pools)).await?;
         self.passed.push(format!("the broker at {} accepts the login", broker.amqp));
         self.warnings.extend(notes);
         self.warnings.extend(round.alarm.clone().map(|it| Warning::Alarm(it).to_string()));
-        self.errors.extend(round.notices.iter().map(|notice| notice.warning.to_string()));
+        self.errors.extend(round.timing_warnings.iter().map(|notice| notice.warning.to_string()));
         let own = pools.iter().flat_map(|pool| pool.queues.clone());
-        for queue in own.chain(pools.iter().flat_map(Pool::watched_queues)).unique() {
-            let found = round.of(std::slice::from_ref(&queue)).into_iter();
+        for queue in own.chain(pools.iter().flat_map(PoolSettings::watched_queues)).unique() {
+            let found = round.select(std::slice::from_ref(&queue)).into_iter();
             let (readings, faults): (Vec<_>, Vec<_>) =
                 found.map(|(_, reading)| reading.clone()).partition_result();
             self.errors.extend(faults.iter().map(ToString::to_string));
@@ -127,7 +131,7 @@ impl Findings {
                 }
                 false => format!("queue `{queue}` has"),
             };
-            let Some(all) = readings.into_iter().reduce(Reading::plus) else { continue };
+            let Some(all) = readings.into_iter().reduce(QueueReading::plus) else { continue };
             let consumers = Count(all.consumers, "consumer");
             self.passed.push(format!("{subject} {} ready and {consumers}", all.ready));
         }
@@ -135,10 +139,10 @@ impl Findings {
     }
 
     /// A query may rightly have no value just now, so that is no error.
-    async fn queries(&mut self, pools: &[Pool]) -> Result<()> {
+    async fn queries(&mut self, pools: &[PoolSettings]) -> Result<()> {
         let customs: Customs = pools.iter().flat_map(|pool| pool.customs.clone()).collect();
         for (name, Custom { origin, unit }) in customs {
-            let Origin::Prometheus(query) = origin else { continue };
+            let MetricSource::Prometheus(query) = origin else { continue };
             match Prometheus::new(*query).ask().await {
                 Ok(value) => {
                     self.passed.push(format!("metric `{name}` is {}", Amount(value, unit)))
@@ -149,12 +153,12 @@ impl Findings {
         Ok(())
     }
 
-    fn policies(&mut self, pools: &[Pool], limit: Option<u32>) {
+    fn policies(&mut self, pools: &[PoolSettings], limit: Option<u32>) {
         for pool in pools {
-            let advice = advice(&pool.policy, Utc::now()).into_iter();
+            let advice = lint(&pool.policy, Utc::now()).into_iter();
             self.warnings.extend(advice.map(|text| format!("pool `{}`: {text}", pool.name)));
         }
-        let highest = |pool: &Pool| pool.policy.profiles().map(|profile| profile.min).max();
+        let highest = |pool: &PoolSettings| pool.policy.profiles().map(|profile| profile.min).max();
         let least: u32 = pools.iter().filter_map(highest).sum();
         if let Some(limit) = limit.filter(|limit| *limit < least) {
             self.warnings.push(format!(

@@ -9,9 +9,10 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::wait::Wait;
 use crate::{
+    api::{Events, OverrideAction, OverrideRequest, Receipts, Recorded, Search, StateDir},
     config::{Invalid, Secret, secret_from_flag},
+    model::{Status, variant_name},
     net::Route,
-    report::{Action, Events, Receipts, Recorded, Search, StateDir, Status, Terms, word},
 };
 
 #[derive(clap::Args)]
@@ -104,13 +105,14 @@ impl Client {
     pub async fn control(
         &self,
         pool: Option<&str>,
-        action: Action,
-        terms: &Terms,
+        action: OverrideAction,
+        terms: &OverrideRequest,
     ) -> Result<Receipts> {
         let Some(pool) = pool else {
-            return self.ask(Method::POST, &["pools", &word(action)], terms).await;
+            return self.ask(Method::POST, &["pools", &variant_name(action)], terms).await;
         };
-        let receipt = self.ask(Method::POST, &["pools", pool, &word(action)], terms).await?;
+        let receipt =
+            self.ask(Method::POST, &["pools", pool, &variant_name(action)], terms).await?;
         Ok(Receipts { pools: vec![receipt] })
     }
 

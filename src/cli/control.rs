@@ -7,7 +7,7 @@ use super::{
     client::Remote,
     output::{Output, plain},
 };
-use crate::report::{Action, Receipt, Terms};
+use crate::api::{OverrideAction, OverrideRequest, Receipt};
 
 #[derive(clap::Args)]
 pub struct Pause {
@@ -51,20 +51,27 @@ struct Common {
 }
 
 pub async fn pause(Pause { pool, length, common }: Pause) -> Result<()> {
-    common.send(pool, Action::Pause, Terms { length, ..Terms::default() }).await
+    common
+        .send(pool, OverrideAction::Pause, OverrideRequest { length, ..OverrideRequest::default() })
+        .await
 }
 
 pub async fn resume(Resume { pool, common }: Resume) -> Result<()> {
-    common.send(pool, Action::Resume, Terms::default()).await
+    common.send(pool, OverrideAction::Resume, OverrideRequest::default()).await
 }
 
 pub async fn scale(Scale { pool, workers, length, above_max, common }: Scale) -> Result<()> {
-    let terms = Terms { workers: Some(workers), length: Some(length), above_max };
-    common.send(Some(pool), Action::Scale, terms).await
+    let terms = OverrideRequest { workers: Some(workers), length: Some(length), above_max };
+    common.send(Some(pool), OverrideAction::Scale, terms).await
 }
 
 impl Common {
-    async fn send(self, pool: Option<String>, action: Action, terms: Terms) -> Result<()> {
+    async fn send(
+        self,
+        pool: Option<String>,
+        action: OverrideAction,
+        terms: OverrideRequest,
+    ) -> Result<()> {
         let receipts = self.remote.client(None).control(pool.as_deref(), action, &terms).await?;
         for warning in receipts.pools.iter().filter_map(|it| it.warning.as_ref()).unique() {
             eprintln!("warning: {warning}");

@@ -3,7 +3,7 @@ use chrono::{TimeDelta, Utc};
 use serde_json::json;
 
 use super::{client::Remote, output::Output};
-use crate::report::pass;
+use crate::api::pass;
 
 const LINK_LIFE: TimeDelta = TimeDelta::hours(12);
 

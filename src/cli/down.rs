@@ -2,7 +2,9 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use super::{client::Remote, output::Output, project, wait::Wait};
-use crate::{broker::Broker, config::Flags, daemon::with_labelled, model::Count, workers::Engines};
+use crate::{
+    broker::Broker, config::Flags, model::Count, workers::Engines, workers::discover_pools,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,7 +36,7 @@ pub async fn run(mut args: Args) -> Result<()> {
     }
     let engines = Engines::new(&project);
     let found =
-        Wait::during("asking the engine", with_labelled(&engines, &project, &settings)).await;
+        Wait::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
          it holds. Press Ctrl-C to stop waiting: then queuepace kills none"

@@ -5,7 +5,10 @@ use super::{
     client::Remote,
     output::{Output, cell, print, table},
 };
-use crate::report::{Event, Events, Kind, PAGE, Search, word};
+use crate::{
+    api::{Events, PAGE, Search},
+    model::{Event, EventKind, variant_name},
+};
 
 const USUAL_LIMIT: u32 = 100;
 
@@ -21,7 +24,7 @@ pub struct Args {
     until: Option<String>,
     /// Only events of this kind
     #[arg(long)]
-    kind: Option<Kind>,
+    kind: Option<EventKind>,
     /// Only the newest N [default: 100, or all with --since]
     #[arg(long, short = 'n', value_name = "N")]
     limit: Option<u32>,
@@ -58,7 +61,7 @@ pub async fn run(args: Args) -> Result<()> {
 fn row(event: &Event) -> [String; 4] {
     let what = match event.from.zip(event.to) {
         Some((from, to)) => format!("{from} → {to}"),
-        None => word(event.kind).replace('_', " "),
+        None => variant_name(event.kind).replace('_', " "),
     };
     [event.at.format("%F %T").to_string(), cell(event.pool.as_ref()), what, event.text()]
 }

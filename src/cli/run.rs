@@ -10,9 +10,10 @@ use tracing_subscriber::EnvFilter;
 
 use super::{client::State, project};
 use crate::{
+    api::{self, Access},
     config::Flags,
-    daemon::{self, Origin, Setup, World},
-    report::{self, Access, History},
+    daemon::{self, SettingsSource, Setup, World},
+    report::History,
 };
 
 #[derive(clap::Args)]
@@ -37,7 +38,7 @@ enum LogFormat {
 
 pub async fn run(args: Args) -> Result<()> {
     let hangup = signal(SignalKind::hangup())?;
-    let origin = Origin { file: args.flags.file()?, flags: args.flags };
+    let origin = SettingsSource { file: args.flags.file()?, flags: args.flags };
     let settings = origin.flags.load_with(origin.file.as_ref(), |name| std::env::var(name).ok())?;
     let project = project::name(&settings).await?;
     let access = Access::new(&settings.http, &args.state.dir())?;
@@ -58,7 +59,7 @@ pub async fn run(args: Args) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         outcome = daemon::run(setup, requests) => outcome?,
-        outcome = report::serve(listener, access, history.clone(), ask) => outcome?,
+        outcome = api::serve(listener, access, history.clone(), ask) => outcome?,
         outcome = tokio::signal::ctrl_c() => outcome?,
         _ = terminate.recv() => {}
     }

@@ -10,8 +10,8 @@ use super::{
     output::{Colour, Output, cell, paint, plain, table},
 };
 use crate::{
-    model::{Role, Rounded, Source, Span},
-    report::{PoolStatus, Status},
+    model::{CriticalTimeSource, Role, Rounded, Span},
+    model::{PoolStatus, Status},
 };
 
 #[derive(clap::Args)]
@@ -96,7 +96,7 @@ fn row(pool: &PoolStatus) -> [String; 8] {
         workers += &format!(" +{draining} draining");
     }
     let times = &pool.critical_time;
-    let about = if times.source == Source::Estimate { "~" } else { "" };
+    let about = if times.source == CriticalTimeSource::Estimate { "~" } else { "" };
     let critical_time = times.at_sla.or(times.p95).map(|time| format!("{about}{}", Span(time)));
     [
         pool.name.clone(),

@@ -21,11 +21,14 @@ use super::{
     wait::Wait,
 };
 use crate::{
-    broker::{Broker, Link, QueueFault, Round, Wanted, is_pattern},
+    broker::{Broker, QueueSource, WatchSet},
     config::{BrokerFlags, Flags},
     daemon::Gauge,
     decide::Doctor,
-    model::{Fleet, Now, Rounded, STATS_INTERVAL, Seconds, Sla, Source, Span, Time, Warning},
+    model::{
+        BrokerSnapshot, CriticalTimeSource, Fleet, Now, QueueFault, Rounded, STATS_INTERVAL,
+        Seconds, Sla, Span, Time, Warning, is_pattern,
+    },
 };
 
 const REDRAW: Duration = Duration::from_secs(1);
@@ -81,7 +84,7 @@ struct CriticalTime {
     p95: Option<Seconds>,
     p99: Option<Seconds>,
     at_sla: Option<Seconds>,
-    source: Source,
+    source: CriticalTimeSource,
 }
 
 #[derive(Default)]
@@ -99,7 +102,7 @@ pub async fn run(args: Args) -> Result<()> {
     let settings = if by_flags { flags.load_with(None, |_| None) } else { flags.load() }?;
     let mut wait = Some(Wait::show(format!("watching the broker at {}", settings.broker.amqp)));
     let broker = Broker::new(&settings.broker)?;
-    let (_wanted, wanted) = watch::channel(Wanted::for_show(queue.into_iter().collect()));
+    let (_wanted, wanted) = watch::channel(WatchSet::for_show(queue.into_iter().collect()));
     let (send, mut rounds) = mpsc::channel(1);
     tokio::spawn(async move { broker.poll(wanted, send).await });
 
@@ -136,7 +139,7 @@ fn queue_name(name: &str) -> Result<String, &'static str> {
 fn measure(
     queues: &mut BTreeMap<String, Watched>,
     now: Now,
-    round: &Round,
+    round: &BrokerSnapshot,
     sla: Option<Sla>,
 ) -> Result<()> {
     queues.retain(|name, _| round.queues.contains_key(name));
@@ -155,7 +158,7 @@ fn measure(
 }
 
 /// How long it takes to see what can be seen.
-fn look(round: &Round) -> Seconds {
+fn look(round: &BrokerSnapshot) -> Seconds {
     let stats = round.queues.values().flatten().filter_map(|reading| reading.stats);
     let late =
         stats.into_iter().any(|it| it.unacked.is_none() || it.counters.is_some_and(|it| !it.live));
@@ -175,7 +178,7 @@ fn draw(text: &str) -> Result<()> {
 }
 
 impl Sight {
-    fn of(queues: &BTreeMap<String, Watched>, round: &Round, sla: Option<Sla>) -> Self {
+    fn of(queues: &BTreeMap<String, Watched>, round: &BrokerSnapshot, sla: Option<Sla>) -> Self {
         let rows = queues.iter().map(|(name, watched)| Row::of(name, watched, sla));
         Self {
             queues: rows.sorted_by_key(|row| std::cmp::Reverse(row.backlog)).collect(),
@@ -214,7 +217,7 @@ impl Row {
         let [p50, p95, p99, at_sla] =
             gauge.fresh().map_or([None; 4], |meter| meter.critical_time(percentiles));
         let (at_sla, source) = (sla.and(at_sla), gauge.meter.source());
-        let troubles = doctor.troubles().iter().copied().map(Warning::Trouble);
+        let troubles = doctor.troubles().iter().copied().map(Warning::Bottleneck);
         let missed = (sla.zip(at_sla).filter(|(sla, time)| *time > sla.limit()))
             .map(|(sla, time)| format!("{sla} is missed by {}", Span(time - sla.limit())));
         Self {
@@ -244,7 +247,7 @@ impl Row {
 
     fn cells(&self) -> [String; 9] {
         let times = &self.critical_time;
-        let about = if times.source == Source::Estimate { "~" } else { "" };
+        let about = if times.source == CriticalTimeSource::Estimate { "~" } else { "" };
         [
             self.label(),
             cell(self.backlog),

@@ -17,7 +17,7 @@ use super::{
 use crate::{limits::ADDRESSES, net::Tls};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Broker {
+pub struct BrokerSettings {
     pub amqp: Amqp,
     /// Where the management API may be, in the order to try. Empty when it is switched off.
     pub management: Vec<Endpoint>,
@@ -75,7 +75,7 @@ pub(super) struct BrokerKeys {
 
 impl BrokerKeys {
     /// Relative paths start from `folder`.
-    pub fn check(self, folder: &Path) -> Result<Broker, Problem> {
+    pub fn check(self, folder: &Path) -> Result<BrokerSettings, Problem> {
         let url = self.url.ok_or_else(|| {
             Problem::new(
                 "no broker is given: pass --broker amqp://USER:PASSWORD@HOST, \
@@ -106,11 +106,11 @@ impl BrokerKeys {
             let remedy = "a login by certificate needs amqps://, and tls.cert or --tls-cert";
             return Err(Problem::at("url", remedy));
         }
-        Ok(Broker { amqp, management, prometheus })
+        Ok(BrokerSettings { amqp, management, prometheus })
     }
 }
 
-impl Broker {
+impl BrokerSettings {
     pub(super) fn follow(&mut self, secrets: &Secrets) {
         let apis = self.management.iter_mut().chain(&mut self.prometheus);
         let logins = apis.filter_map(|api| api.login.as_mut()).chain([&mut self.amqp.login]);

@@ -22,11 +22,11 @@ pub type Customs = BTreeMap<String, Custom>;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Custom {
     pub unit: Unit,
-    pub origin: Origin,
+    pub origin: MetricSource,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Origin {
+pub enum MetricSource {
     Prometheus(Box<Query>),
     Push { expires: Duration },
 }
@@ -116,7 +116,7 @@ impl CustomKeys {
                 let remedy = "only the settings file may name files: define the metric there";
                 return Err(Problem::at("tls", remedy)).within("prometheus");
             }
-            (Some(keys), None) => Origin::Prometheus(Box::new(Query {
+            (Some(keys), None) => MetricSource::Prometheus(Box::new(Query {
                 tls: keys
                     .tls
                     .check(folder.unwrap_or(Path::new("")), keys.url.0.is_secure())
@@ -126,7 +126,7 @@ impl CustomKeys {
                 text: keys.query,
                 interval: Period::or(keys.interval, 5),
             })),
-            (None, Some(keys)) => Origin::Push { expires: Period::or(keys.expires, 60) },
+            (None, Some(keys)) => MetricSource::Push { expires: Period::or(keys.expires, 60) },
             _ => {
                 return Err(Problem::new(
                     "a metric needs one source: either prometheus = { url = \"URL\", \

@@ -12,7 +12,7 @@ use super::{
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Deployed {
+pub enum ServiceRef {
     Compose(String),
     /// By its full name, with that of its stack.
     Swarm(String),
@@ -44,12 +44,12 @@ impl WorkloadKind {
 }
 
 impl Target {
-    pub fn deployed(&self) -> Option<Deployed> {
+    pub fn service_ref(&self) -> Option<ServiceRef> {
         match self {
             Self::Image(_) => None,
-            Self::Compose { service } => Some(Deployed::Compose(service.clone())),
-            Self::Swarm { service } => Some(Deployed::Swarm(service.clone())),
-            Self::Kubernetes(workload) => Some(Deployed::Kubernetes(workload.clone())),
+            Self::Compose { service } => Some(ServiceRef::Compose(service.clone())),
+            Self::Swarm { service } => Some(ServiceRef::Swarm(service.clone())),
+            Self::Kubernetes(workload) => Some(ServiceRef::Kubernetes(workload.clone())),
         }
     }
 
@@ -63,7 +63,7 @@ impl Target {
     }
 }
 
-impl Deployed {
+impl ServiceRef {
     pub fn name(&self) -> &str {
         match self {
             Self::Compose(name) | Self::Swarm(name) | Self::Kubernetes(Workload { name, .. }) => {
@@ -101,7 +101,7 @@ pub(super) fn home(variables: impl Fn(&str) -> Option<String>) -> Option<String>
     Some(std::fs::read_to_string(file).ok()?.trim().into())
 }
 
-impl fmt::Display for Deployed {
+impl fmt::Display for ServiceRef {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Compose(service) | Self::Swarm(service) => write!(f, "service `{service}`"),

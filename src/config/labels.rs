@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    Deployed, File, Invalid, Pool,
+    File, Invalid, PoolSettings, ServiceRef,
     custom::{self, CustomKeys, Customs, Names},
     pool::PoolKeys,
     problem::{self, Problem},
@@ -21,10 +21,10 @@ use crate::limits::LABELS;
 /// file's `customs`, and define more.
 pub fn pool_from_labels(
     name: &str,
-    service: &Deployed,
+    service: &ServiceRef,
     labels: &HashMap<String, String>,
     customs: &Customs,
-) -> Option<Result<Pool, Invalid>> {
+) -> Option<Result<PoolSettings, Invalid>> {
     let keys: toml::Table = (labels.iter())
         .filter_map(|(label, value)| Some((label.strip_prefix("queuepace.")?, value)))
         // These mark containers as ours; they are no settings.
@@ -40,14 +40,14 @@ pub fn pool_from_labels(
 
 fn pool(
     name: &str,
-    service: &Deployed,
+    service: &ServiceRef,
     mut keys: toml::Table,
     customs: &Customs,
-) -> Result<Pool, Invalid> {
+) -> Result<PoolSettings, Invalid> {
     let (label, kind, workers) = match service {
-        Deployed::Compose(service) => ("label", "compose", json!({ "service": service })),
-        Deployed::Swarm(service) => ("label", "swarm", json!({ "service": service })),
-        Deployed::Kubernetes(it) => (
+        ServiceRef::Compose(service) => ("label", "compose", json!({ "service": service })),
+        ServiceRef::Swarm(service) => ("label", "swarm", json!({ "service": service })),
+        ServiceRef::Kubernetes(it) => (
             "annotation",
             "kubernetes",
             json!({ it.kind.key(): it.name, "namespace": it.namespace }),
@@ -73,7 +73,7 @@ fn pool(
     })
 }
 
-fn check(name: &str, mut table: toml::Table, customs: &Customs) -> Result<Pool, Problem> {
+fn check(name: &str, mut table: toml::Table, customs: &Customs) -> Result<PoolSettings, Problem> {
     #[derive(Deserialize)]
     struct Own {
         #[serde(default)]

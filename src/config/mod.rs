@@ -33,21 +33,21 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use alerts::{Alerts, Form, Webhook};
-pub use broker::{Amqp, Broker, Endpoint, Login, Node};
-pub use custom::{Custom, Customs, Names, Origin, Query};
-pub use deployed::{Deployed, Workload, WorkloadKind};
+pub use broker::{Amqp, BrokerSettings, Endpoint, Login, Node};
+pub use custom::{Custom, Customs, MetricSource, Names, Query};
+pub use deployed::{ServiceRef, Workload, WorkloadKind};
 pub use file::File;
 pub use flags::{BrokerFlags, Flags};
 pub use http::Http;
 pub use labels::pool_from_labels;
 pub use policy::{Agreement, Headroom, Policy, Profile};
-pub use pool::Pool;
+pub use pool::PoolSettings;
 pub use problem::Invalid;
 pub use rules::{Rule, Signal, Steps, Track};
 pub use schedule::{Date, Recurrence, Schedule, moment};
 pub use substitute::secret_from_flag;
 pub use values::Secret;
-pub use workers::{Container, Size, Target};
+pub use workers::{ImageSettings, Size, Target};
 
 use problem::{Problem, Within};
 use values::Text;
@@ -64,10 +64,10 @@ pub struct Settings {
     /// Where on Kubernetes annotated workloads are looked for, if anywhere.
     pub namespace: Option<String>,
     /// It has the leader lock, and the queues of the pools that name no other.
-    pub broker: Broker,
-    pub brokers: BTreeMap<String, Broker>,
+    pub broker: BrokerSettings,
+    pub brokers: BTreeMap<String, BrokerSettings>,
     pub http: Http,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<PoolSettings>,
     /// The most workers of all pools together.
     pub max_workers: Option<u32>,
     pub customs: Customs,
@@ -121,12 +121,12 @@ pub fn schema() -> schemars::Schema {
 }
 
 impl Settings {
-    pub fn all_brokers(&self) -> impl Iterator<Item = (BrokerName, &Broker)> {
+    pub fn all_brokers(&self) -> impl Iterator<Item = (BrokerName, &BrokerSettings)> {
         let named = self.brokers.iter().map(|(name, broker)| (Some(name.clone()), broker));
         [(None, &self.broker)].into_iter().chain(named)
     }
 
-    pub fn knows_broker_of(&self, pool: &Pool) -> Result<(), String> {
+    pub fn knows_broker_of(&self, pool: &PoolSettings) -> Result<(), String> {
         let Some(name) = pool.broker.as_ref().filter(|it| !self.brokers.contains_key(*it)) else {
             return Ok(());
         };
@@ -182,7 +182,7 @@ impl Settings {
         // The pools of one file can clash in nothing but their service.
         let mut scaled = HashMap::new();
         for pool in &settings.pools {
-            let other = pool.target.deployed().and_then(|it| scaled.insert(it, pool));
+            let other = pool.target.service_ref().and_then(|it| scaled.insert(it, pool));
             if let Some(clash) = other.and_then(|other| pool.clash_with(other)) {
                 return Err(Problem::at(&pool.name, clash)).within("pools");
             }
@@ -191,7 +191,8 @@ impl Settings {
             let unknown = settings.knows_broker_of(pool).map_err(|it| Problem::at("broker", it));
             unknown.within(&pool.name).within("pools")?;
         }
-        let least: u64 = settings.pools.iter().map(|pool| u64::from(pool.policy.usual.min)).sum();
+        let least: u64 =
+            settings.pools.iter().map(|pool| u64::from(pool.policy.default_profile.min)).sum();
         if let Some(limit) = settings.max_workers.filter(|limit| u64::from(*limit) < least) {
             let remedy = format!(
                 "{limit} is below the pools' minimums, which add up to {least}: \

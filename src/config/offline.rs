@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::{Flags, Invalid, Pool, Settings, problem::nearest, substitute::Secrets};
+use super::{Flags, Invalid, PoolSettings, Settings, problem::nearest, substitute::Secrets};
 
 impl Flags {
     /// The policies of the settings file. Addresses and workers are stand-ins, so no secret, env
@@ -22,7 +22,7 @@ impl Flags {
 }
 
 impl Settings {
-    pub fn pool(&self, name: &str) -> Result<&Pool, Invalid> {
+    pub fn pool(&self, name: &str) -> Result<&PoolSettings, Invalid> {
         self.pools.iter().find(|pool| pool.name == name).ok_or_else(|| {
             let names = Vec::from_iter(self.pools.iter().map(|pool| pool.name.as_str()));
             Invalid(match nearest(name, names.iter().copied()) {

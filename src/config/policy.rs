@@ -23,7 +23,7 @@ const WARMUP: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     /// In force while no schedule is.
-    pub usual: Profile,
+    pub default_profile: Profile,
     pub scheduled: Vec<(Schedule, Profile)>,
     /// Those of all profiles.
     pub rules: Vec<Rule>,
@@ -59,12 +59,12 @@ impl Policy {
         Self::of(Profile { sla: Some(sla), headroom, max, ..Profile::plain(min) })
     }
 
-    fn of(usual: Profile) -> Self {
-        Self { usual, scheduled: Vec::new(), rules: Vec::new(), warmup: WARMUP }
+    fn of(default_profile: Profile) -> Self {
+        Self { default_profile, scheduled: Vec::new(), rules: Vec::new(), warmup: WARMUP }
     }
 
     pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
-        [&self.usual].into_iter().chain(self.scheduled.iter().map(|(_, profile)| profile))
+        [&self.default_profile].into_iter().chain(self.scheduled.iter().map(|(_, profile)| profile))
     }
 
     pub fn rules_of(&self, profile: &Profile) -> &[Rule] {
@@ -84,7 +84,7 @@ impl Policy {
 
     /// `min` is the minimum if none is given.
     pub(super) fn check(
-        terms: Terms,
+        terms: ProfileTerms,
         profiles: Vec<ProfileKeys>,
         warmup: Option<Duration>,
         min: u32,
@@ -92,12 +92,12 @@ impl Policy {
     ) -> Result<Self, Problem> {
         let mut policy = Self::of(Profile::plain(min));
         policy.warmup = warmup.unwrap_or(WARMUP);
-        policy.usual = policy.derive(terms, names)?;
+        policy.default_profile = policy.derive(terms, names)?;
         for (index, keys) in profiles.into_iter().enumerate() {
             let scheduled = keys.check(&mut policy, names).within(index).within("profile")?;
             policy.scheduled.push(scheduled);
         }
-        let Profile { sla, min, max, .. } = policy.usual;
+        let Profile { sla, min, max, .. } = policy.default_profile;
         if sla.is_none() && policy.rules.is_empty() && policy.scheduled.is_empty() && min < max {
             return Err(Problem::new(
                 "the pool has no policy: give it an sla, such as \"p95 < 5s\", \
@@ -108,8 +108,8 @@ impl Policy {
     }
 
     /// The usual profile with these terms on top. Their rules join the policy's.
-    fn derive(&mut self, terms: Terms, names: Names) -> Result<Profile, Problem> {
-        let base = &self.usual;
+    fn derive(&mut self, terms: ProfileTerms, names: Names) -> Result<Profile, Problem> {
+        let base = &self.default_profile;
         let max = terms.max.map_or(base.max, |max| max.0);
         if max > MOST_WORKERS {
             return Err(Problem::at("max", format!("{max} is too many: at most {MOST_WORKERS}")));
@@ -155,7 +155,7 @@ impl Profile {
 
 /// The keys that a pool and a profile both have. Each lists them itself, because errors in a
 /// flattened table have no line.
-pub(super) struct Terms {
+pub(super) struct ProfileTerms {
     pub sla: Option<Text<Option<Sla>>>,
     pub headroom: Option<Text<Headroom>>,
     pub min: Option<Text<u32>>,
@@ -220,7 +220,7 @@ impl ProfileKeys {
             zone: self.timezone.map_or(Tz::UTC, |zone| zone.0),
         };
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
-        let terms = Terms { sla, headroom, min, max, default, scale_in_when, track, step };
+        let terms = ProfileTerms { sla, headroom, min, max, default, scale_in_when, track, step };
         Ok((when.check()?, Profile { name: name.into(), ..policy.derive(terms, names)? }))
     }
 }

@@ -8,25 +8,25 @@ use super::{
     BrokerName,
     custom::{Customs, Names},
     deployed::{KubernetesKeys, SwarmKeys},
-    policy::{Agreement, Headroom, Policy, ProfileKeys, Terms},
+    policy::{Agreement, Headroom, Policy, ProfileKeys, ProfileTerms},
     problem::{Problem, Within},
     rules::{StepsKeys, TrackKeys},
     values::{Strings, Text},
     workers::{ComposeKeys, DockerKeys, Target},
 };
-use crate::model::{Metric, Sla, Tap};
+use crate::model::{Metric, Sla, TimingSource};
 
 /// The longest name that AMQP can carry, in bytes.
 pub(super) const LONGEST_QUEUE_NAME: usize = 255;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pool {
+pub struct PoolSettings {
     pub name: String,
     pub broker: BrokerName,
     /// Names, and patterns with `*`.
     pub queues: Vec<String>,
     /// Where its exact times come from, besides the workers' own reports.
-    pub tap: Option<Tap>,
+    pub tap: Option<TimingSource>,
     pub policy: Policy,
     /// The custom metrics that its rules use.
     pub customs: Customs,
@@ -88,7 +88,7 @@ pub(super) struct PoolKeys {
 }
 
 impl PoolKeys {
-    pub fn check(self, name: &str, folder: &Path, names: Names) -> Result<Pool, Problem> {
+    pub fn check(self, name: &str, folder: &Path, names: Names) -> Result<PoolSettings, Problem> {
         let target = match (self.docker, self.compose, self.swarm, self.kubernetes) {
             (Some(docker), None, None, None) => {
                 Target::Image(docker.check(folder).within("docker")?)
@@ -114,7 +114,7 @@ impl PoolKeys {
         let celery = self.celery_events.is_some_and(|on| on.0);
         let tap = tap(self.audit_exchange, self.audit_key, celery)?;
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
-        let terms = Terms { sla, headroom, min, max, default, scale_in_when, track, step };
+        let terms = ProfileTerms { sla, headroom, min, max, default, scale_in_when, track, step };
         let usual_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
         let warmup = self.warmup.map(|warmup| warmup.0);
         let policy = Policy::check(terms, self.profile, warmup, usual_min, names)?;
@@ -126,7 +126,7 @@ impl PoolKeys {
         let timeout = |given: Option<Text<Duration>>, minutes| {
             given.map_or(Duration::from_mins(minutes), |timeout| timeout.0)
         };
-        Ok(Pool {
+        Ok(PoolSettings {
             name: name.into(),
             broker: self.broker,
             queues: queues.into_iter().unique().collect(),
@@ -146,7 +146,7 @@ fn tap(
     exchange: Option<String>,
     key: Option<String>,
     celery: bool,
-) -> Result<Option<Tap>, Problem> {
+) -> Result<Option<TimingSource>, Problem> {
     for (name, given) in [("audit_exchange", &exchange), ("audit_key", &key)] {
         if given.as_ref().is_some_and(|it| it.is_empty() || it.len() > LONGEST_QUEUE_NAME) {
             return Err(Problem::at(
@@ -160,16 +160,16 @@ fn tap(
             Err(Problem::at("celery_events", "a pool has audit copies or events: leave one out"))
         }
         (Some(exchange), key) => {
-            Ok(Some(Tap::Audit { exchange, key: key.unwrap_or("audit".into()) }))
+            Ok(Some(TimingSource::Audit { exchange, key: key.unwrap_or("audit".into()) }))
         }
         (None, Some(_)) => {
             Err(Problem::at("audit_key", "set audit_exchange too, or leave this out"))
         }
-        (None, None) => Ok(celery.then_some(Tap::Celery)),
+        (None, None) => Ok(celery.then_some(TimingSource::Celery)),
     }
 }
 
-impl Pool {
+impl PoolSettings {
     /// The queues that its rules name.
     pub fn watched_queues(&self) -> impl Iterator<Item = String> {
         self.policy.metrics().filter_map(|metric| match metric {
@@ -179,8 +179,8 @@ impl Pool {
     }
 
     /// Why this pool cannot run beside `other`, if so.
-    pub fn clash_with(&self, other: &Pool) -> Option<String> {
-        match self.target.deployed() {
+    pub fn clash_with(&self, other: &PoolSettings) -> Option<String> {
+        match self.target.service_ref() {
             _ if self.name == other.name => {
                 Some(format!("there is a pool named `{}` already: rename one", self.name))
             }

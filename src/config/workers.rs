@@ -18,7 +18,7 @@ const HEAVIEST: u32 = 1000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
-    Image(Container),
+    Image(ImageSettings),
     Compose { service: String },
     Swarm { service: String },
     Kubernetes(Workload),
@@ -28,7 +28,7 @@ impl Target {
     /// The capacity of each size of worker that can be started.
     pub fn weights(&self) -> Vec<u32> {
         match self {
-            Self::Image(Container { sizes, .. }) if !sizes.is_empty() => {
+            Self::Image(ImageSettings { sizes, .. }) if !sizes.is_empty() => {
                 sizes.iter().map(|size| size.weight).collect()
             }
             _ => vec![1],
@@ -38,7 +38,7 @@ impl Target {
 
 /// How to run one worker from an image.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Container {
+pub struct ImageSettings {
     pub image: String,
     /// Empty for the image's own.
     pub command: Vec<String>,
@@ -122,7 +122,7 @@ impl Parse for Memory {
 }
 
 impl DockerKeys {
-    pub fn check(self, folder: &Path) -> Result<Container, Problem> {
+    pub fn check(self, folder: &Path) -> Result<ImageSettings, Problem> {
         if self.image.trim().is_empty() {
             return Err(Problem::at("image", "the name is empty: name the workers' image"));
         }
@@ -138,7 +138,7 @@ impl DockerKeys {
         }
         env.extend(self.env);
         let mounts = Strings::list(self.mounts).into_iter().map(|text| mount(&text, folder));
-        Ok(Container {
+        Ok(ImageSettings {
             image: self.image.trim().into(),
             command,
             env,

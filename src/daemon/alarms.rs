@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::{
+    model::{Alert, Event, EventKind},
     model::{Seconds, Time},
-    report::{Alert, Event, Kind},
 };
 
 /// An alert ends when its trouble has been gone this many times as long as it took to begin.
@@ -61,9 +61,11 @@ impl Alarms {
         let mut events = Vec::new();
         self.0.retain(|key @ (pool, alert), latch| {
             let (kind, text, wait) = match (signs.remove(key).unwrap_or(Sign::Fine), latch.on) {
-                (Sign::Trouble(cause), false) => (Kind::Alert, format!("{alert}: {cause}"), after),
+                (Sign::Trouble(cause), false) => {
+                    (EventKind::Alert, format!("{alert}: {cause}"), after)
+                }
                 (Sign::Fine, true) => {
-                    (Kind::AlertOver, alert.when_over().into(), SLOWER_TO_END * after)
+                    (EventKind::AlertOver, alert.when_over().into(), SLOWER_TO_END * after)
                 }
                 _ => {
                     latch.doubted = None;
@@ -86,7 +88,7 @@ mod tests {
     use super::*;
 
     /// Each letter is ten seconds: `t` of trouble, `?` unknown, `.` fine.
-    fn changes(signs: &str) -> Vec<(usize, Kind)> {
+    fn changes(signs: &str) -> Vec<(usize, EventKind)> {
         let mut alarms = Alarms::new(Vec::new());
         let each = signs.chars().enumerate().flat_map(|(index, letter)| {
             let sign = match letter {
@@ -109,6 +111,6 @@ mod tests {
     #[test]
     fn trouble_that_comes_and_goes_is_one_alert() {
         let changes = changes("tttt..t.....tt????????........");
-        assert_eq!(changes, [(3, Kind::Alert), (28, Kind::AlertOver)]);
+        assert_eq!(changes, [(3, EventKind::Alert), (28, EventKind::AlertOver)]);
     }
 }

@@ -11,9 +11,9 @@ use tokio::{
 
 use super::notices::Notices;
 use crate::{
-    broker::{Link, Round, Wanted},
+    broker::{QueueSource, WatchSet},
     config::{self, BrokerName},
-    model::Warning,
+    model::{BrokerSnapshot, Warning},
     report::Journal,
 };
 
@@ -21,13 +21,13 @@ use crate::{
 const SILENCE: Duration = Duration::from_secs(3);
 
 /// A round, why the broker is lost, or `None` for its silence.
-pub(super) type News = Option<Result<Round>>;
+pub(super) type News = Option<Result<BrokerSnapshot>>;
 
 pub(super) struct Brokers(BTreeMap<BrokerName, Polled>);
 
 #[derive(Default)]
 struct Polled {
-    wanted: watch::Sender<Wanted>,
+    wanted: watch::Sender<WatchSet>,
     lost: bool,
     /// Why it is lost, if that is known.
     outage: Option<String>,
@@ -36,7 +36,7 @@ struct Polled {
 
 impl Brokers {
     pub fn start(
-        links: &BTreeMap<BrokerName, Arc<dyn Link>>,
+        links: &BTreeMap<BrokerName, Arc<dyn QueueSource>>,
         tasks: &mut JoinSet<()>,
     ) -> (Self, mpsc::Receiver<(BrokerName, News)>) {
         let (send, news) = mpsc::channel(1);
@@ -48,16 +48,21 @@ impl Brokers {
         (Self(each.collect()), news)
     }
 
-    pub fn configure<'a>(&self, pools: impl Iterator<Item = &'a config::Pool> + Clone) {
+    pub fn configure<'a>(&self, pools: impl Iterator<Item = &'a config::PoolSettings> + Clone) {
         for (name, polled) in &self.0 {
-            let wanted = Wanted::for_pools(pools.clone().filter(|pool| pool.broker == *name));
+            let wanted = WatchSet::for_pools(pools.clone().filter(|pool| pool.broker == *name));
             if *polled.wanted.borrow() != wanted {
                 polled.wanted.send_replace(wanted);
             }
         }
     }
 
-    pub fn hear(&mut self, journal: &Journal, name: &BrokerName, news: News) -> Option<Round> {
+    pub fn hear(
+        &mut self,
+        journal: &Journal,
+        name: &BrokerName,
+        news: News,
+    ) -> Option<BrokerSnapshot> {
         let polled = self.0.get_mut(name)?;
         let round = news.and_then(|news| {
             polled.outage = news.as_ref().err().map(|error| format!("{error:#}"));
@@ -65,7 +70,7 @@ impl Brokers {
         });
         polled.lost = round.is_none();
         let warnings = polled.outage.clone().map(Warning::Outage).into_iter();
-        let warnings = warnings.chain(round.iter().flat_map(Round::warnings));
+        let warnings = warnings.chain(round.iter().flat_map(BrokerSnapshot::warnings));
         polled.notices.update(journal, None, warnings.collect());
         round
     }
@@ -91,8 +96,8 @@ impl Brokers {
 
 async fn relay(
     name: BrokerName,
-    link: Arc<dyn Link>,
-    wanted: watch::Receiver<Wanted>,
+    link: Arc<dyn QueueSource>,
+    wanted: watch::Receiver<WatchSet>,
     news: mpsc::Sender<(BrokerName, News)>,
 ) {
     let (send, mut rounds) = mpsc::channel(1);

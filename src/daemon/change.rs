@@ -1,8 +1,8 @@
 //! Follows a change of a pool's count to its outcome.
 
 use crate::{
-    model::{Listing, WorkerState},
-    report::{Event, Outcome},
+    model::{Event, ScaleOutcome},
+    model::{ObservedWorkers, WorkerState},
 };
 
 pub(super) struct Change {
@@ -12,12 +12,12 @@ pub(super) struct Change {
 }
 
 impl Change {
-    pub fn begin(event: Event, listing: &Listing) -> Self {
+    pub fn begin(event: Event, listing: &ObservedWorkers) -> Self {
         Self { event, before: running(listing) }
     }
 
     /// The event with its outcome, unless workers are still on their way and it is not `cut_short`.
-    pub fn end(&self, listing: &Listing, cut_short: bool) -> Option<Event> {
+    pub fn end(&self, listing: &ObservedWorkers, cut_short: bool) -> Option<Event> {
         let (fleet, (from, to)) = (listing.fleet(), self.event.from.zip(self.event.to)?);
         // Workers of several sizes may add up to a little more than the count.
         let slack = listing.workers.iter().map(|worker| worker.weight).max().unwrap_or(1);
@@ -32,13 +32,13 @@ impl Change {
         Some(Event {
             added: only_in(&after, &self.before),
             removed: only_in(&self.before, &after),
-            outcome: Some(if reached { Outcome::Reached } else { Outcome::Superseded }),
+            outcome: Some(if reached { ScaleOutcome::Reached } else { ScaleOutcome::Superseded }),
             ..self.event.clone()
         })
     }
 }
 
-fn running(listing: &Listing) -> Vec<String> {
+fn running(listing: &ObservedWorkers) -> Vec<String> {
     let running = listing.workers.iter().filter(|worker| worker.state == WorkerState::Running);
     running.map(|worker| worker.name.clone()).collect()
 }

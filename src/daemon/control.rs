@@ -4,8 +4,9 @@ use tokio::sync::oneshot;
 
 use super::{Daemon, holds::Book, peers::News};
 use crate::{
+    api::{Receipt, Receipts},
     model::Now,
-    report::{Denial, Event, Hold, Kind, Receipt, Receipts},
+    model::{Event, EventKind, Override, OverrideError},
 };
 
 impl Daemon {
@@ -13,8 +14,8 @@ impl Daemon {
     pub(super) fn hold(
         &mut self,
         pool: Option<String>,
-        hold: Option<Hold>,
-        reply: oneshot::Sender<Result<Receipts, Denial>>,
+        hold: Option<Override>,
+        reply: oneshot::Sender<Result<Receipts, OverrideError>>,
     ) {
         let pools = pool.map_or_else(|| self.pools.keys().cloned().collect(), |pool| vec![pool]);
         if let Err(denial) = pools.iter().try_for_each(|pool| self.check(pool, hold)) {
@@ -51,19 +52,19 @@ impl Daemon {
         }
     }
 
-    fn heed(&self, name: &str, hold: Option<Hold>) {
+    fn heed(&self, name: &str, hold: Option<Override>) {
         let pauses = hold.is_some_and(|hold| hold.workers.is_none());
         self.pools.get(name).filter(|_| pauses).inspect(|pool| pool.pause());
         let text = hold.map_or("resumed".into(), |hold| hold.to_string());
-        self.shared.journal.record(Event::new(Kind::Operator, Some(name), text));
+        self.shared.journal.record(Event::new(EventKind::Operator, Some(name), text));
     }
 
-    fn check(&self, name: &str, hold: Option<Hold>) -> Result<(), Denial> {
-        let pool = self.pools.get(name).ok_or_else(|| Denial::NoPool(name.into()))?;
+    fn check(&self, name: &str, hold: Option<Override>) -> Result<(), OverrideError> {
+        let pool = self.pools.get(name).ok_or_else(|| OverrideError::NoPool(name.into()))?;
         let max = pool.max().min(self.settings.borrow().max_workers.unwrap_or(u32::MAX));
         match hold {
-            Some(Hold { workers: Some(count), above_max: false, .. }) if count > max => {
-                Err(Denial::Wrong(format!(
+            Some(Override { workers: Some(count), above_max: false, .. }) if count > max => {
+                Err(OverrideError::Invalid(format!(
                     "{count} is above the maximum of {max}: ask for fewer, or add --above-max \
                      (`above_max` in the API)"
                 )))
@@ -74,7 +75,7 @@ impl Daemon {
 
     pub(super) fn end_holds(&mut self, now: Now) {
         for pool in self.holds.expire(now.time) {
-            let event = Event::new(Kind::Operator, Some(&pool), "resumed, as the time is up");
+            let event = Event::new(EventKind::Operator, Some(&pool), "resumed, as the time is up");
             self.shared.journal.record(event);
             self.save_memo();
         }

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use crate::{
-    broker::{Claim, Link},
+    broker::{Coordination, LockOutcome},
     model::Role,
 };
 
@@ -20,18 +20,18 @@ pub(super) const CALL: Duration = Duration::from_millis(500);
 pub(super) const SILENT: Duration = Duration::from_secs(20);
 
 pub(super) struct Election {
-    link: Arc<dyn Link>,
+    link: Arc<dyn Coordination>,
     project: String,
     /// `None` until the broker has first answered, or failed to.
     role: watch::Sender<Option<Role>>,
     /// The last claim, and when it was sent.
-    claimed: Mutex<Option<(Claim, Instant)>>,
+    claimed: Mutex<Option<(LockOutcome, Instant)>>,
     /// When the leader last answered, or else when we began to stand by.
     answered: watch::Sender<Instant>,
 }
 
 impl Election {
-    pub fn new(link: Arc<dyn Link>, project: &str) -> Self {
+    pub fn new(link: Arc<dyn Coordination>, project: &str) -> Self {
         let (role, claimed) = Default::default();
         let answered = watch::Sender::new(Instant::now());
         Self { link, project: project.into(), role, claimed, answered }
@@ -48,17 +48,20 @@ impl Election {
 
     /// Without a broker there is no lock to hold, and a pool should still have its minimum.
     pub async fn may_start(&self) -> bool {
-        matches!(self.confirm().await, Some(Claim::Ours | Claim::Forbidden | Claim::Unreachable))
+        matches!(
+            self.confirm().await,
+            Some(LockOutcome::Ours | LockOutcome::Forbidden | LockOutcome::Unreachable)
+        )
     }
 
     pub async fn may_stop(&self) -> bool {
-        matches!(self.confirm().await, Some(Claim::Ours | Claim::Forbidden))
+        matches!(self.confirm().await, Some(LockOutcome::Ours | LockOutcome::Forbidden))
     }
 
-    async fn confirm(&self) -> Option<Claim> {
+    async fn confirm(&self) -> Option<LockOutcome> {
         self.role().filter(|role| *role != Role::Standby)?;
         let claim = self.claim().await;
-        if claim == Claim::Unknown {
+        if claim == LockOutcome::Unknown {
             // Whoever asks will ask again at once.
             sleep(CALL / 2).await;
         }
@@ -66,20 +69,20 @@ impl Election {
     }
 
     /// The broker's answer to a request that is sent after this call. Those who wait share one.
-    async fn claim(&self) -> Claim {
+    async fn claim(&self) -> LockOutcome {
         let asked = Instant::now();
         let mut claimed = self.claimed.lock().await;
         if let Some((claim, _)) = claimed.filter(|(_, sent)| *sent > asked) {
             return claim;
         }
-        let (sent, claim) = (Instant::now(), self.link.claim(&self.project).await);
+        let (sent, claim) = (Instant::now(), self.link.try_lock(&self.project).await);
         *claimed = Some((claim, sent));
         let role = match (claim, self.role()) {
-            (Claim::Ours, _) => Role::Leader,
-            (Claim::Forbidden, _) => Role::Alone,
-            (Claim::Unknown, _) | (_, Some(Role::Standby)) => return claim,
-            (Claim::Unreachable, _) => Role::CutOff,
-            (Claim::Theirs, _) => {
+            (LockOutcome::Ours, _) => Role::Leader,
+            (LockOutcome::Forbidden, _) => Role::Alone,
+            (LockOutcome::Unknown, _) | (_, Some(Role::Standby)) => return claim,
+            (LockOutcome::Unreachable, _) => Role::CutOff,
+            (LockOutcome::Theirs, _) => {
                 self.leader_answered();
                 Role::Standby
             }

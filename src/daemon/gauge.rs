@@ -3,10 +3,9 @@
 use itertools::Itertools;
 
 use crate::{
-    broker::{QueueFault, Round, is_pattern},
     config,
     measure::{Meter, Sum},
-    model::{Fleet, Now, Tap, Warning},
+    model::{BrokerSnapshot, Fleet, Now, QueueFault, TimingSource, Warning, is_pattern},
 };
 
 #[derive(Default)]
@@ -30,23 +29,29 @@ enum State {
 }
 
 impl Gauge {
-    pub fn read(&mut self, pool: &config::Pool, now: Now, round: Option<&Round>, fleet: Fleet) {
+    pub fn read(
+        &mut self,
+        pool: &config::PoolSettings,
+        now: Now,
+        round: Option<&BrokerSnapshot>,
+        fleet: Fleet,
+    ) {
         self.read_queues(&pool.queues, pool.tap.as_ref(), now, round, fleet);
     }
 
     pub fn read_queues(
         &mut self,
         queues: &[String],
-        tap: Option<&Tap>,
+        tap: Option<&TimingSource>,
         now: Now,
-        round: Option<&Round>,
+        round: Option<&BrokerSnapshot>,
         fleet: Fleet,
     ) {
         let Some(round) = round else {
             (self.state, self.faults, self.notices) = (State::Unread, Vec::new(), Vec::new());
             return;
         };
-        let results = (round.of(queues).into_iter())
+        let results = (round.select(queues).into_iter())
             .map(|(queue, result)| result.clone().map(|reading| (queue, reading)));
         let readings: Vec<_>;
         (readings, self.faults) = results.partition_result();
@@ -55,9 +60,9 @@ impl Gauge {
             _ => self.sum.read(now.time, &readings),
         };
 
-        let notices = round.notices.iter().filter(|notice| match &notice.queue {
+        let notices = round.timing_warnings.iter().filter(|notice| match &notice.queue {
             Some(queue) => readings.iter().any(|(ours, _)| ours == queue),
-            None => Some(&notice.tap) == tap,
+            None => Some(&notice.source) == tap,
         });
         let notices = notices.map(|notice| notice.warning.clone());
         self.notices = notices.unique_by(std::mem::discriminant).collect();

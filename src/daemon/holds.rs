@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::{
+    model::Override,
     model::{Decision, Fleet, Now, Reason, Time},
-    report::Hold,
 };
 
 /// The operator's last word on each pool. Of two instances' entries the later one counts.
@@ -16,7 +16,7 @@ pub(super) type Book = BTreeMap<String, Entry>;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Entry {
     /// `None` once it has ended, so that an instance that was away does not bring it back.
-    hold: Option<Hold>,
+    hold: Option<Override>,
     /// Milliseconds since 1970, but always after the entry that it replaced.
     at: i64,
 }
@@ -29,14 +29,14 @@ pub(super) struct Holds {
 }
 
 impl Holds {
-    pub fn set(&mut self, now: Now, pool: &str, hold: Option<Hold>) {
+    pub fn set(&mut self, now: Now, pool: &str, hold: Option<Override>) {
         let last = self.book.borrow().get(pool).map_or(0, |entry| entry.at);
         let at = now.wall.timestamp_millis().max(last.saturating_add(1));
         self.merge(now, [(pool.into(), Entry { hold, at })].into());
     }
 
     /// Takes in the entries that are later than ours, and returns the holds that this changes.
-    pub fn merge(&mut self, now: Now, theirs: Book) -> Vec<(String, Option<Hold>)> {
+    pub fn merge(&mut self, now: Now, theirs: Book) -> Vec<(String, Option<Override>)> {
         let mut changes = Vec::new();
         for (pool, entry @ Entry { hold, at }) in theirs {
             if self.book.borrow().get(&pool).is_some_and(|ours| ours.at >= at) {
@@ -54,7 +54,7 @@ impl Holds {
         changes
     }
 
-    pub fn of(&self, pool: &str) -> Option<Hold> {
+    pub fn of(&self, pool: &str) -> Option<Override> {
         self.book.borrow().get(pool)?.hold
     }
 
@@ -81,7 +81,7 @@ pub(super) fn stands_still(decision: &Decision) -> bool {
 }
 
 /// Puts the operator's wish in place of the policy's. A shared limit is applied after this.
-pub(super) fn impose(hold: Hold, decision: &mut Decision, fleet: Fleet, auto_delete: bool) {
+pub(super) fn impose(hold: Override, decision: &mut Decision, fleet: Fleet, auto_delete: bool) {
     let wanted = decision.desired;
     let Some(count) = hold.workers else {
         return stand_still(decision, fleet, |wanted| Reason::Paused { wanted });
@@ -113,7 +113,7 @@ mod tests {
     fn the_later_word_counts_whatever_the_clocks_say_and_an_end_is_not_undone() {
         let at =
             |hours| Now { time: Time::START, wall: DateTime::UNIX_EPOCH + TimeDelta::hours(hours) };
-        let pause = Some(Hold { workers: None, until: None, above_max: false });
+        let pause = Some(Override { workers: None, until: None, above_max: false });
         let (mut ahead, mut behind) = (Holds::default(), Holds::default());
         ahead.set(at(9), "orders", pause);
         let paused = ahead.book.borrow().clone();
@@ -136,7 +136,7 @@ mod tests {
         ] {
             let mut decision = Decision { desired: 7, min: 2, max: 10, ..Decision::default() };
             let (hold, fleet) = (
-                Hold { workers, until: None, above_max },
+                Override { workers, until: None, above_max },
                 Fleet { running: 3, ..Fleet::default() },
             );
             impose(hold, &mut decision, fleet, auto_delete);

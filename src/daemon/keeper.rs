@@ -17,10 +17,10 @@ use tokio::{
 
 use super::Shared;
 use crate::{
-    broker::Link,
+    broker::QueueSource,
     config,
-    model::{Consumer, Listing, Order, WorkerWarning},
-    workers::{Mandate, Workers},
+    model::{Consumer, DesiredState, ObservedWorkers, WorkerWarning},
+    workers::{ConsumerLookup, LeaderFence, Reconciler},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ const HANGING: Duration = Duration::from_secs(3);
 #[derive(Clone, Default)]
 pub(super) struct Sight {
     /// The last listing that succeeded.
-    pub listing: Option<Listing>,
+    pub listing: Option<ObservedWorkers>,
     pub problem: Option<String>,
     /// Since when the engine has been at our requests, while it is.
     asked: Option<Instant>,
@@ -48,23 +48,22 @@ impl Sight {
 }
 
 pub(super) struct Keeper {
-    orders: watch::Sender<Option<Order>>,
+    orders: watch::Sender<Option<DesiredState>>,
     sight: watch::Receiver<Sight>,
     task: JoinHandle<()>,
 }
 
 impl Keeper {
-    pub fn spawn(pool: config::Pool, shared: Arc<Shared>) -> Self {
+    pub fn spawn(pool: config::PoolSettings, shared: Arc<Shared>) -> Self {
         let (orders, order) = watch::channel(None);
         let (show, sight) = watch::channel(Sight::default());
         let task = tokio::spawn(async move {
             let (queues, orders, planned) = (pool.queues.clone(), order.clone(), <_>::default());
             let link = shared.links[&pool.broker].clone();
-            let mandate =
-                Arc::new(OfPool { shared: shared.clone(), link, queues, orders, planned });
+            let fence = Arc::new(OfPool { shared: shared.clone(), link, queues, orders, planned });
             loop {
-                match shared.engine.workers(&pool, mandate.clone()).await {
-                    Ok(workers) => return keep(workers, &mandate, order, show).await,
+                match shared.engine.reconciler(&pool, fence.clone(), fence.clone()).await {
+                    Ok(workers) => return keep(workers, &fence, order, show).await,
                     Err(error) => {
                         show.send_modify(|sight| sight.problem = Some(format!("{error:#}")))
                     }
@@ -76,7 +75,7 @@ impl Keeper {
     }
 
     /// Without an order the workers are only listed.
-    pub fn order(&self, order: Option<Order>) {
+    pub fn order(&self, order: Option<DesiredState>) {
         self.orders.send_if_modified(|last| std::mem::replace(last, order) != order);
     }
 
@@ -93,22 +92,25 @@ impl Drop for Keeper {
 
 struct OfPool {
     shared: Arc<Shared>,
-    link: Arc<dyn Link>,
+    link: Arc<dyn QueueSource>,
     queues: Vec<String>,
-    orders: watch::Receiver<Option<Order>>,
+    orders: watch::Receiver<Option<DesiredState>>,
     /// The highest count that a queued start may have been planned for.
     planned: AtomicU32,
 }
 
 #[async_trait]
-impl Mandate for OfPool {
+impl ConsumerLookup for OfPool {
     async fn consumers(&self) -> Option<Vec<Consumer>> {
         timeout(HINT_DEADLINE, self.link.consumers(&self.queues)).await.ok()?.ok()
     }
+}
 
+#[async_trait]
+impl LeaderFence for OfPool {
     async fn may_start(&self) -> bool {
         // While the engine hangs, the workers do not hear of a pause or of a lower count.
-        let current = |order: Order| order.count >= self.planned.load(SeqCst);
+        let current = |order: DesiredState| order.count >= self.planned.load(SeqCst);
         self.shared.election.may_start().await && self.orders.borrow().is_some_and(current)
     }
 
@@ -118,15 +120,15 @@ impl Mandate for OfPool {
 }
 
 async fn keep(
-    mut workers: Box<dyn Workers>,
+    mut workers: Box<dyn Reconciler>,
     pool: &OfPool,
-    mut orders: watch::Receiver<Option<Order>>,
+    mut orders: watch::Receiver<Option<DesiredState>>,
     sight: watch::Sender<Sight>,
 ) {
     let mut count = None;
     loop {
         sight.send_modify(|sight| sight.asked = Some(Instant::now()));
-        let listing = workers.list().await;
+        let listing = workers.observe().await;
         // Read after the listing, which may have taken long.
         let order = orders.borrow_and_update().filter(|_| pool.shared.acts());
         let outcome = async {
@@ -134,7 +136,7 @@ async fn keep(
             sight.send_modify(|sight| sight.listing = Some(listing));
             let Some(order) = order else { return Ok(()) };
             pool.planned.fetch_max(order.count, SeqCst);
-            let reached = workers.reach(order).await;
+            let reached = workers.reconcile(order).await;
             pool.planned.store(order.count, SeqCst);
             reached
         };

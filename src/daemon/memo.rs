@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{holds::Book, roster::Entry};
-use crate::report::{Alert, Unsent};
+use crate::{model::Alert, report::Unsent};
 
 const FORMAT: u32 = 1;
 

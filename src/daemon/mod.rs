@@ -34,16 +34,17 @@ use tokio::{
 };
 
 use crate::{
-    broker::{Broker, Link, Round},
+    api::Request,
+    broker::{Broker, Coordination, QueueSource},
     config::{self, BrokerName, Settings},
     decide::share,
-    model::{Now, Role, Time, Warning},
-    report::{History, Journal, PoolStatus, Request, Status},
-    workers::{Engine, Engines},
+    model::{BrokerSnapshot, Now, Role, Time, Warning},
+    model::{PoolStatus, Status},
+    report::{History, Journal},
+    workers::{DiscoveredPools, EngineSet, Engines},
 };
 use alarms::Alarms;
 use brokers::Brokers;
-pub use discover::{Found, with_labelled};
 use election::Election;
 pub use gauge::Gauge;
 use holds::Holds;
@@ -52,14 +53,14 @@ use notices::Notices;
 use outside::Outside;
 use peers::Peers;
 use pool::{Knowledge, Pool};
-pub use reload::Origin;
+pub use reload::SettingsSource;
 use roster::Roster;
 
 /// All that a daemon starts with.
 pub struct Setup {
     pub settings: Settings,
     /// Where to read them again, and the signal to.
-    pub origin: Option<(Origin, Signal)>,
+    pub origin: Option<(SettingsSource, Signal)>,
     pub project: String,
     pub dry_run: bool,
     /// The project's part of the state folder.
@@ -70,16 +71,27 @@ pub struct Setup {
 
 /// What lies outside the daemon. The tests of faults simulate it.
 pub struct World {
-    links: BTreeMap<BrokerName, Arc<dyn Link>>,
-    engine: Arc<dyn Engine>,
+    links: BTreeMap<BrokerName, Arc<dyn QueueSource>>,
+    coordination: Arc<dyn Coordination>,
+    engine: Arc<dyn EngineSet>,
     wall: Box<dyn Fn() -> DateTime<Utc> + Send + Sync>,
 }
 
 impl World {
     pub fn real(settings: &Settings, project: &str) -> Result<Self> {
-        let link = |(name, broker)| Ok((name, Arc::new(Broker::new(broker)?) as Arc<dyn Link>));
-        let links = settings.all_brokers().map(link).collect::<Result<_>>()?;
-        Ok(Self { links, engine: Arc::new(Engines::new(project)), wall: Box::new(Utc::now) })
+        let coordination = Arc::new(Broker::new(&settings.broker)?);
+        let mut links = BTreeMap::<_, Arc<dyn QueueSource>>::new();
+        for (name, broker) in settings.all_brokers() {
+            let link =
+                if name.is_none() { coordination.clone() } else { Arc::new(Broker::new(broker)?) };
+            links.insert(name, link);
+        }
+        Ok(Self {
+            links,
+            coordination,
+            engine: Arc::new(Engines::new(project)),
+            wall: Box::new(Utc::now),
+        })
     }
 }
 
@@ -87,8 +99,9 @@ impl World {
 struct Shared {
     project: String,
     dry_run: bool,
-    links: BTreeMap<BrokerName, Arc<dyn Link>>,
-    engine: Arc<dyn Engine>,
+    links: BTreeMap<BrokerName, Arc<dyn QueueSource>>,
+    coordination: Arc<dyn Coordination>,
+    engine: Arc<dyn EngineSet>,
     /// A dry run takes no part in it, and so has no role.
     election: Election,
     journal: Journal,
@@ -132,15 +145,16 @@ struct Daemon {
 /// Scales the pools and answers `requests` until it is dropped. That leaves the workers running.
 pub async fn run(setup: Setup, mut requests: mpsc::Receiver<Request>) -> Result<()> {
     let Setup { settings, origin, project, dry_run, folder, history, world } = setup;
-    let World { links, engine, wall } = world;
+    let World { links, coordination, engine, wall } = world;
     let (memo_file, memo) = MemoFile::open(folder.join("state.json"))?;
     let recalled = upkeep::recall(&history).await;
-    let election = Election::new(links[&None].clone(), &project);
+    let election = Election::new(coordination.clone(), &project);
     let journal = Journal::new(&project, history);
-    let shared = Arc::new(Shared { project, dry_run, links, engine, election, journal });
+    let shared =
+        Arc::new(Shared { project, dry_run, links, coordination, engine, election, journal });
     let mut tasks = JoinSet::new();
     let (brokers, mut rounds) = Brokers::start(&shared.links, &mut tasks);
-    let found = Found { pools: settings.pools.clone(), ..Found::default() };
+    let found = DiscoveredPools { pools: settings.pools.clone(), ..DiscoveredPools::default() };
     let holds = Holds::default();
     let (peers, mut news) = Peers::start(shared.clone(), holds.book.subscribe(), &mut tasks);
     let mut daemon = Daemon {
@@ -198,7 +212,7 @@ impl Daemon {
         Now { time: Time::START + self.started.elapsed().as_secs_f64(), wall: (self.wall)() }
     }
 
-    fn discovered(&mut self, given: &Settings, found: Found) {
+    fn discovered(&mut self, given: &Settings, found: DiscoveredPools) {
         if let Some(file) = &self.file {
             self.roster.update(file, &given.pools, &found.pools, &self.shared);
             self.save_memo();
@@ -206,7 +220,7 @@ impl Daemon {
         self.configure(found);
     }
 
-    fn configure(&mut self, found: Found) {
+    fn configure(&mut self, found: DiscoveredPools) {
         let mut before = std::mem::take(&mut self.pools);
         for settings in found.pools {
             let pool = self.adopt(before.remove(&settings.name), settings);
@@ -221,7 +235,7 @@ impl Daemon {
         self.label_problems = [found.problems, found.failures].concat();
     }
 
-    fn adopt(&mut self, known: Option<Pool>, settings: config::Pool) -> Pool {
+    fn adopt(&mut self, known: Option<Pool>, settings: config::PoolSettings) -> Pool {
         match known {
             Some(pool) if pool.settings == settings => pool,
             Some(pool)
@@ -243,7 +257,7 @@ impl Daemon {
     }
 
     /// Takes the pools of one broker from its round to their orders.
-    fn step(&mut self, broker: &BrokerName, round: Option<&Round>) {
+    fn step(&mut self, broker: &BrokerName, round: Option<&BrokerSnapshot>) {
         let now = self.now();
         self.end_holds(now);
         let due = |pool: &Pool| pool.settings.broker == *broker;
@@ -277,12 +291,12 @@ impl Daemon {
 
     fn answer(&mut self, request: Request) {
         match request {
-            Request::Status(reply) => drop(reply.send(self.status())),
-            Request::Admission(pool, reply) => {
+            Request::Status { reply } => drop(reply.send(self.status())),
+            Request::Admission { pool, reply } => {
                 _ = reply.send(self.pools.get(&pool).map(Pool::admission));
             }
-            Request::Hold(pool, hold, reply) => self.hold(pool, hold, reply),
-            Request::Push(push, reply) => {
+            Request::SetOverride { pool, value: hold, reply } => self.hold(pool, hold, reply),
+            Request::Push { push, reply } => {
                 let outcome = self.outside.feeds.push(push.clone());
                 drop(reply.send(outcome.inspect(|()| drop(self.peers.pushes.try_send(push)))));
             }

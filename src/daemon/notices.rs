@@ -1,6 +1,7 @@
 use crate::{
     model::Warning,
-    report::{Event, Journal, Kind},
+    model::{Event, EventKind},
+    report::Journal,
 };
 
 /// The warnings in force. Each is recorded when it begins and when it ends.
@@ -11,10 +12,10 @@ impl Notices {
     pub fn update(&mut self, journal: &Journal, pool: Option<&str>, warnings: Vec<Warning>) {
         let is_in = |list: &[Warning], warning: &Warning| list.iter().any(|w| w.same_as(warning));
         for warning in self.0.iter().filter(|warning| !is_in(&warnings, warning)) {
-            journal.record(Event::new(Kind::WarningOver, pool, warning));
+            journal.record(Event::new(EventKind::WarningOver, pool, warning));
         }
         for warning in warnings.iter().filter(|warning| !is_in(&self.0, warning)) {
-            journal.record(Event::new(Kind::Warning, pool, warning));
+            journal.record(Event::new(EventKind::Warning, pool, warning));
         }
         self.0 = warnings;
     }

@@ -6,12 +6,11 @@ use itertools::Itertools;
 
 use super::{Shared, gauge::Gauge, pool::Pool};
 use crate::{
-    broker::Round,
     config::{self, BrokerName},
     measure::Meter,
-    model::{Fleet, Metric, Now, Sample, Usage, Warning},
+    model::BrokerSnapshot,
+    model::{Fleet, Metric, Now, ResourceUsage, Sample, Warning},
     sources::{Feed, Feeds},
-    workers::unmeasured,
 };
 
 const USAGE_INTERVAL: Duration = Duration::from_secs(2);
@@ -20,7 +19,7 @@ pub(super) struct Outside {
     shared: Arc<Shared>,
     pub feeds: Feeds,
     /// By pool, with the settings that each is asked with.
-    usage: BTreeMap<String, (config::Pool, Feed<Vec<Usage>>)>,
+    usage: BTreeMap<String, (config::PoolSettings, Feed<Vec<ResourceUsage>>)>,
     queues: BTreeMap<(BrokerName, String), Gauge>,
 }
 
@@ -51,7 +50,7 @@ impl Outside {
         }
     }
 
-    fn follow_usage(&self, pool: &config::Pool) -> Feed<Vec<Usage>> {
+    fn follow_usage(&self, pool: &config::PoolSettings) -> Feed<Vec<ResourceUsage>> {
         let (shared, pool) = (self.shared.clone(), Arc::new(pool.clone()));
         Feed::polled(USAGE_INTERVAL, move || {
             let (shared, pool) = (shared.clone(), pool.clone());
@@ -59,7 +58,7 @@ impl Outside {
         })
     }
 
-    pub fn measure(&mut self, now: Now, broker: &BrokerName, round: Option<&Round>) {
+    pub fn measure(&mut self, now: Now, broker: &BrokerName, round: Option<&BrokerSnapshot>) {
         for ((_, queue), gauge) in self.queues.iter_mut().filter(|((of, _), _)| of == broker) {
             gauge.read_queues(std::slice::from_ref(queue), None, now, round, Fleet::default());
         }
@@ -68,7 +67,7 @@ impl Outside {
     /// The samples for a pool's rules, and why any is missing.
     pub fn read<'a>(
         &'a self,
-        pool: &config::Pool,
+        pool: &config::PoolSettings,
         pools: &'a BTreeMap<String, Pool>,
     ) -> (Vec<(Metric, Sample<'a>)>, Vec<Warning>) {
         let (mut samples, mut warnings) = (Vec::new(), Vec::new());
@@ -87,7 +86,7 @@ impl Outside {
 
     fn sample<'a>(
         &'a self,
-        pool: &config::Pool,
+        pool: &config::PoolSettings,
         metric: &Metric,
         pools: &'a BTreeMap<String, Pool>,
     ) -> Result<Sample<'a>, String> {
@@ -107,7 +106,10 @@ impl Outside {
         let measured = pools.get(name).ok_or("there is no such pool: check the name")?;
         let usage = metric.usage(&pool.name).map_or(Ok(None), |(pool, resource)| {
             let (settings, feed) = &self.usage[pool];
-            unmeasured(&settings.target, resource).map_or_else(|| feed.latest(), Err)
+            self.shared
+                .engine
+                .unsupported_resource(settings, resource)
+                .map_or_else(|| feed.latest(), Err)
         })?;
         Ok(builtin.sample(measured.metrics(), &usage.unwrap_or_default()))
     }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     model::Role,
-    report::{Event, Kind},
+    model::{Event, EventKind},
     sources::Push,
 };
 
@@ -94,7 +94,7 @@ impl Peers {
             (_, Some(role @ Role::Standby)) if before != self.role => role.to_string(),
             _ => return,
         };
-        journal.record(Event::new(Kind::Leader, None, text));
+        journal.record(Event::new(EventKind::Leader, None, text));
     }
 
     pub fn out_of_touch(&self) -> Option<String> {
@@ -162,5 +162,5 @@ async fn converse(shared: &Shared, mut ours: Ours, news: mpsc::Sender<News>) {
             }
         }
     };
-    tokio::join!(shared.links[&None].talk(&shared.project, said, hear), conversation);
+    tokio::join!(shared.coordination.gossip(&shared.project, said, hear), conversation);
 }

@@ -16,19 +16,19 @@ use super::{
     tally::Tally,
 };
 use crate::{
-    broker::Round,
     config,
     decide::{Claim, Decider, Experience, Situation},
     measure::{Learned, Meter},
+    model::BrokerSnapshot,
     model::{
-        Admission, Decision, Fleet, Jobs, Metric, Metrics, Now, Order, Reason, Role, Sample,
-        Source, Warning, WorkerWarning,
+        Admission, CriticalTimeSource, Decision, DesiredState, Fleet, JobStats, Metric, Metrics,
+        Now, Reason, Role, Sample, Warning, WorkerWarning,
     },
-    report::{Alert, Event, Hold, Kind, Outcome, PoolStatus, Record},
+    model::{Alert, Event, EventKind, HistoryRecord, Override, PoolStatus, ScaleOutcome},
 };
 
 pub(super) struct Pool {
-    pub settings: config::Pool,
+    pub settings: config::PoolSettings,
     shared: Arc<Shared>,
     keeper: Keeper,
     gauge: Gauge,
@@ -56,7 +56,7 @@ pub(super) struct Knowledge {
 }
 
 impl Pool {
-    pub fn new(settings: config::Pool, shared: &Arc<Shared>) -> Self {
+    pub fn new(settings: config::PoolSettings, shared: &Arc<Shared>) -> Self {
         Self {
             keeper: Keeper::spawn(settings.clone(), shared.clone()),
             decider: Decider::new(settings.policy.clone()).into(),
@@ -86,7 +86,7 @@ impl Pool {
     }
 
     /// The pool under new settings, with all that it has learned.
-    pub fn with(mut self, settings: config::Pool, shared: &Arc<Shared>) -> Self {
+    pub fn with(mut self, settings: config::PoolSettings, shared: &Arc<Shared>) -> Self {
         self.decider.get_mut().revise(settings.policy.clone());
         // The keeper stays, with its memory of failures, unless something changes that it reads.
         let warmup = self.settings.policy.warmup;
@@ -100,7 +100,7 @@ impl Pool {
         Self { settings, ..self }
     }
 
-    pub fn measure(&mut self, now: Now, round: Option<&Round>) {
+    pub fn measure(&mut self, now: Now, round: Option<&BrokerSnapshot>) {
         let sight = self.keeper.sight();
         if sight.listing.is_some() && self.sight.listing.is_none() {
             // Until now our own workers passed for other people's consumers.
@@ -123,7 +123,7 @@ impl Pool {
         &self,
         now: Now,
         outside: &[(Metric, Sample)],
-        hold: Option<Hold>,
+        hold: Option<Override>,
     ) -> Option<Decision> {
         let listing = self.sight.listing.as_ref().filter(|_| self.is_ready())?;
         let mut decision = self.decider.borrow_mut().propose(Situation {
@@ -159,7 +159,8 @@ impl Pool {
 
     /// The most of a shared limit that its workers may be taking up.
     pub fn may_hold(&self) -> u32 {
-        self.fleet().map_or(self.settings.policy.usual.max, |fleet| fleet.size() + fleet.draining)
+        self.fleet()
+            .map_or(self.settings.policy.default_profile.max, |fleet| fleet.size() + fleet.draining)
     }
 
     /// `of_metrics` says why those that its rules need are missing.
@@ -174,7 +175,7 @@ impl Pool {
         let decider = self.decider.get_mut();
         let troubles = known.map(|(decision, meter)| decider.warnings(decision, meter.metrics()));
         let coarse = sla.is_some_and(|sla| sla.limit() < 1.0)
-            && self.gauge.meter.source() == Source::Estimate;
+            && self.gauge.meter.source() == CriticalTimeSource::Estimate;
         let of_workers = (self.sight.listing.iter().flat_map(|listing| listing.warnings.clone()))
             .chain(self.sight.problem.clone().map(WorkerWarning::Engine));
         let warnings = self
@@ -197,13 +198,13 @@ impl Pool {
         let in_the_dark = self.gauge.is_lost() && !matches!(first, Some(Reason::Override { .. }));
         let floor = || decision.min.max(self.profile(&decision).default);
         let spare = self.settings.target.is_replicated() && decision.desired < fleet.size();
-        let order = Order {
+        let order = DesiredState {
             count: if in_the_dark { decision.desired.min(floor()) } else { decision.desired },
             max: decision.max,
-            working: metrics.map_or(fleet.running, |metrics| metrics.working),
+            consuming: metrics.map_or(fleet.running, |metrics| metrics.working),
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
-            blind: cut_off || metrics.is_none(),
-            jobs: metrics.filter(|_| spare).map(Jobs::of),
+            scale_in_blocked: cut_off || metrics.is_none(),
+            jobs: metrics.filter(|_| spare).map(JobStats::of),
         };
         self.ordered = order.count;
         self.keeper.order((!paused).then_some(order));
@@ -211,11 +212,17 @@ impl Pool {
         if from != decision.desired && !paused {
             self.announce(from, &decision);
         }
-        let before =
-            self.decision.as_ref().map_or(&self.settings.policy.usual.name, |d| &d.profile);
+        let before = self
+            .decision
+            .as_ref()
+            .map_or(&self.settings.policy.default_profile.name, |d| &d.profile);
         if *before != decision.profile {
             let text = format!("profile `{}` is now in force", decision.profile);
-            self.shared.journal.record(Event::new(Kind::Profile, Some(&self.settings.name), text));
+            self.shared.journal.record(Event::new(
+                EventKind::Profile,
+                Some(&self.settings.name),
+                text,
+            ));
         }
         self.decision = Some(decision);
     }
@@ -230,7 +237,7 @@ impl Pool {
             Some(listing) if !self.shared.dry_run => {
                 self.change = Some(Change::begin(event.clone(), listing));
             }
-            _ => event.outcome = Some(Outcome::DryRun),
+            _ => event.outcome = Some(ScaleOutcome::DryRun),
         }
         self.shared.journal.record(event);
     }
@@ -238,7 +245,7 @@ impl Pool {
     fn follow_change(&mut self, cut_short: bool) {
         let under_way = self.change.as_ref().zip(self.sight.listing.as_ref());
         if let Some(event) = under_way.and_then(|(change, now)| change.end(now, cut_short)) {
-            self.shared.journal.store(Record::Event(event.into()));
+            self.shared.journal.store(HistoryRecord::Event(event.into()));
             self.change = None;
         }
     }
@@ -280,13 +287,13 @@ impl Pool {
 
     /// The maximum in force.
     pub fn max(&self) -> u32 {
-        let usual = &self.settings.policy.usual;
+        let usual = &self.settings.policy.default_profile;
         self.decision.as_ref().map_or(usual, |last| self.profile(last)).max
     }
 
     fn profile(&self, decision: &Decision) -> &config::Profile {
         let policy = &self.settings.policy;
-        policy.profiles().find(|it| it.name == decision.profile).unwrap_or(&policy.usual)
+        policy.profiles().find(|it| it.name == decision.profile).unwrap_or(&policy.default_profile)
     }
 
     fn fleet(&self) -> Option<Fleet> {

@@ -9,19 +9,19 @@ use tokio::{
     time::timeout,
 };
 
-use crate::config::{File, Flags, Invalid, Pool, Settings, Target};
+use crate::config::{File, Flags, Invalid, PoolSettings, Settings, Target};
 
 /// Polling also sees a file that is replaced, or mounted into a container.
 const POLL: Duration = Duration::from_secs(1);
 
 /// Where the settings came from.
 #[derive(Clone)]
-pub struct Origin {
+pub struct SettingsSource {
     pub flags: Flags,
     pub file: Option<File>,
 }
 
-impl Origin {
+impl SettingsSource {
     pub(super) fn path(&self) -> Option<PathBuf> {
         std::path::absolute(self.file.as_ref()?.path()).ok()
     }
@@ -50,14 +50,14 @@ impl Origin {
         let replaced = |from: &Target, to: &Target| {
             matches!((from, to), (Target::Image(_), Target::Compose { .. }))
         };
-        let moved = |pool: &&Pool| {
+        let moved = |pool: &&PoolSettings| {
             old.pool(&pool.name).is_ok_and(|was| {
                 let (was, is) = (&was.target, &pool.target);
-                was.deployed() != is.deployed() && !replaced(was, is) && !replaced(is, was)
+                was.service_ref() != is.service_ref() && !replaced(was, is) && !replaced(is, was)
             })
         };
         match new.pools.iter().find(moved) {
-            Some(Pool { name, .. }) => Err(format!(
+            Some(PoolSettings { name, .. }) => Err(format!(
                 "{path}: pool `{name}` gets other workers: give it a new name too, \
                  so that the old ones are drained"
             )),
@@ -68,7 +68,7 @@ impl Origin {
 
 /// Sends the new settings, or why they are refused.
 pub(super) async fn follow(
-    origin: Origin,
+    origin: SettingsSource,
     settings: watch::Receiver<Arc<Settings>>,
     mut hangup: Signal,
     changes: mpsc::Sender<Result<Settings, String>>,

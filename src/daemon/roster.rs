@@ -12,9 +12,9 @@ use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
 use super::Shared;
 use crate::{
-    config::{Deployed, Pool},
+    config::{PoolSettings, ServiceRef},
     model::Count,
-    report::{Event, Kind},
+    model::{Event, EventKind},
 };
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -25,7 +25,7 @@ const RECOUNT: Duration = Duration::from_secs(1);
 pub(super) struct Entry {
     /// A run with other settings leaves this file's pools alone.
     file: PathBuf,
-    service: Option<Deployed>,
+    service: Option<ServiceRef>,
     drain_seconds: u64,
 }
 
@@ -46,10 +46,16 @@ impl Roster {
     }
 
     /// `all` has the pools of labels too, which may take over a service that left the file.
-    pub fn update(&mut self, file: &Path, given: &[Pool], all: &[Pool], shared: &Arc<Shared>) {
+    pub fn update(
+        &mut self,
+        file: &Path,
+        given: &[PoolSettings],
+        all: &[PoolSettings],
+        shared: &Arc<Shared>,
+    ) {
         self.entries.retain(|name, entry| {
-            let lives_on = |pool: &Pool| match &entry.service {
-                Some(_) => pool.target.deployed() == entry.service,
+            let lives_on = |pool: &PoolSettings| match &entry.service {
+                Some(_) => pool.target.service_ref() == entry.service,
                 None => pool.name == *name,
             };
             !all.iter().any(lives_on)
@@ -58,7 +64,7 @@ impl Roster {
             let drain_seconds = pool.drain_timeout.as_secs();
             (
                 pool.name.clone(),
-                Entry { file: file.into(), service: pool.target.deployed(), drain_seconds },
+                Entry { file: file.into(), service: pool.target.service_ref(), drain_seconds },
             )
         }));
         let left = |name: &String| all.iter().all(|pool| pool.name != *name);
@@ -111,7 +117,7 @@ impl Drain {
 
 impl Entry {
     async fn drain(&self, pool: &str, shared: &Shared, problem: watch::Sender<Option<String>>) {
-        let note = |text| shared.journal.record(Event::new(Kind::Settings, Some(pool), text));
+        let note = |text| shared.journal.record(Event::new(EventKind::Settings, Some(pool), text));
         if shared.dry_run {
             return note("removed from the settings, so its workers would be drained".into());
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use crate::{
     decide::Times,
     model::{Cohort, Decision, Fleet, Metrics, Now, Seconds, Sla, Slice, Time},
-    report::{Point, Record, STEP, Totals},
+    model::{HistoryRecord, PoolTotals, SERIES_STEP, SeriesPoint},
 };
 
 /// The SLA is judged over this long, as the percentiles are shown.
@@ -17,13 +17,13 @@ const LONGEST_LAG: Seconds = 20.0;
 
 #[derive(Default)]
 pub(super) struct Tally {
-    pub totals: Totals,
+    pub totals: PoolTotals,
     /// When the last reading was, and the workers that were up then.
     last: Option<(Time, u32)>,
     watched: Seconds,
     /// The point in the making, and the totals and `watched` at its start.
-    point: Point,
-    before: (Totals, Seconds),
+    point: SeriesPoint,
+    before: (PoolTotals, Seconds),
     times: Times,
     /// The time, `finished` and `late` at the start of each recent point.
     recent: VecDeque<(Time, f64, f64)>,
@@ -41,7 +41,7 @@ impl Tally {
         metrics: Option<&Metrics>,
         fleet: Option<Fleet>,
         decision: Option<&Decision>,
-    ) -> Vec<Record> {
+    ) -> Vec<HistoryRecord> {
         let sla = decision.and_then(|decision| decision.sla);
         let up = fleet.map(|fleet| (now.time, fleet.size() + fleet.draining));
         if let Some((then, workers)) = std::mem::replace(&mut self.last, up) {
@@ -56,7 +56,7 @@ impl Tally {
                 self.totals.late += over(sla, &metrics.finished);
             }
         }
-        let at = now.wall.timestamp() / STEP * STEP;
+        let at = now.wall.timestamp() / SERIES_STEP * SERIES_STEP;
         let records =
             if at == self.point.at { Vec::new() } else { self.close(pool, now, metrics, sla) };
         let point = &mut self.point;
@@ -77,8 +77,8 @@ impl Tally {
         for slice in slices {
             let (end, mut left) = (start + slice.span, slice.count.max(0.0));
             while left > 0.0 {
-                let at = start as i64 / STEP * STEP;
-                let next = (at + STEP) as f64;
+                let at = start as i64 / SERIES_STEP * SERIES_STEP;
+                let next = (at + SERIES_STEP) as f64;
                 let part = if next < end { left * (next - start) / (end - start) } else { left };
                 let whole = gain(self.totals.arrived, self.totals.arrived + part);
                 if whole > 0 {
@@ -98,7 +98,7 @@ impl Tally {
         now: Now,
         metrics: Option<&Metrics>,
         sla: Option<Sla>,
-    ) -> Vec<Record> {
+    ) -> Vec<HistoryRecord> {
         let totals = self.totals;
         let (before, watched) = std::mem::replace(&mut self.before, (totals, self.watched));
         while self.recent.pop_front_if(|(then, ..)| now.time - *then > WINDOW).is_some() {}
@@ -107,7 +107,7 @@ impl Tally {
         let (times, percentile) =
             (std::mem::take(&mut self.times), sla.map_or(95.0, |sla| sla.percentile()));
         let critical = metrics.and_then(|metrics| times.close(percentile, metrics));
-        let point = Point {
+        let point = SeriesPoint {
             watched_ms: millis(self.watched - watched),
             worker_ms: millis(totals.worker_seconds - before.worker_seconds),
             arrived: gain(before.arrived, totals.arrived),
@@ -118,9 +118,10 @@ impl Tally {
             ..std::mem::take(&mut self.point)
         };
         let arrivals = Vec::from_iter(std::mem::take(&mut self.arrivals));
-        let arrivals = (!arrivals.is_empty()).then(|| Record::Arrivals(pool.into(), arrivals));
+        let arrivals =
+            (!arrivals.is_empty()).then(|| HistoryRecord::Arrivals(pool.into(), arrivals));
         (point.at > 0)
-            .then(|| Record::Point(pool.into(), point))
+            .then(|| HistoryRecord::SeriesPoint(pool.into(), point))
             .into_iter()
             .chain(arrivals)
             .collect()
@@ -161,7 +162,7 @@ mod tests {
 
     const START: i64 = 1_800_000_000;
 
-    fn add(tally: &mut Tally, second: i64, metrics: &Metrics) -> Vec<Record> {
+    fn add(tally: &mut Tally, second: i64, metrics: &Metrics) -> Vec<HistoryRecord> {
         let wall = DateTime::from_timestamp(START + second, 0).unwrap();
         let now = Now { time: Time::START + second as f64, wall };
         let decision = Decision { sla: "p95 < 5s".parse().ok(), ..Decision::default() };
@@ -186,7 +187,7 @@ mod tests {
             [(3.0, 0.0), (2.0, 100.0), (1.0, 1.0)].map(|(span, count)| Slice { span, count });
         let metrics = Metrics { arrivals: arrivals.into(), ..Metrics::default() };
         let records = add(&mut Tally::default(), 6, &metrics);
-        let [Record::Arrivals(_, counts)] = &records[..] else { panic!("no arrivals") };
+        let [HistoryRecord::Arrivals(_, counts)] = &records[..] else { panic!("no arrivals") };
         assert_eq!(*counts, [(START + 2, 50), (START + 4, 51)]);
     }
 }

@@ -7,8 +7,9 @@ use chrono::{TimeDelta, Utc};
 use super::{Daemon, alarms::Sign, memo::Memo, pool::Knowledge};
 use crate::{
     config::Settings,
+    model::{Alert, Event, EventKind, HistoryRecord},
     model::{Now, Seconds, Warning},
-    report::{Alert, Event, History, Kind, Record, Unsent},
+    report::{History, Unsent},
 };
 
 const UPKEEP: Seconds = 0.9;
@@ -29,7 +30,7 @@ impl Daemon {
             self.settings.send_replace(settings.into());
             self.direct_reports(self.shared.journal.unsent());
             self.shared.journal.record(Event::new(
-                Kind::Settings,
+                EventKind::Settings,
                 None,
                 "the settings are reloaded",
             ));
@@ -107,7 +108,7 @@ impl Daemon {
         let at = Utc::now().timestamp();
         for (name, pool) in &self.pools {
             let Ok(json) = serde_json::to_string(&pool.knowledge()) else { continue };
-            self.shared.journal.store(Record::Learned { pool: name.clone(), at, json });
+            self.shared.journal.store(HistoryRecord::Learned { pool: name.clone(), at, json });
         }
     }
 }

@@ -35,7 +35,7 @@ impl Calendar {
         lead: impl FnOnce() -> Seconds,
     ) -> (&'a Profile, Option<&'a Profile>) {
         if policy.scheduled.is_empty() {
-            return (&policy.usual, None);
+            return (&policy.default_profile, None);
         }
         while self.0.pop_front_if(|stretch| stretch.until <= now).is_some() {}
         if self.0.front().is_none_or(|stretch| now < stretch.from) {
@@ -67,7 +67,7 @@ impl Stretch {
     }
 
     pub fn profile<'a>(&self, policy: &'a Policy) -> &'a Profile {
-        self.scheduled.map_or(&policy.usual, |index| &policy.scheduled[index].1)
+        self.scheduled.map_or(&policy.default_profile, |index| &policy.scheduled[index].1)
     }
 }
 

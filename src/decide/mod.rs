@@ -4,10 +4,10 @@
 //! makes one count of them. The `doctor` holds the SLA back where more workers would not help.
 //! Under a common limit, `share` may then cut the count.
 
-mod advice;
 mod calendar;
 mod combine;
 mod doctor;
+mod lint;
 mod pace;
 mod rulebook;
 mod series;
@@ -18,8 +18,8 @@ mod vote;
 mod what_if;
 mod window;
 
-pub use advice::advice;
 pub use doctor::Doctor;
+pub use lint::lint;
 pub use share::{Claim, share};
 pub use sla::Experience;
 pub use times::Times;
@@ -28,8 +28,8 @@ pub use what_if::what_if;
 use crate::{
     config::Policy,
     model::{
-        Admission, Decision, Fleet, Metric, Metrics, Now, Reason, Sample, Seconds, Startup, Time,
-        Trouble, Warning,
+        Admission, Bottleneck, Decision, Fleet, Metric, Metrics, Now, Reason, Sample, Seconds,
+        Startup, Time, Warning,
     },
 };
 use calendar::Calendar;
@@ -161,7 +161,10 @@ impl Decider {
             metrics.filter(|metrics| metrics.scheduled > 0).map(|metrics| {
                 let in_use = metrics.backlog() > 0 || metrics.completion_rate > Some(0.0);
                 let clogged = if in_use { metrics.clogged } else { 0 };
-                (1 + clogged, Reason::Trouble(Trouble::Scheduled { count: metrics.scheduled }))
+                (
+                    1 + clogged,
+                    Reason::Bottleneck(Bottleneck::Scheduled { count: metrics.scheduled }),
+                )
             }),
             early,
         ];

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Fleet, Reading, Seconds, Startup, Time};
+use crate::model::{Fleet, QueueReading, Seconds, Startup, Time};
 
 /// How long the fleet must stand still before consumers are shared out among its workers anew.
 const SETTLE: Seconds = 5.0;
@@ -27,7 +27,7 @@ pub(super) struct Crew {
     seen_consumer: bool,
     /// The workers ask for messages without ever subscribing.
     polling: bool,
-    last: Reading,
+    last: QueueReading,
 }
 
 struct Ask {
@@ -49,13 +49,13 @@ impl Default for Crew {
             fleet: None,
             seen_consumer: false,
             polling: false,
-            last: Reading::default(),
+            last: QueueReading::default(),
         }
     }
 }
 
 impl Crew {
-    pub fn read(&mut self, now: Time, fleet: Fleet, reading: &Reading, finishing: bool) {
+    pub fn read(&mut self, now: Time, fleet: Fleet, reading: &QueueReading, finishing: bool) {
         let before = self.fleet.map(|(before, _)| before);
         let since = self.fleet.filter(|_| before == Some(fleet)).map_or(now, |(_, since)| since);
         self.fleet = Some((fleet, since));
@@ -103,9 +103,9 @@ impl Crew {
 
     /// The broker counts polls, even those that find nothing. Without that count, messages that
     /// leave a queue which has never had a consumer are the only sign.
-    fn notice_polling(&mut self, fleet: Fleet, reading: &Reading, finishing: bool) {
+    fn notice_polling(&mut self, fleet: Fleet, reading: &QueueReading, finishing: bool) {
         let last = std::mem::replace(&mut self.last, *reading);
-        let polls = |reading: &Reading| Some(reading.stats?.polls.unwrap_or(0));
+        let polls = |reading: &QueueReading| Some(reading.stats?.polls.unwrap_or(0));
         let polled = polls(&last).zip(polls(reading)).is_some_and(|(last, now)| now > last);
         let taken = finishing || reading.stats.is_none() && reading.ready < last.ready;
         self.seen_consumer |= reading.consumers > 0;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hdrhistogram::Histogram;
 
-use crate::model::{Cohort, Report, Seconds, Service, Source, Time, Warning};
+use crate::model::{Cohort, CriticalTimeSource, Seconds, Service, Time, TimingReport, Warning};
 
 const SLOTS: usize = 10;
 const SLOT: Seconds = 30.0;
@@ -50,7 +50,7 @@ impl Critical {
         &mut self,
         now: Time,
         service: Option<Service>,
-        reports: &[Report],
+        reports: &[TimingReport],
         finished: &mut Vec<Cohort>,
     ) {
         // The order of the queue gives each wait. A message's own time in the worker cannot be
@@ -85,16 +85,20 @@ impl Critical {
         if self.unreported.0 >= SILENCE.0 && now - self.unreported.1 > patience {
             self.coverage = (0.0, 0.0);
         }
-        if self.source() == Source::Reported {
+        if self.source() == CriticalTimeSource::Reported {
             finished.clear();
             finished.extend(exact);
         }
     }
 
     /// Reports count only while they cover most messages.
-    pub fn source(&self) -> Source {
+    pub fn source(&self) -> CriticalTimeSource {
         let (reported, all) = self.coverage;
-        if reported > all / 2.0 { Source::Reported } else { Source::Estimate }
+        if reported > all / 2.0 {
+            CriticalTimeSource::Reported
+        } else {
+            CriticalTimeSource::Estimate
+        }
     }
 
     /// A publisher's slow clock makes no time impossible, only all of them too long.
@@ -111,8 +115,11 @@ impl Critical {
         percentiles: [f64; N],
         unfinished: impl Iterator<Item = Cohort>,
     ) -> [Option<Seconds>; N] {
-        let window =
-            if self.source() == Source::Reported { &self.reported } else { &self.estimated };
+        let window = if self.source() == CriticalTimeSource::Reported {
+            &self.reported
+        } else {
+            &self.estimated
+        };
         let mut finished = histogram();
         window.slots.iter().for_each(|(_, slot)| finished += slot);
         let mut all = finished.clone();

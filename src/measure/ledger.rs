@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Counters, Reading, STATS_INTERVAL, Seconds, Stats, Time};
+use crate::model::{Counters, QueueReading, QueueStats, STATS_INTERVAL, Seconds, Time};
 
 /// How late even live counters can be, given how often they are read.
 const LIVE_LAG: Seconds = 1.0;
@@ -50,7 +50,7 @@ struct Amends {
 }
 
 impl Amends {
-    fn apply(&mut self, now: Time, counted: Progress, reading: &Reading) -> Progress {
+    fn apply(&mut self, now: Time, counted: Progress, reading: &QueueReading) -> Progress {
         let moved = counted.delivered + counted.finished > 0.0;
         if moved {
             self.last_move = now;
@@ -76,16 +76,16 @@ impl Amends {
 }
 
 impl Ledger {
-    pub fn read(&mut self, now: Time, reading: &Reading) -> Progress {
+    pub fn read(&mut self, now: Time, reading: &QueueReading) -> Progress {
         self.auto_ack = reading.consumers > 0 && reading.stats.is_some_and(|stats| stats.auto_ack);
         let counted = self.count(now, reading.stats);
         self.amends.apply(now, counted, reading)
     }
 
-    fn count(&mut self, now: Time, stats: Option<Stats>) -> Progress {
+    fn count(&mut self, now: Time, stats: Option<QueueStats>) -> Progress {
         let gauge = stats.and_then(|stats| stats.unacked).map(|count| count as f64);
         let counters = stats.and_then(|stats| stats.counters);
-        if let Some(Stats { epoch, .. }) = stats.filter(|stats| stats.epoch != self.epoch) {
+        if let Some(QueueStats { epoch, .. }) = stats.filter(|stats| stats.epoch != self.epoch) {
             (self.epoch, self.counters, self.unused) = (epoch, None, false);
         }
         let before = std::mem::replace(&mut self.counters, counters);

@@ -12,8 +12,8 @@ mod sum;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{
-    Cohort, Fleet, Metrics, Now, OLDEST_MESSAGE, Reading, Report, Seconds, Source, Startup, Time,
-    Warning, in_seconds,
+    Cohort, CriticalTimeSource, Fleet, Metrics, Now, OLDEST_MESSAGE, QueueReading, Seconds,
+    Startup, Time, TimingReport, Warning, in_seconds,
 };
 use crew::Crew;
 use critical::Critical;
@@ -78,7 +78,13 @@ impl Meter {
     }
 
     /// Takes in a reading, and the reports that came since the one before.
-    pub fn read(&mut self, now: Now, reading: &Reading, fleet: Fleet, reports: &[Report]) {
+    pub fn read(
+        &mut self,
+        now: Now,
+        reading: &QueueReading,
+        fleet: Fleet,
+        reports: &[TimingReport],
+    ) {
         let time = now.time;
         if self.last_read.replace(time).is_none_or(|last| time - last > LONGEST_GAP) {
             self.ledger = Ledger::default();
@@ -114,7 +120,13 @@ impl Meter {
         self.describe(time, reading, in_flight, progress.lag.is_some());
     }
 
-    fn describe(&mut self, time: Time, reading: &Reading, in_flight: Option<f64>, counted: bool) {
+    fn describe(
+        &mut self,
+        time: Time,
+        reading: &QueueReading,
+        in_flight: Option<f64>,
+        counted: bool,
+    ) {
         let metrics = &mut self.metrics;
         metrics.ready = reading.ready;
         metrics.in_flight = in_flight;
@@ -150,7 +162,7 @@ impl Meter {
 
     /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only
     /// those that were there first need the publisher's.
-    fn date_old_backlog(&mut self, now: Now, reading: &Reading) {
+    fn date_old_backlog(&mut self, now: Now, reading: &QueueReading) {
         if !self.flow.line().undated() {
             self.set_aside = None;
         } else if let Some(stamp) = reading.stats.and_then(|stats| stats.head_timestamp) {
@@ -175,7 +187,7 @@ impl Meter {
         self.critical.percentiles(percentiles, unfinished)
     }
 
-    pub fn source(&self) -> Source {
+    pub fn source(&self) -> CriticalTimeSource {
         self.critical.source()
     }
 

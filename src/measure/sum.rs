@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::ledger::Ledger;
-use crate::model::{Counters, Reading, Stats, Time};
+use crate::model::{Counters, QueueReading, QueueStats, Time};
 
 #[derive(Default)]
 pub struct Sum {
@@ -14,13 +14,14 @@ pub struct Sum {
 }
 
 impl Sum {
-    pub fn read(&mut self, now: Time, readings: &[(&str, Reading)]) -> Option<Reading> {
+    pub fn read(&mut self, now: Time, readings: &[(&str, QueueReading)]) -> Option<QueueReading> {
         let mut before = std::mem::take(&mut self.queues);
         let (mut delivered, mut held) = (0, 0);
-        for (queue, Reading { stats, .. }) in readings {
+        for (queue, QueueReading { stats, .. }) in readings {
             let (name, (mut ledger, last)) =
                 before.remove_entry(*queue).unwrap_or_else(|| ((*queue).into(), <_>::default()));
-            let progress = ledger.read(now, &Reading { stats: *stats, ..Reading::default() });
+            let progress =
+                ledger.read(now, &QueueReading { stats: *stats, ..QueueReading::default() });
             delivered += progress.delivered as u64;
             held += progress.in_flight as u64;
             let counts = [
@@ -40,9 +41,9 @@ impl Sum {
 
         // The APIs learn of a new queue some seconds after we do.
         let described = readings.iter().any(|(_, reading)| reading.stats.is_some());
-        let stats = |reading: &Reading| reading.stats.or(described.then(Stats::default));
-        let readings = readings.iter().map(|(_, it)| Reading { stats: stats(it), ..*it });
-        let mut sum = readings.reduce(Reading::plus)?;
+        let stats = |reading: &QueueReading| reading.stats.or(described.then(QueueStats::default));
+        let readings = readings.iter().map(|(_, it)| QueueReading { stats: stats(it), ..*it });
+        let mut sum = readings.reduce(QueueReading::plus)?;
         if let Some(stats) = &mut sum.stats {
             stats.counters = stats.counters.map(|it| Counters { live: it.live, ..self.total });
             stats.unacked = stats.unacked.map(|_| held);
@@ -63,8 +64,8 @@ mod tests {
             let readings = Vec::from_iter(queues.iter().map(|&(name, delivered, finished)| {
                 let counters = Some(Counters { delivered, finished, ..Counters::default() });
                 let stats =
-                    Stats { counters, unacked: Some(delivered - finished), ..<_>::default() };
-                (name, Reading { stats: Some(stats), ..Reading::default() })
+                    QueueStats { counters, unacked: Some(delivered - finished), ..<_>::default() };
+                (name, QueueReading { stats: Some(stats), ..QueueReading::default() })
             }));
             let counters = sum.read(Time::START, &readings).unwrap().stats.unwrap().counters;
             counters.map(|it| (it.delivered, it.finished)).unwrap()

@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use super::{Count, Rounded, RuleReason, Seconds, Sla, Span, Trouble};
+use super::{Bottleneck, Count, Rounded, RuleReason, Seconds, Sla, Span};
 
 /// How many workers a pool should have, in capacity units, and why.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -26,7 +26,7 @@ pub struct Proposal {
 pub enum Reason {
     Sla(SlaReason),
     Rule(RuleReason),
-    Trouble(Trouble),
+    Bottleneck(Bottleneck),
     LastWorker,
     Unseen,
     /// A profile with this minimum is about to begin.
@@ -108,7 +108,7 @@ impl fmt::Display for Reason {
         match *self {
             Self::Sla(reason) => reason.fmt(f),
             Self::Rule(ref reason) => reason.fmt(f),
-            Self::Trouble(trouble) => trouble.fmt(f),
+            Self::Bottleneck(trouble) => trouble.fmt(f),
             Self::Unseen => {
                 write!(f, "nothing is stopped until the broker shows what workers hold")
             }

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use super::{Metrics, Sample, Unit, Usage};
+use super::{Metrics, ResourceUsage, Sample, Unit};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Metric {
@@ -107,7 +107,7 @@ impl Builtin {
     }
 
     /// Its present value in a pool with these metrics, whose workers use this much.
-    pub fn sample<'a>(self, metrics: Option<&'a Metrics>, usage: &[Usage]) -> Sample<'a> {
+    pub fn sample<'a>(self, metrics: Option<&'a Metrics>, usage: &[ResourceUsage]) -> Sample<'a> {
         let value = match (self, metrics) {
             (Self::Usage(resource), _) => {
                 return Sample::of(usage.iter().filter_map(|usage| resource.of(usage)));
@@ -134,7 +134,7 @@ impl Builtin {
 }
 
 impl Resource {
-    fn of(self, usage: &Usage) -> Option<f64> {
+    fn of(self, usage: &ResourceUsage) -> Option<f64> {
         match self {
             Self::Cpu => usage.cpu,
             Self::Memory => usage.memory,

@@ -37,7 +37,7 @@ pub struct Metrics {
     pub startup: Option<Startup>,
     /// The queue goes away with its last consumer.
     pub auto_delete: bool,
-    /// These four are as the broker gave them: see `Reading` and `Stats`.
+    /// These four are as the broker gave them: see `QueueReading` and `QueueStats`.
     pub single_active: bool,
     pub prefetch: Option<u32>,
     pub scheduled: u64,
@@ -103,7 +103,7 @@ pub struct Slice {
 /// Where critical times come from.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Source {
+pub enum CriticalTimeSource {
     Estimate,
     Reported,
 }

@@ -7,13 +7,13 @@ pub const STATS_INTERVAL: Seconds = 5.0;
 
 /// One look at a pool's queues.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Reading {
+pub struct QueueReading {
     /// Fresh, from a passive declare.
     pub ready: u64,
     /// Fresh too, and not only ours.
     pub consumers: u32,
     /// The latest word from an HTTP API, if one answers.
-    pub stats: Option<Stats>,
+    pub stats: Option<QueueStats>,
     /// Unacked messages that the workers say are not yet due.
     pub scheduled: u64,
     /// Due messages that the workers say they have not finished, acked or not.
@@ -27,7 +27,7 @@ pub struct Reading {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Stats {
+pub struct QueueStats {
     pub counters: Option<Counters>,
     /// Up to two statistics intervals old.
     pub unacked: Option<u64>,
@@ -60,14 +60,14 @@ pub struct Counters {
 
 /// A worker's own account of one message.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Report {
+pub struct TimingReport {
     pub critical_time: Seconds,
     pub service_time: Option<Seconds>,
 }
 
 /// Where reports come from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Tap {
+pub enum TimingSource {
     /// The workers publish them.
     Reports,
     /// The audit copies that are sent to this exchange with this routing key.
@@ -78,7 +78,7 @@ pub enum Tap {
     Celery,
 }
 
-impl Reading {
+impl QueueReading {
     /// Two queues as one. What is unknown of either is unknown of both.
     pub fn plus(self, other: Self) -> Self {
         Self {
@@ -94,7 +94,7 @@ impl Reading {
     }
 }
 
-impl Stats {
+impl QueueStats {
     fn plus(self, other: Self) -> Self {
         // A queue that has never delivered a message has no counters, and adds nothing.
         let counters =

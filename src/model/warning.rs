@@ -1,6 +1,6 @@
 use std::{fmt, mem::discriminant};
 
-use super::{Count, Overload, Seconds, Span, Trouble, WorkerWarning};
+use super::{Bottleneck, Count, Overload, Seconds, Span, WorkerWarning};
 
 /// Something that a person should look at. It lasts as long as its cause.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +40,7 @@ pub enum Warning {
     Labels(String),
     /// The settings file, the history or a webhook fails; the text has the cause and the remedy.
     Upkeep(String),
-    Trouble(Trouble),
+    Bottleneck(Bottleneck),
     Overload(Overload),
     Workers(WorkerWarning),
 }
@@ -60,8 +60,8 @@ impl Warning {
             | Self::Upkeep(_)
             | Self::Metric(_)
             | Self::Workers(_) => self == other,
-            Self::Trouble(ours) => {
-                matches!(other, Self::Trouble(theirs) if discriminant(ours) == discriminant(theirs))
+            Self::Bottleneck(ours) => {
+                matches!(other, Self::Bottleneck(theirs) if discriminant(ours) == discriminant(theirs))
             }
             _ => discriminant(self) == discriminant(other),
         }
@@ -119,7 +119,7 @@ impl fmt::Display for Warning {
                 "an SLA under a second is finer than the estimate of critical time can see: \
                  have the workers report their times",
             ),
-            Self::Trouble(trouble) => trouble.fmt(f),
+            Self::Bottleneck(trouble) => trouble.fmt(f),
             Self::Overload(overload) => overload.fmt(f),
             Self::Workers(warning) => warning.fmt(f),
         }

@@ -26,14 +26,17 @@ impl Fleet {
 
 /// One look at a pool's workers.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Listing {
+pub struct ObservedWorkers {
     pub workers: Vec<Worker>,
     /// The operator stopped the service or took it down, so nothing is started.
     pub stopped: bool,
     pub warnings: Vec<WorkerWarning>,
+    /// The engine is given only a replica count. It kills a stopped worker after a grace period,
+    /// so it needs [`DesiredState::jobs`], and it replaces no worker that fails to consume.
+    pub scaled_by_count: bool,
 }
 
-impl Listing {
+impl ObservedWorkers {
     pub fn fleet(&self) -> Fleet {
         let mut fleet = Fleet::default();
         for worker in &self.workers {
@@ -66,39 +69,40 @@ pub enum WorkerState {
 
 /// What a pool's workers should become, in capacity units.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Order {
+pub struct DesiredState {
     pub count: u32,
     /// Nothing is started beyond this, draining workers included.
     pub max: u32,
     /// How many of the running workers take messages.
-    pub working: u32,
+    pub consuming: u32,
     /// The whole pool is known to hold no message.
     pub idle: bool,
-    /// There are no fresh readings: workers may be started, and none is stopped.
-    pub blind: bool,
+    /// The metrics are stale or the leader lock is out of reach: workers may be started, and none
+    /// may be stopped.
+    pub scale_in_blocked: bool,
     /// Given while there are spare workers on an engine that kills those that it stops.
-    pub jobs: Option<Jobs>,
+    pub jobs: Option<JobStats>,
 }
 
 /// What is known of the jobs that a worker may hold when it is stopped.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Jobs {
+pub struct JobStats {
     /// How many messages the workers hold now, if that can be seen.
     pub held: Option<u64>,
     /// How long a worker may need for all that it holds, going by the jobs that have finished.
     pub longest: Option<Seconds>,
     /// None has finished for so long that the broker's list of consumers has caught up.
-    pub still: bool,
+    pub consumers_current: bool,
     /// How long no message has been seen, ready or in a worker.
     pub quiet_for: Seconds,
 }
 
-impl Jobs {
+impl JobStats {
     pub fn of(metrics: &Metrics) -> Self {
         Self {
             held: metrics.in_flight.filter(|_| metrics.is_settled()).map(|it| it.ceil() as u64),
             longest: metrics.service.map(|service| service.quantile(0.999) + service.buffer()),
-            still: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
+            consumers_current: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
             quiet_for: metrics.quiet_for,
         }
     }
@@ -113,7 +117,10 @@ pub struct Consumer {
 
 /// What one worker uses of its host.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
+pub struct ResourceUsage {
+    /// How long the worker has been consuming or, where the engine cannot tell that, running.
+    /// `None` if it has not begun. Rules leave out workers that are still warming up.
+    pub consuming_for: Option<Duration>,
     /// In percent of its limit, or else of one core.
     pub cpu: Option<f64>,
     /// In percent of its limit, or else of the host's memory.

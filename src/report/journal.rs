@@ -6,10 +6,13 @@ use std::sync::{
 use itertools::Itertools;
 
 use super::{
-    Event, History, Record,
+    History,
     webhook::{Outbox, Unsent, tag},
 };
-use crate::config::Webhook;
+use crate::{
+    config::Webhook,
+    model::{Event, HistoryRecord},
+};
 
 /// Hands each event to the log, the history and the webhooks, and waits for none of them.
 pub struct Journal {
@@ -29,10 +32,10 @@ impl Journal {
         if !self.muted.load(Relaxed) {
             self.outboxes().iter().for_each(|outbox| outbox.offer(&event));
         }
-        self.store(Record::Event(event.into()));
+        self.store(HistoryRecord::Event(event.into()));
     }
 
-    pub fn store(&self, record: Record) {
+    pub fn store(&self, record: HistoryRecord) {
         if !self.muted.load(Relaxed) {
             self.history.write(record);
         }

@@ -2,8 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Alert, PoolStatus, Status, word};
-use crate::model::Role;
+use crate::model::{Alert, PoolStatus, Role, Status, WorkerCounts, variant_name};
 
 /// A sample's labels besides `project` and `pool`, and its value.
 type Samples = Vec<(String, Option<f64>)>;
@@ -12,7 +11,7 @@ type Family = (&'static str, &'static str, fn(&PoolStatus) -> Samples);
 
 const OF_POOLS: [Family; 21] = [
     ("workers", "Workers by state, in units of capacity.", |pool| {
-        let super::Workers { running, starting, draining } = pool.workers;
+        let WorkerCounts { running, starting, draining } = pool.workers;
         let states = [("running", running), ("starting", starting), ("draining", draining)];
         states.map(|(state, count)| (label("state", state), count.map(f64::from))).into()
     }),
@@ -60,11 +59,11 @@ const OF_POOLS: [Family; 21] = [
     ("warnings", "Warnings in force.", |pool| one(Some(pool.warnings.len() as f64))),
     ("alert", "Whether an alert is on.", |pool| {
         let is_on = |alert| Some(pool.alerts.contains(&alert).into());
-        Alert::ALL.map(|alert| (label("alert", &word(alert)), is_on(alert))).into()
+        Alert::ALL.map(|alert| (label("alert", &variant_name(alert)), is_on(alert))).into()
     }),
 ];
 
-pub(super) fn text(status: &Status) -> String {
+pub fn text(status: &Status) -> String {
     let (mut text, project) = (String::new(), escape(&status.project));
     let mut family = |name: &str, help: &str, samples: Samples| {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };

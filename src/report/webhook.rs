@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::{sync::watch, task::JoinHandle, time::sleep};
 
-use super::{Event, Kind};
 use crate::{
     config::{Form, Webhook},
+    model::{Event, EventKind},
     net::{Client, Route, tls_fault},
 };
 
@@ -55,13 +55,15 @@ impl Outbox {
     }
 
     pub fn offer(&self, event: &Event) {
-        if matches!(event.kind, Kind::Alert | Kind::AlertOver)
-            || event.kind == Kind::Scale && self.webhook.scaling
+        if matches!(event.kind, EventKind::Alert | EventKind::AlertOver)
+            || event.kind == EventKind::Scale && self.webhook.scaling
         {
             self.events.send_modify(|events| {
                 events.push_back(event.clone());
                 if events.len() > WAITING {
-                    events.remove(events.iter().position(|it| it.kind == Kind::Scale).unwrap_or(0));
+                    events.remove(
+                        events.iter().position(|it| it.kind == EventKind::Scale).unwrap_or(0),
+                    );
                     tracing::warn!("an event was dropped, as a webhook did not take it");
                 }
             });
@@ -139,8 +141,8 @@ fn body(form: Form, project: &str, event: &Event) -> Value {
         }
         Form::Slack => {
             let sign = match event.kind {
-                Kind::Alert => "🔴",
-                Kind::AlertOver => "🟢",
+                EventKind::Alert => "🔴",
+                EventKind::AlertOver => "🟢",
                 _ => "🔵",
             };
             // Slack reads these three as the start of a link or a mention.
@@ -156,7 +158,7 @@ mod tests {
 
     #[test]
     fn a_name_cannot_mention_anyone_in_slack() {
-        let event = Event::new(Kind::Alert, Some("<!channel>"), "workers fail");
+        let event = Event::new(EventKind::Alert, Some("<!channel>"), "workers fail");
         let body = body(Form::Slack, "a&b", &event);
         assert_eq!(body["text"], "🔴 a&amp;b/&lt;!channel&gt;: workers fail");
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{Message, TICK};
-use crate::model::{Counters, Fleet, Reading, STATS_INTERVAL, Seconds, Stats};
+use crate::model::{Counters, Fleet, QueueReading, QueueStats, STATS_INTERVAL, Seconds};
 
 /// How old the unacked count already is when the management API publishes it.
 const GAUGE_AGE: Seconds = 3.0;
@@ -75,7 +75,7 @@ pub struct World<'a> {
     finished: Vec<(Seconds, Seconds)>,
     /// What the statistics last captured, and what they show.
     sampled_unacked: u64,
-    shown: Stats,
+    shown: QueueStats,
     pub(super) paid: Seconds,
     pub(super) busy: Seconds,
     pub(super) starts: u64,
@@ -100,7 +100,7 @@ impl<'a> World<'a> {
             endings: BinaryHeap::new(),
             finished: Vec::new(),
             sampled_unacked: 0,
-            shown: Stats::default(),
+            shown: QueueStats::default(),
             paid: 0.0,
             busy: 0.0,
             starts: 0,
@@ -126,12 +126,12 @@ impl<'a> World<'a> {
     }
 
     /// All that a broker would show.
-    pub fn reading(&self) -> Reading {
-        Reading {
+    pub fn reading(&self) -> QueueReading {
+        QueueReading {
             ready: self.totals().ready,
             consumers: self.running.len() as u32,
             stats: (self.setup.counting != Counting::None).then_some(self.shown),
-            ..Reading::default()
+            ..QueueReading::default()
         }
     }
 

@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 
 pub use feed::{Feed, Latest};
 pub use prometheus::Prometheus;
-pub use push::{Push, Refusal};
+pub use push::{Push, PushError};
 
-use crate::config::{Custom, Customs, Origin};
+use crate::config::{Custom, Customs, MetricSource};
 
 /// The latest value of each custom metric.
 #[derive(Default)]
@@ -33,10 +33,10 @@ impl Feeds {
 
     fn start(name: &str, custom: &Custom) -> Feed<f64> {
         match custom.origin.clone() {
-            Origin::Push { .. } => Feed::pushed(format!(
+            MetricSource::Push { .. } => Feed::pushed(format!(
                 "no value has been pushed, or it has expired: send one with PUT /api/v1/metrics/{name}"
             )),
-            Origin::Prometheus(query) => {
+            MetricSource::Prometheus(query) => {
                 let (interval, prometheus) = (query.interval, Prometheus::new(*query));
                 Feed::polled(interval, move || {
                     let prometheus = prometheus.clone();
@@ -50,13 +50,13 @@ impl Feeds {
         self.feeds.get(name).map_or(Ok(None), |(_, feed)| feed.latest())
     }
 
-    pub fn push(&mut self, Push { name, value, expires }: Push) -> Result<(), Refusal> {
+    pub fn push(&mut self, Push { name, value, expires }: Push) -> Result<(), PushError> {
         match self.feeds.get(&name) {
-            Some((Custom { origin: Origin::Push { expires: usual }, .. }, feed)) => {
+            Some((Custom { origin: MetricSource::Push { expires: usual }, .. }, feed)) => {
                 feed.set(value, expires.unwrap_or(*usual));
                 Ok(())
             }
-            _ => Err(Refusal::Unknown(name)),
+            _ => Err(PushError::Unknown(name)),
         }
     }
 }

@@ -13,7 +13,7 @@ pub struct Push {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum PushError {
     #[error(
         "no rule uses a pushed metric `{0}`: define it under [metrics] with `push = {{}}`, \
          and name it in a rule"
@@ -31,14 +31,14 @@ enum Body {
 }
 
 impl Push {
-    pub fn parse(name: String, body: &str) -> Result<Self, Refusal> {
+    pub fn parse(name: String, body: &str) -> Result<Self, PushError> {
         const FORM: &str = r#"send a number, or JSON such as {"value": 12, "expires": "2m"}"#;
         let (value, expires) = match serde_json::from_str(body) {
             Ok(Body::Number(value)) => (value, None),
             Ok(Body::Object { value, expires }) => (value, expires),
-            Err(_) => return Err(Refusal::Malformed(FORM.into())),
+            Err(_) => return Err(PushError::Malformed(FORM.into())),
         };
         let expires = expires.as_deref().map(parse_duration).transpose();
-        Ok(Self { name, value, expires: expires.map_err(Refusal::Malformed)? })
+        Ok(Self { name, value, expires: expires.map_err(PushError::Malformed)? })
     }
 }

@@ -12,14 +12,14 @@ use itertools::Itertools;
 use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
-    Docker, Engine, Labelled, Mandate, Search, Workers,
+    ConsumerLookup, Discovery, Docker, EngineSet, LabelledService, LeaderFence, Reconciler,
     kubernetes::Kubernetes,
     replicas::{self, ReplicaPool, Replicated},
     swarm::Swarm,
 };
 use crate::{
-    config::{Deployed, Pool, Settings, WorkloadKind},
-    model::{Resource, Usage},
+    config::{PoolSettings, ServiceRef, Settings, WorkloadKind},
+    model::{Resource, ResourceUsage},
 };
 
 /// New settings, and what the other engines have found, wait for a search no longer than this.
@@ -46,7 +46,7 @@ pub struct Engines {
     swarm: OnceCell<Arc<Swarm>>,
     kubernetes: OnceCell<Kubernetes>,
     /// What was last found in each of the `PLACES`.
-    known: Mutex<[Vec<Labelled>; 4]>,
+    known: Mutex<[Vec<LabelledService>; 4]>,
 }
 
 impl Engines {
@@ -56,8 +56,8 @@ impl Engines {
     }
 
     /// Fails with what would keep the workers from starting, or returns what is worth knowing.
-    pub async fn check(&self, pool: &Pool) -> Result<Vec<String>> {
-        let service = pool.target.deployed();
+    pub async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
+        let service = pool.target.service_ref();
         let Some(mut engine) = self.replicated(service.as_ref(), pool.start_timeout).await? else {
             return self.docker().await?.check(&self.project, pool).await;
         };
@@ -67,18 +67,18 @@ impl Engines {
         }
         let mut notes = Vec::from_iter(replicas::grace_note(&view, pool));
         notes.extend(view.listing().warnings.iter().map(ToString::to_string));
-        if let Some(Deployed::Kubernetes(workload)) = &service {
+        if let Some(ServiceRef::Kubernetes(workload)) = &service {
             notes.extend(self.kubernetes().await?.check(workload).await?);
         }
         Ok(notes)
     }
 
     /// Fails with why the pool's engine cannot tell its use of `resource`.
-    pub async fn check_usage(&self, pool: &Pool, resource: Resource) -> Result<()> {
+    pub async fn check_usage(&self, pool: &PoolSettings, resource: Resource) -> Result<()> {
         if let Some(cause) = replicas::unmeasured(&pool.target, resource) {
             bail!(cause);
         }
-        if let Some(Deployed::Kubernetes(workload)) = pool.target.deployed() {
+        if let Some(ServiceRef::Kubernetes(workload)) = pool.target.service_ref() {
             let usage = self.kubernetes().await?.usage(&workload, Duration::ZERO).await?;
             ensure!(
                 resource != Resource::Memory || usage.iter().all(|it| it.memory.is_some()),
@@ -90,7 +90,12 @@ impl Engines {
     }
 
     /// Lets go of the whole project, and returns how many workers were drained.
-    pub async fn down(&self, settings: &Settings, pools: &[Pool], say: fn(String)) -> Result<u32> {
+    pub async fn down(
+        &self,
+        settings: &Settings,
+        pools: &[PoolSettings],
+        say: fn(String),
+    ) -> Result<u32> {
         let of_docker = async {
             if !settings.uses_docker() {
                 return Ok(0);
@@ -99,7 +104,7 @@ impl Engines {
         };
         let of_clusters =
             pools.iter().filter(|pool| pool.target.is_replicated()).map(async |pool| {
-                let service = pool.target.deployed();
+                let service = pool.target.service_ref();
                 self.let_go(&pool.name, service.as_ref(), pool.drain_timeout, say).await
             });
         let (first, others) = tokio::join!(of_docker, join_all(of_clusters));
@@ -116,7 +121,7 @@ impl Engines {
     async fn let_go(
         &self,
         pool: &str,
-        service: Option<&Deployed>,
+        service: Option<&ServiceRef>,
         drain: Duration,
         say: fn(String),
     ) -> Result<u32> {
@@ -124,7 +129,7 @@ impl Engines {
             Some((mut engine, service)) => {
                 return replicas::release(&mut *engine, service, drain, say).await;
             }
-            None => service.map(Deployed::name),
+            None => service.map(ServiceRef::name),
         };
         self.docker().await?.release(&self.project, pool, service, drain).await
     }
@@ -132,19 +137,19 @@ impl Engines {
     /// `None` for workers on Docker alone.
     async fn replicated(
         &self,
-        service: Option<&Deployed>,
+        service: Option<&ServiceRef>,
         start_timeout: Duration,
     ) -> Result<Option<Box<dyn Replicated>>> {
         Ok(match service {
-            Some(Deployed::Swarm(name)) => Some(self.swarm().await?.service(name)),
-            Some(Deployed::Kubernetes(it)) => {
+            Some(ServiceRef::Swarm(name)) => Some(self.swarm().await?.service(name)),
+            Some(ServiceRef::Kubernetes(it)) => {
                 Some(self.kubernetes().await?.workload(it, start_timeout))
             }
             _ => None,
         })
     }
 
-    async fn search(&self, place: Place, settings: &Settings) -> Result<Vec<Labelled>> {
+    async fn search(&self, place: Place, settings: &Settings) -> Result<Vec<LabelledService>> {
         match (place, &settings.namespace) {
             (Place::Kubernetes(kind), Some(namespace)) => {
                 self.kubernetes().await?.annotated(namespace, kind).await
@@ -152,7 +157,7 @@ impl Engines {
             (Place::Compose, _) if settings.uses_docker() => {
                 let services = self.docker().await?.labelled(&self.project).await?.into_iter();
                 let labelled = services.filter_map(|(name, labels)| {
-                    Labelled::new(&name, Deployed::Compose(name.clone()), labels)
+                    LabelledService::new(&name, ServiceRef::Compose(name.clone()), labels)
                 });
                 Ok(labelled.collect())
             }
@@ -177,15 +182,20 @@ impl Engines {
 }
 
 #[async_trait]
-impl Engine for Engines {
-    async fn workers(&self, pool: &Pool, mandate: Arc<dyn Mandate>) -> Result<Box<dyn Workers>> {
-        Ok(match self.replicated(pool.target.deployed().as_ref(), pool.start_timeout).await? {
-            Some(engine) => Box::new(ReplicaPool::new(engine, pool, mandate)),
-            None => Box::new(self.docker().await?.pool(&self.project, pool, mandate)),
+impl EngineSet for Engines {
+    async fn reconciler(
+        &self,
+        pool: &PoolSettings,
+        fence: Arc<dyn LeaderFence>,
+        consumers: Arc<dyn ConsumerLookup>,
+    ) -> Result<Box<dyn Reconciler>> {
+        Ok(match self.replicated(pool.target.service_ref().as_ref(), pool.start_timeout).await? {
+            Some(engine) => Box::new(ReplicaPool::new(engine, pool, fence, consumers)),
+            None => Box::new(self.docker().await?.pool(&self.project, pool, fence, consumers)),
         })
     }
 
-    async fn labelled(&self, settings: &Settings) -> Search {
+    async fn labelled(&self, settings: &Settings) -> Discovery {
         let answers = join_all(PLACES.map(async |place| {
             let answer = timeout(SEARCH_DEADLINE, self.search(place, settings)).await.ok();
             answer.context(match place {
@@ -207,15 +217,22 @@ impl Engine for Engines {
         // Docker is searched unasked, and a pool of its own tells of its trouble.
         let none = found.is_empty() && settings.pools.is_empty();
         failures.retain(|(place, _)| none || matches!(place, Place::Kubernetes(_)));
-        Search { found, failures: failures.into_iter().map(|(_, cause)| cause).unique().collect() }
+        Discovery {
+            found,
+            failures: failures.into_iter().map(|(_, cause)| cause).unique().collect(),
+        }
     }
 
-    async fn usage(&self, pool: &Pool) -> Result<Vec<Usage>> {
-        match pool.target.deployed() {
-            Some(Deployed::Kubernetes(it)) => {
+    fn unsupported_resource(&self, pool: &PoolSettings, resource: Resource) -> Option<String> {
+        replicas::unmeasured(&pool.target, resource)
+    }
+
+    async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
+        match pool.target.service_ref() {
+            Some(ServiceRef::Kubernetes(it)) => {
                 self.kubernetes().await?.usage(&it, pool.policy.warmup).await
             }
-            Some(Deployed::Swarm(_)) => bail!("Swarm does not measure what its tasks use"),
+            Some(ServiceRef::Swarm(_)) => bail!("Swarm does not measure what its tasks use"),
             _ => self.docker().await?.usage(&self.project, &pool.name).await,
         }
     }
@@ -223,13 +240,13 @@ impl Engine for Engines {
     async fn release(
         &self,
         pool: &str,
-        service: Option<&Deployed>,
+        service: Option<&ServiceRef>,
         drain: Duration,
     ) -> Result<u32> {
         self.let_go(pool, service, drain, |line| tracing::info!("{line}")).await
     }
 
-    async fn remaining(&self, pool: &str, service: Option<&Deployed>) -> Result<u32> {
+    async fn remaining(&self, pool: &str, service: Option<&ServiceRef>) -> Result<u32> {
         match self.replicated(service, Duration::MAX).await? {
             Some(mut engine) => {
                 let fleet = engine.look().await?.listing().fleet();

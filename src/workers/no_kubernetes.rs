@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::{Labelled, replicas::Replicated};
+use super::{LabelledService, replicas::Replicated};
 use crate::{
     config::{Workload, WorkloadKind},
-    model::Usage,
+    model::ResourceUsage,
 };
 
 pub enum Kubernetes {}
@@ -17,7 +17,7 @@ impl Kubernetes {
         bail!("this queuepace was built without Kubernetes: build it with `--features kubernetes`")
     }
 
-    pub async fn annotated(&self, _: &str, _: WorkloadKind) -> Result<Vec<Labelled>> {
+    pub async fn annotated(&self, _: &str, _: WorkloadKind) -> Result<Vec<LabelledService>> {
         match *self {}
     }
 
@@ -25,7 +25,7 @@ impl Kubernetes {
         match *self {}
     }
 
-    pub async fn usage(&self, _: &Workload, _: Duration) -> Result<Vec<Usage>> {
+    pub async fn usage(&self, _: &Workload, _: Duration) -> Result<Vec<ResourceUsage>> {
         match *self {}
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
-use queuepace::config::{Customs, Deployed, File, Flags, pool_from_labels};
+use queuepace::config::{Customs, File, Flags, ServiceRef, pool_from_labels};
 use serde_json::Value;
 
 use super::{ROOT, read};
@@ -116,7 +116,7 @@ fn label_sets(value: &Value) -> Vec<HashMap<String, String>> {
 
 #[test]
 fn every_example_of_labels_describes_a_pool() {
-    let (service, mut pools) = (Deployed::Compose("worker".into()), 0);
+    let (service, mut pools) = (ServiceRef::Compose("worker".into()), 0);
     for (page, text) in examples("yaml") {
         let place = format!("{}:\n{text}", page.display());
         let yaml = serde_saphyr::from_str(&text).unwrap_or_else(|it| panic!("{place}{it}"));

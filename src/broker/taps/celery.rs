@@ -16,7 +16,7 @@ use super::{
     inbox::{Inbox, Times},
     reports::one_or_many,
 };
-use crate::model::{Reading, Seconds};
+use crate::model::{QueueReading, Seconds};
 
 pub(super) const EXCHANGE: &str = "celeryev";
 pub(super) const KEYS: [&str; 2] = ["task.#", "worker.#"];
@@ -104,7 +104,7 @@ pub(super) struct Held {
 }
 
 impl Held {
-    pub fn amend(&self, reading: &mut Reading) {
+    pub fn amend(&self, reading: &mut QueueReading) {
         (reading.scheduled, reading.in_hand) = (self.scheduled, self.due);
         let returned = self.returned.min(reading.ready);
         reading.early = self.early.min(reading.ready - returned);
@@ -344,7 +344,7 @@ mod tests {
         let mut scene = Scene::new();
         scene.hear("task-sent", 5.0, json!({ "eta": "2027-01-04T10:30:15+00:00" }));
         let read = |scene: &mut Scene, ready| {
-            let mut reading = Reading { ready, ..Reading::default() };
+            let mut reading = QueueReading { ready, ..QueueReading::default() };
             scene.0.held(NOW)["orders"].amend(&mut reading);
             (reading.ready, reading.early)
         };

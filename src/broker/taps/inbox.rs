@@ -6,7 +6,7 @@ use chrono::{DateTime, TimeZone};
 
 use crate::{
     broker::Queues,
-    model::{OLDEST_MESSAGE, Report, Seconds, Warning},
+    model::{OLDEST_MESSAGE, Seconds, TimingReport, Warning},
 };
 
 /// The most reports that are kept for one round, and the most queues with a warning.
@@ -34,7 +34,7 @@ pub(super) struct Times<'a> {
 #[derive(Default)]
 pub(super) struct Inbox {
     pub queues: Queues,
-    reports: HashMap<String, Vec<Report>>,
+    reports: HashMap<String, Vec<TimingReport>>,
     waiting: usize,
     /// By queue, if it is known.
     flaws: HashMap<Option<String>, Flaws>,
@@ -76,7 +76,7 @@ impl Inbox {
             return self.discard(Some(queue), "came faster than reports are taken in", now);
         }
         self.waiting += 1;
-        let report = Report {
+        let report = TimingReport {
             critical_time: (finished - due).max(0.0),
             service_time: started.map(|started| (finished - started).max(0.0)),
         };
@@ -108,7 +108,7 @@ impl Inbox {
         (fits && ours).then(|| self.flaws.entry(key).or_default())
     }
 
-    pub fn take(&mut self) -> HashMap<String, Vec<Report>> {
+    pub fn take(&mut self) -> HashMap<String, Vec<TimingReport>> {
         self.waiting = 0;
         std::mem::take(&mut self.reports)
     }

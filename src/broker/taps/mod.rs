@@ -26,12 +26,12 @@ use tokio::{
 };
 
 use super::{
-    Queues, Round,
+    Queues,
     amqp::{ACCESS_REFUSED, DEADLINE, NOT_FOUND, refusal},
     lock::declare_own,
     wanted::OURS,
 };
-use crate::model::{Tap, Warning};
+use crate::model::{BrokerSnapshot, TimingSource, TimingWarning, Warning};
 use inbox::Inbox;
 
 /// What may wait for us on the broker: messages, bytes, and for how many milliseconds.
@@ -39,15 +39,8 @@ const LIMITS: [(&str, i32); 3] =
     [("x-max-length", 50_000), ("x-max-length-bytes", 32 << 20), ("x-message-ttl", 60_000)];
 const RETRY: Duration = Duration::from_secs(5);
 
-/// A warning about a tap, and the queue that it concerns if that is known.
-pub struct Notice {
-    pub tap: Tap,
-    pub queue: Option<String>,
-    pub warning: Warning,
-}
-
 #[derive(Default)]
-pub(super) struct Taps(BTreeMap<Tap, Listener>);
+pub(super) struct Taps(BTreeMap<TimingSource, Listener>);
 
 struct Listener {
     heard: Arc<Mutex<Heard>>,
@@ -64,7 +57,11 @@ struct Heard {
 
 impl Taps {
     /// A tap that is open already stays so, with all that it knows.
-    pub fn configure(&mut self, connection: &Arc<Connection>, wanted: &BTreeMap<Tap, Queues>) {
+    pub fn configure(
+        &mut self,
+        connection: &Arc<Connection>,
+        wanted: &BTreeMap<TimingSource, Queues>,
+    ) {
         self.0.retain(|tap, _| wanted.contains_key(tap));
         for (tap, queues) in wanted {
             let listener = self.0.entry(tap.clone()).or_insert_with(|| {
@@ -78,7 +75,7 @@ impl Taps {
     }
 
     /// Adds all that has been heard since the last round.
-    pub fn fill(&self, round: &mut Round) {
+    pub fn fill(&self, round: &mut BrokerSnapshot) {
         let now = clock();
         for (tap, listener) in &self.0 {
             let Heard { inbox, tasks, problem } = &mut *lock(&listener.heard);
@@ -93,7 +90,7 @@ impl Taps {
             }
             let closed = problem.clone().map(|problem| (None, Warning::Broker(problem)));
             for (queue, warning) in inbox.warnings(now).chain(closed) {
-                round.notices.push(Notice { tap: tap.clone(), queue, warning });
+                round.timing_warnings.push(TimingWarning { source: tap.clone(), queue, warning });
             }
         }
     }
@@ -106,14 +103,16 @@ impl Drop for Listener {
 }
 
 impl Heard {
-    fn read(&mut self, tap: &Tap, delivery: &Delivery) {
+    fn read(&mut self, tap: &TimingSource, delivery: &Delivery) {
         let (inbox, now) = (&mut self.inbox, clock());
         match tap {
-            Tap::Reports => {
+            TimingSource::Reports => {
                 reports::read(delivery.routing_key.as_str(), &delivery.data, now, inbox)
             }
-            Tap::Audit { .. } => audit::read(delivery.properties.headers().as_ref(), now, inbox),
-            Tap::Celery => self.tasks.read(&delivery.data, now, inbox),
+            TimingSource::Audit { .. } => {
+                audit::read(delivery.properties.headers().as_ref(), now, inbox)
+            }
+            TimingSource::Celery => self.tasks.read(&delivery.data, now, inbox),
         }
     }
 }
@@ -127,7 +126,7 @@ fn clock() -> f64 {
     inbox::seconds(Utc::now())
 }
 
-async fn listen(connection: Arc<Connection>, tap: Tap, heard: Arc<Mutex<Heard>>) {
+async fn listen(connection: Arc<Connection>, tap: TimingSource, heard: Arc<Mutex<Heard>>) {
     loop {
         match open(&connection, &tap).await {
             // Closing the channel deletes the queue.
@@ -137,7 +136,7 @@ async fn listen(connection: Arc<Connection>, tap: Tap, heard: Arc<Mutex<Heard>>)
                 lock(&heard).tasks = celery::Tasks::default();
             }
             // Nobody asked for these, and `check` says what keeps them away.
-            Err(_) if tap == Tap::Reports => return,
+            Err(_) if tap == TimingSource::Reports => return,
             Err(error) => lock(&heard).problem = Some(error.to_string()),
         }
         sleep(RETRY).await;
@@ -146,7 +145,11 @@ async fn listen(connection: Arc<Connection>, tap: Tap, heard: Arc<Mutex<Heard>>)
 
 /// Acks bound what is on its way to us. One covers many messages, but never waits long, as the
 /// broker closes a channel that holds a message for too long.
-async fn consume(consumer: Consumer, tap: &Tap, heard: &Mutex<Heard>) -> lapin::Result<()> {
+async fn consume(
+    consumer: Consumer,
+    tap: &TimingSource,
+    heard: &Mutex<Heard>,
+) -> lapin::Result<()> {
     let mut batches = consumer.ready_chunks(prefetch(tap).into());
     let (mut last, mut unacked) = (None, 0);
     loop {
@@ -172,22 +175,27 @@ async fn consume(consumer: Consumer, tap: &Tap, heard: &Mutex<Heard>) -> lapin::
     }
 }
 
-fn prefetch(tap: &Tap) -> u16 {
+fn prefetch(tap: &TimingSource) -> u16 {
     // Audit copies carry whole bodies.
-    if matches!(tap, Tap::Audit { .. }) { 200 } else { 1000 }
+    if matches!(tap, TimingSource::Audit { .. }) { 200 } else { 1000 }
 }
 
 /// The error names the very permission or exchange that is missing.
-pub(super) async fn open(connection: &Connection, tap: &Tap) -> Result<(Channel, Consumer)> {
+pub(super) async fn open(
+    connection: &Connection,
+    tap: &TimingSource,
+) -> Result<(Channel, Consumer)> {
     let (what, exchange, keys) = match tap {
-        Tap::Reports => ("workers' reports", "amq.topic", vec![reports::EVERY_KEY]),
-        Tap::Audit { exchange, key } => ("audit copies", exchange.as_str(), vec![key.as_str()]),
-        Tap::Celery => ("Celery's events", celery::EXCHANGE, celery::KEYS.into()),
+        TimingSource::Reports => ("workers' reports", "amq.topic", vec![reports::EVERY_KEY]),
+        TimingSource::Audit { exchange, key } => {
+            ("audit copies", exchange.as_str(), vec![key.as_str()])
+        }
+        TimingSource::Celery => ("Celery's events", celery::EXCHANGE, celery::KEYS.into()),
     };
     let opening = async {
         let opened = subscribe(connection, exchange, &keys, prefetch(tap)).await;
         let absent = |error| refusal(error).is_some_and(|(code, _)| code == NOT_FOUND);
-        if *tap != Tap::Celery || !opened.as_ref().is_err_and(absent) {
+        if *tap != TimingSource::Celery || !opened.as_ref().is_err_and(absent) {
             return opened;
         }
         // Celery would declare it just so, but with its first event, which we would then miss.

@@ -203,7 +203,7 @@ impl Rules {
         } else {
             (Policy::of_sla(USUAL_SLA.parse().map_err(Invalid)?, 0.0, 0, 1000), None)
         };
-        let usual = &mut policy.usual;
+        let usual = &mut policy.default_profile;
         usual.sla = self.sla.or(usual.sla);
         usual.headroom = self.headroom.map_or(usual.headroom, |share| share.0);
         (usual.min, usual.max) = (self.min.unwrap_or(usual.min), self.max.unwrap_or(usual.max));

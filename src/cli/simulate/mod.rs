@@ -31,14 +31,14 @@ pub async fn run(args: Args) -> Result<()> {
     let setup = args.workers.setup(past.as_ref())?;
     let (load, start) = args.traffic.load(past.as_ref())?;
     drop(wait);
-    let sla = policy.usual.sla;
+    let sla = policy.default_profile.sla;
     let mut series = args.series.as_deref().map(Series::create).transpose()?;
     let mut plot = args.plot.as_ref().map(|_| Plot::new(load.length, sla));
     let (mut progress, mut peak) = (Progress::new(load.length), 0);
 
     let (outcome, fixed) = thread::scope(|scope| {
         let fixed = scope.spawn(|| simulate::smallest_fixed(&load, setup, sla?));
-        let workers = args.workers.at_start.unwrap_or(policy.usual.min);
+        let workers = args.workers.at_start.unwrap_or(policy.default_profile.min);
         let mut scaler = Queuepace::new(policy.clone(), start);
         let outcome = simulate::run(&load, setup, workers, sla, &mut scaler, |world, scaler, _| {
             peak = peak.max(world.fleet().size());
@@ -80,7 +80,7 @@ fn warnings(policy: &Policy, load: &Load, outcome: &Outcome, peak: u32) -> Vec<S
     let mut warnings = outside
         .map(|name| format!("{name} is not simulated, so it is missing, and nothing scales in"))
         .collect_vec();
-    if let Some(sla) = policy.usual.sla.filter(|_| !outcome.keeps_sla()) {
+    if let Some(sla) = policy.default_profile.sla.filter(|_| !outcome.keeps_sla()) {
         let hopeless = load.hopeless(sla);
         if hopeless > sla.budget() {
             warnings.push(format!(
@@ -89,7 +89,7 @@ fn warnings(policy: &Policy, load: &Load, outcome: &Outcome, peak: u32) -> Vec<S
                 Span(sla.limit()),
                 Rounded(100.0 * hopeless),
             ));
-        } else if peak >= policy.usual.max {
+        } else if peak >= policy.default_profile.max {
             warnings.push(format!("the pool was at its maximum of {peak}: try a higher --max"));
         } else {
             warnings.push("bursts outran the starts: try --min or --headroom".into());

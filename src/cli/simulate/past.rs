@@ -9,8 +9,9 @@ use itertools::Itertools;
 use crate::{
     cli::client::Client,
     config::{Invalid, Policy},
+    model::PoolStatus,
     model::Sla,
-    report::{Arrivals, PoolStatus},
+    report::Arrivals,
     simulate::Trace,
 };
 

@@ -23,9 +23,9 @@ pub(super) fn from_file(text: &str) -> Result<Settings, Invalid> {
     Flags::default().load_with(Some(&file), |name| (name == "PASSWORD").then(|| "s\"3cret".into()))
 }
 
-fn from_labels(labels: &[(&str, &str)]) -> Option<Result<Pool, Invalid>> {
+fn from_labels(labels: &[(&str, &str)]) -> Option<Result<PoolSettings, Invalid>> {
     let labels: HashMap<_, _> = labels.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-    pool_from_labels("orders", &Deployed::Compose("orders".into()), &labels, &Customs::new())
+    pool_from_labels("orders", &ServiceRef::Compose("orders".into()), &labels, &Customs::new())
 }
 
 const HEAD: &str = "[broker]\nurl = 'amqp://app:${PASSWORD}@mq'\n[pools.orders]\n";
@@ -46,7 +46,7 @@ fn flags_a_file_and_labels_give_the_same_pool() {
         ("queuepace.pool", "orders"),
     ]);
     let pool = labels.unwrap().unwrap();
-    assert_eq!((pool.policy.usual.min, pool.policy.usual.max), (1, 20));
+    assert_eq!((pool.policy.default_profile.min, pool.policy.default_profile.max), (1, 20));
     assert_eq!(flags.unwrap().pools, std::slice::from_ref(&pool));
     assert_eq!(file.unwrap().pools, [pool]);
     assert!(from_labels(&[("queuepace.project", "shop"), ("other", "x")]).is_none());
@@ -212,7 +212,7 @@ fn a_profile_inherits_what_it_does_not_set_and_rules_only_as_a_whole() {
     let policy = &settings.unwrap().pools[0].policy;
     let [(_, off), (_, own)] = &policy.scheduled[..] else { panic!("not two profiles") };
     assert_eq!((off.min, off.max, off.default, off.sla), (0, 0, 0, None));
-    assert_eq!((own.min, own.max, own.default, own.sla), (2, 10, 3, policy.usual.sla));
+    assert_eq!((own.min, own.max, own.default, own.sla), (2, 10, 3, policy.default_profile.sla));
     assert!(matches!(policy.rules_of(off), [Rule::Track(_)]));
     assert!(matches!(policy.rules_of(own), [Rule::Steps(_)]));
 }

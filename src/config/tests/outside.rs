@@ -11,7 +11,7 @@ fn a_cluster_is_several_hosts_or_several_urls() {
         from_flags("--broker 'amqp://u:p,q@a/shop, amqp://u:p,q@b:5673/shop,amqp://[::1]'"),
         from_file("broker.url = ['amqp://u:p,q@a/shop', 'amqp://b:5673,[::1]']"),
     ] {
-        let Broker { amqp, management, prometheus } = settings.unwrap().broker;
+        let BrokerSettings { amqp, management, prometheus } = settings.unwrap().broker;
         assert_eq!(amqp.to_string(), "amqp://a:5672, amqp://b:5673, amqp://[::1]:5672");
         assert_eq!((&*amqp.vhost, amqp.login.password.expose()), ("shop", "p,q"));
         assert_eq!(prometheus[1].to_string(), "http://b:15692/");

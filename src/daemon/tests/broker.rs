@@ -11,8 +11,8 @@ use tokio::{
 
 use super::world::{Fault, POOLS, Shared, TICK, World};
 use crate::{
-    broker::{Claim, Link, QueueFault, Round, Wanted},
-    model::{Consumer, Counters, Reading, Stats},
+    broker::{Coordination, LockOutcome, QueueSource, WatchSet},
+    model::{BrokerSnapshot, Consumer, Counters, QueueFault, QueueReading, QueueStats},
 };
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -45,8 +45,12 @@ impl Broker {
 }
 
 #[async_trait]
-impl Link for Broker {
-    async fn poll(&self, _: watch::Receiver<Wanted>, rounds: mpsc::Sender<Result<Round>>) {
+impl QueueSource for Broker {
+    async fn poll(
+        &self,
+        _: watch::Receiver<WatchSet>,
+        rounds: mpsc::Sender<Result<BrokerSnapshot>>,
+    ) {
         loop {
             let connects = self.answers().await;
             self.line.send_replace(Some(connects));
@@ -73,20 +77,28 @@ impl Link for Broker {
             |address: IpAddr, busy: bool| Consumer { address, unacked: Some(busy.into()) };
         Ok(subscribed.map(|it| consumer(it.container.addresses[0], it.job.is_some())).collect())
     }
+}
 
-    async fn claim(&self, _: &str) -> Claim {
+#[async_trait]
+impl Coordination for Broker {
+    async fn try_lock(&self, _: &str) -> LockOutcome {
         let up = self.line.subscribe().wait_for(Option::is_some).await.map(|up| *up);
         if up.ok() != Some(Some(true)) {
-            return Claim::Unreachable;
+            return LockOutcome::Unreachable;
         }
         if !self.is_open().await {
-            return Claim::Unknown;
+            return LockOutcome::Unknown;
         }
         let holder = *self.world.get().lock.get_or_insert(self.instance);
-        if holder == self.instance { Claim::Ours } else { Claim::Theirs }
+        if holder == self.instance { LockOutcome::Ours } else { LockOutcome::Theirs }
     }
 
-    async fn talk(&self, _: &str, mut said: mpsc::Receiver<Vec<u8>>, heard: mpsc::Sender<Vec<u8>>) {
+    async fn gossip(
+        &self,
+        _: &str,
+        mut said: mpsc::Receiver<Vec<u8>>,
+        heard: mpsc::Sender<Vec<u8>>,
+    ) {
         self.world.get().instances[self.instance].hears = Some(heard);
         while let Some(word) = said.recv().await {
             let world = self.world.get();
@@ -98,19 +110,20 @@ impl Link for Broker {
     }
 }
 
-fn round(world: &World) -> Round {
-    let mut round = Round::default();
+fn round(world: &World) -> BrokerSnapshot {
+    let mut round = BrokerSnapshot::default();
     for (pool, name) in POOLS.into_iter().enumerate() {
         let queue = &world.queues[pool];
         let counters = Some(Counters { live: true, ..queue.counters });
-        let stats = Stats { counters, unacked: Some(world.held(pool)), ..Stats::default() };
+        let stats =
+            QueueStats { counters, unacked: Some(world.held(pool)), ..QueueStats::default() };
         let reading = match world.has(Fault::QueueDeleted(pool)) {
             true => Err(QueueFault::Missing { queue: name.into(), vhost: "/".into() }),
-            false => Ok(Reading {
+            false => Ok(QueueReading {
                 ready: queue.ready.len() as u64,
                 consumers: world.subscribed(pool).count() as u32,
                 stats: (!world.has(Fault::ApisDown)).then_some(stats),
-                ..Reading::default()
+                ..QueueReading::default()
             }),
         };
         round.queues.insert(name.into(), reading);

@@ -11,10 +11,10 @@ use tokio::{
 
 use super::world::{DRAIN_TIMEOUT, Fault, LIMIT, MAX, POOLS, Process, Shared, World};
 use crate::{
-    config::{Deployed, Pool, Settings},
-    model::{Listing, Order, Usage},
+    config::{PoolSettings, ServiceRef, Settings},
+    model::{DesiredState, ObservedWorkers, Resource, ResourceUsage},
     workers::{
-        self, Mandate, Search, Workers,
+        self, ConsumerLookup, Discovery, LeaderFence, Reconciler,
         docker::plan::{Action, Container, Phase, Planner, Rules},
     },
 };
@@ -48,9 +48,14 @@ impl Engine {
 }
 
 #[async_trait]
-impl workers::Engine for Engine {
-    async fn workers(&self, pool: &Pool, mandate: Arc<dyn Mandate>) -> Result<Box<dyn Workers>> {
-        let Pool { drain_timeout, start_timeout, .. } = *pool;
+impl workers::EngineSet for Engine {
+    async fn reconciler(
+        &self,
+        pool: &PoolSettings,
+        fence: Arc<dyn LeaderFence>,
+        consumers: Arc<dyn ConsumerLookup>,
+    ) -> Result<Box<dyn Reconciler>> {
+        let PoolSettings { drain_timeout, start_timeout, .. } = *pool;
         let rules = Rules { weights: vec![1], drain_timeout, start_timeout, service: false };
         let wake = Arc::<Notify>::default();
         self.world.get().wakes.push(wake.clone());
@@ -59,24 +64,29 @@ impl workers::Engine for Engine {
             pool: usize::from(pool.name == POOLS[1]),
             planner: Planner::new(rules, Instant::now()),
             numbers: Vec::new(),
-            mandate,
+            fence,
+            consumers,
             wake,
         }))
     }
 
-    async fn labelled(&self, _: &Settings) -> Search {
-        Search::default()
+    async fn labelled(&self, _: &Settings) -> Discovery {
+        Discovery::default()
     }
 
-    async fn usage(&self, _: &Pool) -> Result<Vec<Usage>> {
+    fn unsupported_resource(&self, _: &PoolSettings, _: Resource) -> Option<String> {
         unreachable!("no rule asks")
     }
 
-    async fn release(&self, _: &str, _: Option<&Deployed>, _: Duration) -> Result<u32> {
+    async fn usage(&self, _: &PoolSettings) -> Result<Vec<ResourceUsage>> {
+        unreachable!("no rule asks")
+    }
+
+    async fn release(&self, _: &str, _: Option<&ServiceRef>, _: Duration) -> Result<u32> {
         unreachable!("no pool is removed")
     }
 
-    async fn remaining(&self, _: &str, _: Option<&Deployed>) -> Result<u32> {
+    async fn remaining(&self, _: &str, _: Option<&ServiceRef>) -> Result<u32> {
         unreachable!("no pool is removed")
     }
 }
@@ -87,13 +97,14 @@ struct Containers {
     planner: Planner,
     /// Those that were taken in the last listing.
     numbers: Vec<u32>,
-    mandate: Arc<dyn Mandate>,
+    fence: Arc<dyn LeaderFence>,
+    consumers: Arc<dyn ConsumerLookup>,
     wake: Arc<Notify>,
 }
 
 #[async_trait]
-impl Workers for Containers {
-    async fn list(&mut self) -> Result<Listing> {
+impl Reconciler for Containers {
+    async fn observe(&mut self) -> Result<ObservedWorkers> {
         let pool = self.pool;
         let list = move |world: &mut World| {
             let ours = world.processes.iter().filter(|process| process.pool == pool);
@@ -105,11 +116,11 @@ impl Workers for Containers {
         Ok(self.planner.listing())
     }
 
-    async fn reach(&mut self, order: Order) -> Result<()> {
+    async fn reconcile(&mut self, order: DesiredState) -> Result<()> {
         let starts = self.planner.grow(order, None);
         self.carry_out(&starts).await?;
         let chooses = self.planner.needs_consumers(order);
-        let consumers = if chooses { self.mandate.consumers().await } else { None };
+        let consumers = if chooses { self.consumers.consumers().await } else { None };
         let mut actions = self.planner.shrink(order, consumers.as_deref());
         actions.extend(self.planner.tidy(&starts));
         self.carry_out(&actions).await
@@ -128,7 +139,7 @@ impl Containers {
         for action in actions.iter().cloned() {
             let stops = matches!(action, Action::Drain(_) | Action::Kill(_));
             let number = if matches!(action, Action::Create(_)) { free.next() } else { None };
-            if if stops { self.mandate.may_stop().await } else { self.mandate.may_start().await } {
+            if if stops { self.fence.may_stop().await } else { self.fence.may_start().await } {
                 self.engine.world.get().authorize(instance, pool, stops);
                 let effect = move |world: &mut World| {
                     world.note(format!("instance {instance}, pool {pool}: {action:?}"));

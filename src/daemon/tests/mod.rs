@@ -21,9 +21,11 @@ use tokio::{
 
 use super::{Setup, World as Outer, run};
 use crate::{
-    broker::Link,
+    api::Request,
+    broker::QueueSource,
     config::{File, Flags, Settings},
-    report::{History, Hold, Request},
+    model::Override,
+    report::History,
 };
 use world::{DRAIN_TIMEOUT, Fault, LIMIT, MAX, MIN, POOLS, Shared, TICK};
 
@@ -45,7 +47,8 @@ struct Run {
 impl Run {
     fn start(&mut self, instance: usize) {
         let (world, began) = (self.world.clone(), Instant::now());
-        let link: Arc<dyn Link> = Arc::new(broker::Broker::new(world.clone(), instance));
+        let coordination = Arc::new(broker::Broker::new(world.clone(), instance));
+        let link: Arc<dyn QueueSource> = coordination.clone();
         let engine = Arc::new(engine::Engine { world: world.clone(), instance });
         let wall = Box::new(move || {
             let off = |hours: &i64| world.get().has(Fault::ClockOff(instance, *hours));
@@ -59,7 +62,7 @@ impl Run {
             dry_run: false,
             folder: self.folder.path().join(instance.to_string()),
             history: History::none().into(),
-            world: Outer { links: [(None, link)].into(), engine, wall },
+            world: Outer { links: [(None, link)].into(), coordination, engine, wall },
         };
         let (ask, requests) = mpsc::channel(1);
         let task = tokio::spawn(async move {
@@ -77,10 +80,13 @@ impl Run {
         self.world.get().disconnect(instance);
     }
 
-    async fn hold(&self, instance: usize, pool: usize, hold: Option<Hold>) {
+    async fn hold(&self, instance: usize, pool: usize, hold: Option<Override>) {
         let ((reply, receipt), (_, ask)) =
             (oneshot::channel(), self.daemons[instance].as_ref().unwrap());
-        ask.send(Request::Hold(Some(POOLS[pool].into()), hold, reply)).await.ok().unwrap();
+        ask.send(Request::SetOverride { pool: Some(POOLS[pool].into()), value: hold, reply })
+            .await
+            .ok()
+            .unwrap();
         receipt.await.unwrap().unwrap();
     }
 
@@ -113,7 +119,7 @@ impl Run {
                 self.hold(
                     instance,
                     pool,
-                    Some(Hold { workers: None, until: None, above_max: false }),
+                    Some(Override { workers: None, until: None, above_max: false }),
                 )
                 .await;
                 self.world.get().tell_of_pause(instance, pool);
@@ -199,7 +205,7 @@ impl Run {
         }
         let leader = self.world.get().lock.and_then(|leader| self.daemons[leader].as_ref());
         let (reply, status) = oneshot::channel();
-        leader.expect("one leads").1.send(Request::Status(reply)).await.ok();
+        leader.expect("one leads").1.send(Request::Status { reply }).await.ok();
         for pool in status.await.unwrap().pools {
             self.world.get().note(format!("{:?} {:?}", pool.reasons, pool.warnings));
         }

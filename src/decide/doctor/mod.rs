@@ -3,8 +3,8 @@
 mod saturation;
 
 use crate::model::{
-    Admission, Decision, Metrics, Overload, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, Time,
-    Trouble, Warning,
+    Admission, Bottleneck, Decision, Metrics, Overload, Proposal, Reason, STATS_INTERVAL, Seconds,
+    Sla, Time, Warning,
 };
 use saturation::Saturation;
 
@@ -17,9 +17,9 @@ const LINGER: Seconds = 5.0;
 
 #[derive(Default)]
 pub struct Doctor {
-    troubles: Vec<Trouble>,
+    troubles: Vec<Bottleneck>,
     /// The most workers that can be of use, and the trouble that says so.
-    ceiling: Option<(u32, Trouble)>,
+    ceiling: Option<(u32, Bottleneck)>,
     /// The last overload, and when it was last true.
     overload: Option<(Overload, Time)>,
     service_known_for: Seconds,
@@ -35,7 +35,7 @@ pub struct Doctor {
 }
 
 /// A trouble, and the most workers that are of use while it lasts.
-type Finding = (Trouble, Option<f64>);
+type Finding = (Bottleneck, Option<f64>);
 
 impl Doctor {
     pub fn examine(&mut self, now: Time, sla: Option<Sla>, metrics: &Metrics) {
@@ -53,11 +53,11 @@ impl Doctor {
         self.ceiling = finding.and_then(|(trouble, useful)| {
             Some(((useful? - metrics.others).ceil().max(0.0) as u32, trouble))
         });
-        let scheduled = Trouble::Scheduled { count: metrics.scheduled };
+        let scheduled = Bottleneck::Scheduled { count: metrics.scheduled };
         self.troubles.clear();
         self.service_known_for = metrics.service.map_or(0.0, |_| self.service_known_for + span);
         let doubtful =
-            |trouble: &_| matches!(trouble, Trouble::Hoarding { .. }) && !self.is_sure(metrics);
+            |trouble: &_| matches!(trouble, Bottleneck::Hoarding { .. }) && !self.is_sure(metrics);
         let trouble = finding.map(|(trouble, _)| trouble).filter(|trouble| !doubtful(trouble));
         self.troubles.extend(trouble);
         self.troubles.extend((metrics.scheduled > 0).then_some(scheduled));
@@ -69,7 +69,7 @@ impl Doctor {
             || metrics.service.is_some_and(|service| service.prefetch == 1.0)
     }
 
-    pub fn troubles(&self) -> &[Trouble] {
+    pub fn troubles(&self) -> &[Bottleneck] {
         &self.troubles
     }
 
@@ -85,7 +85,11 @@ impl Doctor {
             .overload
             .filter(|_| self.ceiling.is_none() && self.is_sure(metrics))
             .map(|(it, _)| it);
-        self.troubles.iter().copied().map(Warning::Trouble).chain(overload.map(Warning::Overload))
+        self.troubles
+            .iter()
+            .copied()
+            .map(Warning::Bottleneck)
+            .chain(overload.map(Warning::Overload))
     }
 
     /// A burst that workers are being started for is no reason to hold messages back.
@@ -102,11 +106,11 @@ impl Doctor {
     pub(super) fn restrain(&self, proposal: Proposal, current: u32) -> Proposal {
         let Some((useful, trouble)) = self.ceiling else { return proposal };
         let count =
-            if let Trouble::Saturated { .. } = trouble { useful } else { useful.max(current) };
+            if let Bottleneck::Saturated { .. } = trouble { useful } else { useful.max(current) };
         if proposal.count < count {
             proposal
         } else {
-            Proposal { count, reason: Reason::Trouble(trouble) }
+            Proposal { count, reason: Reason::Bottleneck(trouble) }
         }
     }
 
@@ -140,7 +144,7 @@ impl Doctor {
             > if metrics.alarm { 2.0 + 3.0 * mean } else { limit.max(10.0 * mean.max(1.0)) };
         let held = metrics.in_flight? as u64;
         ((evident || overdue) && metrics.servers() > 0.0)
-            .then_some((Trouble::Stuck { held, stalled_for }, Some(WITNESSES)))
+            .then_some((Bottleneck::Stuck { held, stalled_for }, Some(WITNESSES)))
     }
 
     /// Prefetched messages wait longer than the limit. A new worker gets only what is ready, a
@@ -157,12 +161,12 @@ impl Doctor {
         let for_arrivals = 1.5 * self.rates[0].min(self.rates[1]) / service.throughput();
         let useful =
             (metrics.servers() + metrics.ready as f64 / service.prefetch).max(for_arrivals);
-        Some((Trouble::Hoarding { held, prefetch: metrics.prefetch, advice }, Some(useful)))
+        Some((Bottleneck::Hoarding { held, prefetch: metrics.prefetch, advice }, Some(useful)))
     }
 }
 
 fn single_active(metrics: &Metrics) -> Option<Finding> {
-    metrics.single_active.then_some((Trouble::SingleActive, Some(1.0)))
+    metrics.single_active.then_some((Bottleneck::SingleActive, Some(1.0)))
 }
 
 /// Workers that stop give back what they hold once. A loop does it over and over.
@@ -174,14 +178,14 @@ fn poison(metrics: &Metrics) -> Option<Finding> {
         && metrics.backlog() > 0;
     // Good messages that wait behind it are still worth more workers.
     let others_wait = finished > 0.0 && metrics.ready as f64 > metrics.servers();
-    looping.then_some((Trouble::Poison { redeliveries }, (!others_wait).then_some(1.0)))
+    looping.then_some((Bottleneck::Poison { redeliveries }, (!others_wait).then_some(1.0)))
 }
 
 /// The controller then plans for a limit that can be met, so there is nothing to hold back.
 fn slow_service(sla: Option<Sla>, metrics: &Metrics) -> Option<Finding> {
     let (sla, service_time) = sla.zip(metrics.service.map(|service| service.mean))?;
     (service_time > sla.limit() && metrics.stalled_for < service_time)
-        .then_some((Trouble::SlowService { service_time, sla }, None))
+        .then_some((Bottleneck::SlowService { service_time, sla }, None))
 }
 
 /// What lies ahead, if a limit keeps the pool from the workers that its SLA needs.

@@ -5,7 +5,7 @@
 //! by step: if the output holds they were of no use, and if it falls at once the alarm was false.
 
 use super::Finding;
-use crate::model::{Metrics, Seconds, Time, Trouble};
+use crate::model::{Bottleneck, Metrics, Seconds, Time};
 
 /// A trial lasts at least this long and this many messages, so that a fifth shows above chance.
 const TRIAL: (Seconds, f64) = (10.0, 100.0);
@@ -94,7 +94,7 @@ impl Saturation {
                 before.zip(too_slow).is_some_and(|(before, now)| now < before * CLEARLY);
             self.judge(rate, size, workers, no_better);
         }
-        let trouble = Trouble::Saturated { rate: self.plateau, workers: self.size as u32 };
+        let trouble = Bottleneck::Saturated { rate: self.plateau, workers: self.size as u32 };
         self.is_suspected().then_some((trouble, Some(self.size)))
     }
 

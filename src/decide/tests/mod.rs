@@ -254,8 +254,8 @@ fn check_warns_of_what_is_probably_not_meant() {
         (profiles("days = 'mon'", "cron = '0 0 29 2 *', until = '0 0 * * *'"), ""),
         (profiles("days = 'mon'", "start = 2026-01-01, end = 2026-01-02"), "its end has passed"),
     ] {
-        let advice = advice(&policy(&keys).unwrap(), wall("2027-01-06"));
-        assert_eq!(advice.len(), usize::from(!warning.is_empty()), "{keys}: {advice:?}");
-        assert!(advice.concat().contains(warning), "{keys}: {advice:?}");
+        let lint = lint(&policy(&keys).unwrap(), wall("2027-01-06"));
+        assert_eq!(lint.len(), usize::from(!warning.is_empty()), "{keys}: {lint:?}");
+        assert!(lint.concat().contains(warning), "{keys}: {lint:?}");
     }
 }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use rusqlite::{Connection, OptionalExtension, params};
 use serde::{Deserialize, Serialize};
 
-use super::STEP;
+use crate::model::SERIES_STEP;
 
 /// The seconds that a row covers.
 const BLOCK: i64 = 600;
@@ -27,11 +27,11 @@ pub(super) fn add(database: &Connection, pool: i64, counts: &[(i64, u64)]) -> Re
     for new in counts.chunk_by(|a, b| a.0 / BLOCK == b.0 / BLOCK) {
         let at = new[0].0 / BLOCK * BLOCK;
         let known: Option<Vec<u8>> =
-            find.query_row([pool, STEP, at], |row| row.get(0)).optional()?;
+            find.query_row([pool, SERIES_STEP, at], |row| row.get(0)).optional()?;
         let mut counts = unpack(&known.unwrap_or_default());
-        counts.resize((BLOCK / STEP) as usize, 0);
-        new.iter().for_each(|(time, count)| counts[((time - at) / STEP) as usize] += count);
-        put(database, pool, &Arrivals { at, step: STEP, counts })?;
+        counts.resize((BLOCK / SERIES_STEP) as usize, 0);
+        new.iter().for_each(|(time, count)| counts[((time - at) / SERIES_STEP) as usize] += count);
+        put(database, pool, &Arrivals { at, step: SERIES_STEP, counts })?;
     }
     Ok(())
 }
@@ -40,13 +40,14 @@ pub(super) fn thin(database: &Connection, now: i64, oldest: i64) -> Result<()> {
     const OLDER: &str =
         "FROM arrivals WHERE pool IN (SELECT id FROM pools) AND step = ? AND at < ?";
     let mut take = database.prepare(&format!("DELETE {OLDER} RETURNING pool, at, counts"))?;
-    let aged = take.query_map([STEP, now - FINE_FOR], |row| row.try_into())?;
+    let aged = take.query_map([SERIES_STEP, now - FINE_FOR], |row| row.try_into())?;
     for (pool, at, packed) in aged.collect::<Result<Vec<(i64, i64, Vec<u8>)>, _>>()? {
         let fine = unpack(&packed);
-        let counts = fine.chunks((COARSE_STEP / STEP) as usize).map(|part| part.iter().sum());
+        let counts =
+            fine.chunks((COARSE_STEP / SERIES_STEP) as usize).map(|part| part.iter().sum());
         put(database, pool, &Arrivals { at, step: COARSE_STEP, counts: counts.collect() })?;
     }
-    for step in [STEP, COARSE_STEP] {
+    for step in [SERIES_STEP, COARSE_STEP] {
         database.execute(&format!("DELETE {OLDER}"), [step, oldest - BLOCK])?;
     }
     Ok(())

@@ -22,7 +22,9 @@ use tokio::sync::{Semaphore, watch};
 
 pub use arrivals::Arrivals;
 pub use read::{Filter, Reader, Series};
-pub use store::{Point, Record, STEP, Store};
+pub use store::Store;
+
+use crate::model::HistoryRecord;
 
 const WAITING: usize = 8192;
 /// The records of one round of all pools go into one transaction.
@@ -33,7 +35,7 @@ const LAST_WRITE: Duration = Duration::from_secs(3);
 const READERS: usize = 4;
 
 enum Job {
-    Write(Record),
+    Write(HistoryRecord),
     Close(mpsc::Sender<()>),
 }
 
@@ -71,7 +73,7 @@ impl History {
         Self { path, jobs, keep, problem, readers: Semaphore::new(READERS).into() }
     }
 
-    pub fn write(&self, record: Record) {
+    pub fn write(&self, record: HistoryRecord) {
         if let Err(TrySendError::Full(_)) = self.jobs.try_send(Job::Write(record)) {
             let problem = "the history has gaps, as its disk is too slow: move --state-dir";
             self.problem.send_replace(Some(problem.into()));
@@ -145,7 +147,7 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, records: &[Record]) {
+    fn write(&mut self, records: &[HistoryRecord]) {
         if self.failed.is_some_and(|failed| failed.elapsed() < RETRY)
             || self.damaged && self.path.exists()
         {
@@ -171,7 +173,7 @@ impl Writer {
         self.problem.send_replace(Some(format!("no history is written to {path}, as {cause}")));
     }
 
-    fn try_write(&mut self, records: &[Record]) -> Result<()> {
+    fn try_write(&mut self, records: &[HistoryRecord]) -> Result<()> {
         // Whoever removes the file means to begin anew.
         self.store.take_if(|_| !self.path.exists());
         let store = match &mut self.store {

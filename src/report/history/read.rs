@@ -9,17 +9,14 @@ use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Arrivals, arrivals, format, store::TIERS};
-use crate::{
-    model::Seconds,
-    report::{Event, Kind, word},
-};
+use crate::model::{Event, EventKind, Seconds, variant_name};
 
 pub struct Reader(Connection);
 
 /// Which events are wanted. Of more than `limit`, the newest are.
 pub struct Filter {
     pub pool: Option<String>,
-    pub kind: Option<Kind>,
+    pub kind: Option<EventKind>,
     pub time: Range<DateTime<Utc>>,
     pub limit: u32,
 }
@@ -84,7 +81,8 @@ impl Reader {
              ORDER BY at_us DESC LIMIT ?5"
         ))?;
         let [since, until] = [filter.time.start, filter.time.end].map(|at| at.timestamp_micros());
-        let values = params![filter.pool, since, until, filter.kind.map(word), filter.limit];
+        let values =
+            params![filter.pool, since, until, filter.kind.map(variant_name), filter.limit];
         let mut events: Vec<_> = find.query_and_then(values, event)?.try_collect()?;
         events.reverse();
         Ok(events)

@@ -11,47 +11,16 @@ use rusqlite::{Connection, OpenFlags, OptionalExtension, params};
 use serde_json::json;
 
 use super::{arrivals, format};
-use crate::report::{Event, word};
+use crate::model::{Event, HistoryRecord, SERIES_STEP, SeriesPoint, variant_name};
 
-/// The seconds that a point covers.
-pub const STEP: i64 = 2;
 /// Each step of the series, with the seconds for which it is kept.
-pub(super) const TIERS: [(i64, i64); 3] = [(STEP, 3600), (60, 86_400), (900, i64::MAX)];
+pub(super) const TIERS: [(i64, i64); 3] = [(SERIES_STEP, 3600), (60, 86_400), (900, i64::MAX)];
 /// The columns of `series` from `watched_ms` on, for several rows as one.
 const MERGED: &str = "sum(watched_ms), sum(worker_ms), sum(arrived), sum(finished), sum(late), \
     sum(critical_count), sum(critical_sum_ms), max(critical_max_ms), \
     max(limit_ms), max(backlog), max(running), max(desired)";
 /// Beyond this many, the oldest events go before their time.
 const MOST_EVENTS: u32 = 250_000;
-
-pub enum Record {
-    /// It replaces an event of the same time.
-    Event(Box<Event>),
-    Point(String, Point),
-    /// Counts, each with the second at which its step began, in order.
-    Arrivals(String, Vec<(i64, u64)>),
-    Learned {
-        pool: String,
-        at: i64,
-        json: String,
-    },
-}
-
-/// One step of a pool, as in the table `series`.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Point {
-    pub at: i64,
-    pub watched_ms: i64,
-    pub worker_ms: i64,
-    pub arrived: i64,
-    pub finished: i64,
-    pub late: i64,
-    pub critical_ms: Option<i64>,
-    pub limit_ms: Option<i64>,
-    pub backlog: Option<i64>,
-    pub running: Option<u32>,
-    pub desired: Option<u32>,
-}
 
 pub struct Store {
     database: Connection,
@@ -78,17 +47,19 @@ impl Store {
         Ok(Self { database, merged_until: 0, _lock: lock })
     }
 
-    pub fn write(&mut self, records: &[Record]) -> Result<()> {
+    pub fn write(&mut self, records: &[HistoryRecord]) -> Result<()> {
         let batch = self.database.transaction()?;
         for record in records {
             match record {
-                Record::Event(event) => write_event(&batch, event)?,
-                Record::Point(pool, point) => {
+                HistoryRecord::Event(event) => write_event(&batch, event)?,
+                HistoryRecord::SeriesPoint(pool, point) => {
                     self.merged_until = self.merged_until.min(point.at);
                     write_point(&batch, id(&batch, pool)?, point)?;
                 }
-                Record::Arrivals(pool, counts) => arrivals::add(&batch, id(&batch, pool)?, counts)?,
-                Record::Learned { pool, at, json } => {
+                HistoryRecord::Arrivals(pool, counts) => {
+                    arrivals::add(&batch, id(&batch, pool)?, counts)?
+                }
+                HistoryRecord::Learned { pool, at, json } => {
                     let row = params![id(&batch, pool)?, at, json];
                     batch.execute("REPLACE INTO learned VALUES (?, ?, ?)", row)?;
                 }
@@ -147,25 +118,25 @@ fn write_event(database: &Connection, event: &Event) -> Result<()> {
     insert.execute(params![
         event.at.timestamp_micros(),
         event.pool.as_ref().map(|pool| id(database, pool)).transpose()?,
-        word(event.kind),
-        event.alert.map(word),
+        variant_name(event.kind),
+        event.alert.map(variant_name),
         event.from,
         event.to,
         json!(event.reasons).to_string(),
         json!(event.added).to_string(),
         json!(event.removed).to_string(),
-        event.outcome.map(word),
+        event.outcome.map(variant_name),
     ])?;
     Ok(())
 }
 
-fn write_point(database: &Connection, pool: i64, point: &Point) -> Result<()> {
+fn write_point(database: &Connection, pool: i64, point: &SeriesPoint) -> Result<()> {
     let mut insert = database.prepare_cached(
         "REPLACE INTO series VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     insert.execute(params![
         pool,
-        STEP,
+        SERIES_STEP,
         point.at,
         point.watched_ms,
         point.worker_ms,

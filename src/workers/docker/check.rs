@@ -4,13 +4,13 @@ use anyhow::{Result, bail, ensure};
 
 use super::{Docker, compose, names::Selector};
 use crate::{
-    config::{Container, Pool, Target},
+    config::{ImageSettings, PoolSettings, Target},
     model::{Span, WorkerWarning},
 };
 
 impl Docker {
     /// Fails with what would keep the workers from starting, or returns what is worth knowing.
-    pub async fn check(&self, project: &str, pool: &Pool) -> Result<Vec<String>> {
+    pub async fn check(&self, project: &str, pool: &PoolSettings) -> Result<Vec<String>> {
         match &pool.target {
             Target::Image(settings) => self.check_image(settings).await,
             Target::Compose { service } => self.check_service(project, pool, service).await,
@@ -21,7 +21,7 @@ impl Docker {
     async fn check_service(
         &self,
         project: &str,
-        pool: &Pool,
+        pool: &PoolSettings,
         service: &str,
     ) -> Result<Vec<String>> {
         let containers = self.survey(&Selector::of(project, pool)).await?;
@@ -57,7 +57,7 @@ impl Docker {
         Ok(notes)
     }
 
-    async fn check_image(&self, settings: &Container) -> Result<Vec<String>> {
+    async fn check_image(&self, settings: &ImageSettings) -> Result<Vec<String>> {
         for network in settings.networks.iter().filter(|name| !name.starts_with("container:")) {
             ensure!(
                 network == "default" || self.api.has_network(network).await?,

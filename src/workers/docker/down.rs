@@ -16,14 +16,19 @@ use super::{
     plan::{Container, HANDLER_IS_SET, Phase, Role, Stopper},
     survey::stop_signal,
 };
-use crate::{config::Pool, model::Span};
+use crate::{config::PoolSettings, model::Span};
 
 const POLL: Duration = Duration::from_millis(250);
 
 impl Docker {
     /// Drains and removes the project's workers, and starts those of a service's own containers
     /// that queuepace stopped. Returns how many workers were drained.
-    pub async fn down(&self, project: &str, pools: &[Pool], say: fn(String)) -> Result<u32> {
+    pub async fn down(
+        &self,
+        project: &str,
+        pools: &[PoolSettings],
+        say: fn(String),
+    ) -> Result<u32> {
         self.catch_up().await?;
         let (mut copies, mut originals) = (Vec::new(), Vec::new());
         for (selector, entries) in self.inventory().await?.in_project(project) {

@@ -17,7 +17,7 @@ use super::{
     names::{self, Mark},
     plan::{Container, Phase, Role, Stopper},
 };
-use crate::workers::Mandate;
+use crate::workers::LeaderFence;
 
 /// Most idle workers have exited by then, and need no second name.
 const CONFIRM_AFTER: Duration = Duration::from_millis(250);
@@ -96,7 +96,7 @@ impl Drains {
         &mut self,
         docker: &Docker,
         containers: &[Container],
-        mandate: &dyn Mandate,
+        fence: &dyn LeaderFence,
     ) -> Result<()> {
         let mut doubts = std::mem::take(&mut self.doubts);
         for container in containers.iter().filter(|it| !self.under_way.contains_key(&it.id)) {
@@ -117,11 +117,11 @@ impl Drains {
             } else if ours
                 && (running || container.role != Role::Copy)
                 && names::confirmed(&container.name).is_some()
-                && mandate.may_stop().await
+                && fence.may_stop().await
             {
                 docker.confirm(container).await?;
             }
-            if stale && mandate.may_stop().await {
+            if stale && fence.may_stop().await {
                 self.doubts.remove(&container.id);
                 docker.unmark(container).await?;
             }

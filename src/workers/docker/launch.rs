@@ -17,7 +17,7 @@ use super::{
     names::unmarked,
     plan::{Container, Phase},
 };
-use crate::workers::Mandate;
+use crate::workers::LeaderFence;
 
 /// Work in the background that wakes its pool when it ends, and is given up when dropped.
 pub struct Job<T> {
@@ -54,7 +54,7 @@ pub struct Launches {
     /// Only the start at its head waits for a turn, so pools take turns with each other.
     line: Arc<Mutex<()>>,
     wake: Arc<Notify>,
-    mandate: Arc<dyn Mandate>,
+    fence: Arc<dyn LeaderFence>,
     under_way: Vec<Launch>,
 }
 
@@ -67,8 +67,8 @@ struct Launch {
 }
 
 impl Launches {
-    pub fn new(turns: Arc<Semaphore>, wake: Arc<Notify>, mandate: Arc<dyn Mandate>) -> Self {
-        Self { turns, line: Arc::default(), wake, mandate, under_way: Vec::new() }
+    pub fn new(turns: Arc<Semaphore>, wake: Arc<Notify>, fence: Arc<dyn LeaderFence>) -> Self {
+        Self { turns, line: Arc::default(), wake, fence, under_way: Vec::new() }
     }
 
     /// When its turn comes, starts the container whose id `create` returns. Until then,
@@ -79,7 +79,7 @@ impl Launches {
         container: Container,
         create: impl Future<Output = Result<String>> + Send + 'static,
     ) {
-        let (turns, line, mandate) = (self.turns.clone(), self.line.clone(), self.mandate.clone());
+        let (turns, line, fence) = (self.turns.clone(), self.line.clone(), self.fence.clone());
         let [begun, decided] = <[Arc<AtomicBool>; 2]>::default();
         let mut launch =
             Launch { container, begun: begun.clone(), decided: decided.clone(), job: None };
@@ -87,12 +87,12 @@ impl Launches {
             let head = line.lock().await;
             let _turn = turns.acquire().await?;
             drop(head);
-            if !mandate.may_start().await || begun.swap(true, SeqCst) {
+            if !fence.may_start().await || begun.swap(true, SeqCst) {
                 return Ok(());
             }
             let id = create.await?;
             // The engine may have hung meanwhile, for longer than the order has lasted.
-            let wanted = mandate.may_start().await && !decided.swap(true, SeqCst);
+            let wanted = fence.may_start().await && !decided.swap(true, SeqCst);
             if wanted { api.start(&id).await } else { Ok(()) }
         }));
         self.under_way.push(launch);

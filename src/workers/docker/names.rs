@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use sha2::{Digest, Sha256};
 
-use crate::config::{Pool, Target};
+use crate::config::{PoolSettings, Target};
 
 pub const PROJECT: &str = "queuepace.project";
 pub const POOL: &str = "queuepace.pool";
@@ -52,7 +52,7 @@ pub enum Selector {
 }
 
 impl Selector {
-    pub fn of(project: &str, pool: &Pool) -> Self {
+    pub fn of(project: &str, pool: &PoolSettings) -> Self {
         let project = project.into();
         match &pool.target {
             Target::Compose { service } => Self::Service { project, service: service.clone() },

@@ -24,9 +24,9 @@ use super::{
     survey::Survey,
 };
 use crate::{
-    config::{Pool, Target},
-    model::{Listing, Order, Worker, WorkerState, WorkerWarning},
-    workers::{Mandate, Workers},
+    config::{PoolSettings, Target},
+    model::{DesiredState, ObservedWorkers, Worker, WorkerState, WorkerWarning},
+    workers::{ConsumerLookup, LeaderFence, Reconciler},
 };
 
 /// The longest time between two listings, while workers come or go and while they do not.
@@ -35,9 +35,10 @@ const QUIET_TICK: Duration = Duration::from_secs(5);
 
 pub struct DockerPool {
     docker: Docker,
-    mandate: Arc<dyn Mandate>,
+    fence: Arc<dyn LeaderFence>,
+    consumers: Arc<dyn ConsumerLookup>,
     project: String,
-    settings: Pool,
+    settings: PoolSettings,
     selector: Selector,
     wake: Arc<Notify>,
     planner: Planner,
@@ -61,7 +62,13 @@ pub struct DockerPool {
 }
 
 impl Docker {
-    pub fn pool(&self, project: &str, pool: &Pool, mandate: Arc<dyn Mandate>) -> DockerPool {
+    pub fn pool(
+        &self,
+        project: &str,
+        pool: &PoolSettings,
+        fence: Arc<dyn LeaderFence>,
+        consumers: Arc<dyn ConsumerLookup>,
+    ) -> DockerPool {
         let selector = Selector::of(project, pool);
         let wake = self.events.watch(&selector);
         self.meters.register(project, &pool.name, selector.clone());
@@ -78,8 +85,9 @@ impl Docker {
             strays: rules.service,
             selector,
             planner: Planner::new(rules, Instant::now()),
-            launches: Launches::new(self.starts.clone(), wake.clone(), mandate.clone()),
-            mandate,
+            launches: Launches::new(self.starts.clone(), wake.clone(), fence.clone()),
+            fence,
+            consumers,
             wake,
             drains: Drains::default(),
             gauge: Gauge::default(),
@@ -99,8 +107,8 @@ impl Docker {
 }
 
 #[async_trait]
-impl Workers for DockerPool {
-    async fn list(&mut self) -> Result<Listing> {
+impl Reconciler for DockerPool {
+    async fn observe(&mut self) -> Result<ObservedWorkers> {
         let refusal = self.launches.reap().or(Job::reap(&mut self.pull).and_then(Result::err));
         // A start that failed while the engine was away says nothing of the next.
         let was_away = std::mem::replace(&mut self.away, true);
@@ -142,7 +150,7 @@ impl Workers for DockerPool {
         Ok(listing)
     }
 
-    async fn reach(&mut self, order: Order) -> Result<()> {
+    async fn reconcile(&mut self, order: DesiredState) -> Result<()> {
         self.fetch_image(order);
         let at_rest = self.planner.at_rest();
         self.gauge.sample(&self.docker, &self.wake, &self.containers, at_rest, order.idle);
@@ -154,11 +162,11 @@ impl Workers for DockerPool {
         let started = self.carry_out(&starts).await;
 
         let chooses = self.planner.needs_consumers(order);
-        let consumers = if chooses { self.mandate.consumers().await } else { None };
+        let consumers = if chooses { self.consumers.consumers().await } else { None };
         let mut actions = self.planner.shrink(order, consumers.as_deref());
         actions.extend(self.planner.tidy(&starts));
         let done = (started.and(self.carry_out(&actions).await))
-            .and(self.drains.tend(&self.docker, &self.containers, &*self.mandate).await);
+            .and(self.drains.tend(&self.docker, &self.containers, &*self.fence).await);
         let stopped = self.planner.listing().stopped;
         done.and(self.spare.tend(&self.docker, &self.selector, &self.containers, stopped).await)
     }
@@ -188,7 +196,7 @@ impl DockerPool {
     }
 
     /// Pulls a missing image even while no worker is wanted, so that the first need not wait.
-    fn fetch_image(&mut self, order: Order) {
+    fn fetch_image(&mut self, order: DesiredState) {
         self.awaiting_image = 0;
         let (Some(image), None) = (&self.image, &self.version) else { return };
         if self.pull.is_none() && !self.planner.pausing() {
@@ -264,9 +272,9 @@ impl DockerPool {
         match action {
             Action::Create(_) | Action::Revive(_) | Action::Cancel(_) => {}
             // What has ended is cleared away even while the leader lock is out of reach.
-            Action::Remove(id) if self.mandate.may_start().await => docker.api.remove(id).await?,
+            Action::Remove(id) if self.fence.may_start().await => docker.api.remove(id).await?,
             Action::Remove(_) => {}
-            _ if !self.mandate.may_stop().await => {}
+            _ if !self.fence.may_stop().await => {}
             Action::Park(id) => drop(docker.mark(self.container(id)?, Mark::Drain).await?),
             Action::Kill(id) => docker.api.kill(id).await?,
             Action::Drain(id) => {

@@ -14,7 +14,7 @@ use super::{
     api::{Api, call},
     names::{self, COMPOSE_NUMBER, NUMBER, POOL, PROJECT, VERSION, WEIGHT},
 };
-use crate::config::{Container, Pool};
+use crate::config::{ImageSettings, PoolSettings};
 
 /// It holds the worker's environment, so it has no `Debug`.
 #[derive(Clone)]
@@ -25,7 +25,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn from_image(settings: &Container, weight: u32) -> Self {
+    pub fn from_image(settings: &ImageSettings, weight: u32) -> Self {
         let size = settings.sizes.iter().find(|size| size.weight == weight);
         let env: BTreeMap<_, _> =
             settings.env.iter().chain(size.into_iter().flat_map(|size| &size.env)).collect();
@@ -50,8 +50,9 @@ impl Recipe {
     }
 
     /// Changes with the image and with any setting that a container is made from.
-    pub fn version(settings: &Container, image_id: &str) -> String {
-        let Container { image: _, command, env, networks, mounts, cpus, memory, sizes } = settings;
+    pub fn version(settings: &ImageSettings, image_id: &str) -> String {
+        let ImageSettings { image: _, command, env, networks, mounts, cpus, memory, sizes } =
+            settings;
         let shape = format!("{:?}", (command, env, networks, mounts, cpus, memory, sizes));
         // `Debug` hides the values of the environment.
         let values = env.values().chain(sizes.iter().flat_map(|size| size.env.values()));
@@ -59,7 +60,13 @@ impl Recipe {
     }
 
     /// Makes the container worker `number` of a pool.
-    pub fn for_worker(mut self, project: &str, pool: &Pool, number: u32, version: &str) -> Self {
+    pub fn for_worker(
+        mut self,
+        project: &str,
+        pool: &PoolSettings,
+        number: u32,
+        version: &str,
+    ) -> Self {
         let labels = self.body.labels.get_or_insert_default();
         labels.insert(PROJECT.into(), project.into());
         labels.insert(POOL.into(), pool.name.clone());

@@ -16,7 +16,7 @@ use super::{
     names::Selector,
     plan::Phase,
 };
-use crate::model::Usage;
+use crate::model::ResourceUsage;
 
 /// Rules go by a sample for up to this long, so it includes the workers that are warm by then.
 const IN_USE: Duration = Duration::from_secs(3);
@@ -69,7 +69,12 @@ impl Meters {
     }
 
     /// Takes in new samples, and gives the usage since the last.
-    fn read(&self, project: &str, pool: &str, samples: HashMap<String, Sample>) -> Vec<Usage> {
+    fn read(
+        &self,
+        project: &str,
+        pool: &str,
+        samples: HashMap<String, Sample>,
+    ) -> Vec<ResourceUsage> {
         self.with(project, pool, |meter| {
             let before = std::mem::replace(&mut meter.samples, samples);
             let warm = |(id, sample): &(&String, &Sample)| {
@@ -87,7 +92,7 @@ impl Meters {
 impl Docker {
     /// One for each warm worker; a service's own containers count once [`Docker::pool`] has
     /// been called for it. Rates cover the time since the last call. It can take a second.
-    pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<Usage>> {
+    pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<ResourceUsage>> {
         let Meter { selector, samples: before, .. } =
             self.meters.with(project, pool, |it| it.clone());
         let mut workers = self.survey(&selector).await?;
@@ -161,13 +166,14 @@ impl Sample {
         }
     }
 
-    fn since(&self, before: Option<&Self>) -> Usage {
+    fn since(&self, before: Option<&Self>) -> ResourceUsage {
         // A counter that fell belongs to a container that was restarted.
         let rate = |counter: fn(&Self) -> Option<u64>| {
             let seconds = (self.at - before?.at).as_secs_f64();
             Some(counter(self)?.checked_sub(counter(before?)?)? as f64 / seconds)
         };
-        Usage {
+        ResourceUsage {
+            consuming_for: None,
             cpu: rate(|sample| sample.cpu_nanoseconds).map(|busy| busy / 1e7 / self.cores),
             memory: self.memory_percent,
             network_in: rate(|sample| sample.network_in),
@@ -227,7 +233,8 @@ mod tests {
     fn both_versions_of_cgroups_give_the_same_usage() {
         let start = Instant::now();
         for keys in [["total_inactive_file", "Read", "Write"], ["inactive_file", "read", "write"]] {
-            let expected = Usage {
+            let expected = ResourceUsage {
+                consuming_for: None,
                 cpu: Some(50.0),
                 memory: Some(20.0),
                 network_in: Some(30.0),
@@ -237,7 +244,7 @@ mod tests {
             };
             assert_eq!(sample(start, 6, keys).since(Some(&sample(start, 2, keys))), expected);
             let first = sample(start, 6, keys).since(None);
-            assert_eq!(first, Usage { memory: Some(20.0), ..Usage::default() });
+            assert_eq!(first, ResourceUsage { memory: Some(20.0), ..ResourceUsage::default() });
         }
     }
 }

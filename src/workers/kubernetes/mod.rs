@@ -20,8 +20,8 @@ use anyhow::Result;
 use kube::Client;
 use tokio::sync::watch;
 
-use super::Labelled;
-use crate::config::{Deployed, Workload, WorkloadKind};
+use super::LabelledService;
+use crate::config::{ServiceRef, Workload, WorkloadKind};
 use api::{Api, CONFIG_MAPS, HPAS, Kind, PODS, SCALED_OBJECTS};
 use mirror::Mirror;
 use objects::{Controller, Entry, Pod};
@@ -53,10 +53,18 @@ impl Kubernetes {
     }
 
     /// The namespace's workloads of one kind with `queuepace.*` annotations.
-    pub async fn annotated(&self, namespace: &str, kind: WorkloadKind) -> Result<Vec<Labelled>> {
+    pub async fn annotated(
+        &self,
+        namespace: &str,
+        kind: WorkloadKind,
+    ) -> Result<Vec<LabelledService>> {
         let labelled = |(name, controller): (&String, &Controller)| {
             let workload = Workload { kind, name: name.clone(), namespace: Some(namespace.into()) };
-            Labelled::new(name, Deployed::Kubernetes(workload), controller.annotations.clone())
+            LabelledService::new(
+                name,
+                ServiceRef::Kubernetes(workload),
+                controller.annotations.clone(),
+            )
         };
         let place = self.namespace(Some(namespace));
         place.controllers(kind).read(|all| all.iter().filter_map(labelled).collect()).await

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     config::Workload,
-    model::Usage,
+    model::ResourceUsage,
     workers::{docker::answer::Answer, replicas::State},
 };
 
@@ -28,7 +28,7 @@ pub type Latest = Answer<Arc<Samples>>;
 
 impl Kubernetes {
     /// One for each warm pod, or for each that runs while none is warm.
-    pub async fn usage(&self, workload: &Workload, warmup: Duration) -> Result<Vec<Usage>> {
+    pub async fn usage(&self, workload: &Workload, warmup: Duration) -> Result<Vec<ResourceUsage>> {
         let place = self.namespace(workload.namespace.as_deref());
         let mut pods = place.pods_of(workload).await?;
         pods.retain(|(_, pod)| pod.state == State::Running);
@@ -42,7 +42,11 @@ impl Kubernetes {
         let usage = pods.iter().filter_map(|(name, pod)| {
             let [cpu, memory] = *samples.get(name)?;
             let cpu = percent(cpu, pod.cpu.or(Some(1.0)));
-            Some(Usage { cpu, memory: percent(memory, pod.memory), ..Usage::default() })
+            Some(ResourceUsage {
+                cpu,
+                memory: percent(memory, pod.memory),
+                ..ResourceUsage::default()
+            })
         });
         Ok(usage.collect())
     }

@@ -2,12 +2,12 @@
 
 use super::View;
 use crate::{
-    config::{Pool, Target},
+    config::{PoolSettings, Target},
     model::{Resource, Span},
 };
 
 /// No job is known yet, but the SLA and `drain_timeout` say how long one may take.
-pub fn grace_note(view: &View, pool: &Pool) -> Option<String> {
+pub fn grace_note(view: &View, pool: &PoolSettings) -> Option<String> {
     let (grace, key) = (view.grace.as_secs_f64(), view.grace_key);
     let limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
     let drain_timeout = Span(pool.drain_timeout.as_secs_f64());

@@ -18,8 +18,8 @@ pub use plan::Step;
 pub use pool::ReplicaPool;
 pub use view::{Mark, Removal, Replica, State, View};
 
-use super::Mandate;
-use crate::{config::Deployed, model::Span};
+use super::LeaderFence;
+use crate::{config::ServiceRef, model::Span};
 
 /// One service or workload.
 #[async_trait]
@@ -41,16 +41,16 @@ pub struct Unfit(pub String);
 /// The leave to write, which is asked for just before each write.
 #[derive(Clone, Copy)]
 pub enum Permit<'a> {
-    ToStart(&'a dyn Mandate),
-    ToStop(&'a dyn Mandate),
+    ToStart(&'a dyn LeaderFence),
+    ToStop(&'a dyn LeaderFence),
     Given,
 }
 
 impl Permit<'_> {
     pub async fn holds(self) -> bool {
         match self {
-            Self::ToStart(mandate) => mandate.may_start().await,
-            Self::ToStop(mandate) => mandate.may_stop().await,
+            Self::ToStart(fence) => fence.may_start().await,
+            Self::ToStop(fence) => fence.may_stop().await,
             Self::Given => true,
         }
     }
@@ -59,7 +59,7 @@ impl Permit<'_> {
 /// Gives a service back the count that it had, and returns how many workers that drained.
 pub async fn release(
     engine: &mut dyn Replicated,
-    service: &Deployed,
+    service: &ServiceRef,
     drain_timeout: Duration,
     say: fn(String),
 ) -> Result<u32> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use itertools::Itertools;
 
 use super::view::{Mark, Removal, Replica, State, View};
-use crate::model::{Consumer, Jobs, Order};
+use crate::model::{Consumer, DesiredState, JobStats};
 
 /// A grace period this long is no engine's default: somebody has chosen it for the jobs.
 const CHOSEN_GRACE: Duration = Duration::from_secs(60);
@@ -33,7 +33,7 @@ impl Step {
 
 pub struct Plan<'a> {
     pub view: &'a View,
-    pub order: Order,
+    pub order: DesiredState,
     pub drain_timeout: Duration,
 }
 
@@ -60,25 +60,26 @@ impl Plan<'_> {
 
     /// How many replicas should go.
     pub fn surplus(&self) -> u32 {
-        let known = self.may_act() && !self.order.blind;
+        let known = self.may_act() && !self.order.scale_in_blocked;
         if known { self.view.count.saturating_sub(self.order.count) } else { 0 }
     }
 
     /// Whether a busy worker has time to finish.
     pub fn grace_suffices(&self) -> bool {
-        let measured = |jobs: Jobs| !jobs.still && self.fits(jobs, MARGIN_IF_BUSY);
+        let measured = |jobs: JobStats| !jobs.consumers_current && self.fits(jobs, MARGIN_IF_BUSY);
         self.view.grace >= self.drain_timeout
             || self.view.grace >= CHOSEN_GRACE && self.order.jobs.is_some_and(measured)
     }
 
-    fn fits(&self, jobs: Jobs, margin: f64) -> bool {
+    fn fits(&self, jobs: JobStats, margin: f64) -> bool {
         jobs.longest.is_some_and(|longest| longest * margin <= self.view.grace.as_secs_f64())
     }
 
     /// Where work in progress cannot be seen, `drain_timeout` is all that bounds a job.
     fn all_idle(&self) -> bool {
-        let outlasted =
-            |jobs: Jobs| jobs.held.is_none() && jobs.quiet_for >= self.drain_timeout.as_secs_f64();
+        let outlasted = |jobs: JobStats| {
+            jobs.held.is_none() && jobs.quiet_for >= self.drain_timeout.as_secs_f64()
+        };
         self.order.idle || self.order.jobs.is_some_and(outlasted)
     }
 
@@ -88,7 +89,7 @@ impl Plan<'_> {
         let listed: u64 = consumers.iter().filter_map(|consumer| consumer.unacked).sum();
         self.order.jobs.is_some_and(|jobs| {
             jobs.held.is_some_and(|held| listed >= held)
-                && (jobs.still || self.fits(jobs, MARGIN_IF_IDLE))
+                && (jobs.consumers_current || self.fits(jobs, MARGIN_IF_IDLE))
         })
     }
 

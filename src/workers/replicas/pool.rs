@@ -8,9 +8,9 @@ use tokio::time::Instant;
 
 use super::{Permit, Replicated, Unfit, View, plan::Plan};
 use crate::{
-    config::Pool,
-    model::{Listing, Order, WorkerWarning},
-    workers::{Mandate, Workers},
+    config::PoolSettings,
+    model::{DesiredState, ObservedWorkers, WorkerWarning},
+    workers::{ConsumerLookup, LeaderFence, Reconciler},
 };
 
 /// The least time between two lists of consumers, and between two tries of a write that fails.
@@ -20,7 +20,8 @@ const NOTABLE_WAIT: Duration = Duration::from_secs(10);
 
 pub struct ReplicaPool {
     engine: Box<dyn Replicated>,
-    mandate: Arc<dyn Mandate>,
+    fence: Arc<dyn LeaderFence>,
+    consumers: Arc<dyn ConsumerLookup>,
     drain_timeout: Duration,
     start_timeout: Duration,
     view: View,
@@ -41,10 +42,16 @@ struct Trouble {
 }
 
 impl ReplicaPool {
-    pub fn new(engine: Box<dyn Replicated>, pool: &Pool, mandate: Arc<dyn Mandate>) -> Self {
+    pub fn new(
+        engine: Box<dyn Replicated>,
+        pool: &PoolSettings,
+        fence: Arc<dyn LeaderFence>,
+        consumers: Arc<dyn ConsumerLookup>,
+    ) -> Self {
         Self {
             engine,
-            mandate,
+            fence,
+            consumers,
             drain_timeout: pool.drain_timeout,
             start_timeout: pool.start_timeout,
             view: View::default(),
@@ -57,8 +64,8 @@ impl ReplicaPool {
 }
 
 #[async_trait]
-impl Workers for ReplicaPool {
-    async fn list(&mut self) -> Result<Listing> {
+impl Reconciler for ReplicaPool {
+    async fn observe(&mut self) -> Result<ObservedWorkers> {
         self.view = self.engine.look().await.or_else(|error| {
             let Unfit(cause) = error.downcast()?;
             anyhow::Ok(View { obstacle: Some(cause), ..View::default() })
@@ -81,16 +88,16 @@ impl Workers for ReplicaPool {
         Ok(listing)
     }
 
-    async fn reach(&mut self, order: Order) -> Result<()> {
+    async fn reconcile(&mut self, order: DesiredState) -> Result<()> {
         if let Some((_, cause)) = self.failure.as_ref().filter(|(at, _)| at.elapsed() < PAUSE) {
             bail!("{cause}");
         }
-        let (view, mandate) = (&self.view, &*self.mandate);
+        let (view, fence) = (&self.view, &*self.fence);
         let plan = Plan { view, order, drain_timeout: self.drain_timeout };
         let due = self.asked_for_consumers.is_none_or(|at| at.elapsed() >= PAUSE);
         let mut consumers = None;
         if plan.surplus() > 0 && !order.idle && (due || plan.grace_suffices()) {
-            consumers = mandate.consumers().await;
+            consumers = self.consumers.consumers().await;
             self.asked_for_consumers = Some(Instant::now());
         }
         let step = plan.step(consumers.as_deref());
@@ -100,14 +107,14 @@ impl Workers for ReplicaPool {
         let running = view.listing().fleet().running;
         self.trouble = Some(Trouble {
             waiting: since(self.before.waiting, plan.surplus() > 0 && step.count == view.count),
-            useless: since(self.before.useless, running > 0 && order.working == 0),
+            useless: since(self.before.useless, running > 0 && order.consuming == 0),
             full: plan.may_act() && step.count < order.count.min(order.max),
         });
         if !step.changes(view) {
             return Ok(());
         }
         let rises = step.count > view.count;
-        let permit = if rises { Permit::ToStart(mandate) } else { Permit::ToStop(mandate) };
+        let permit = if rises { Permit::ToStart(fence) } else { Permit::ToStop(fence) };
         let outcome = self.engine.take(view, &step, permit).await;
         self.failure = outcome.as_ref().err().map(|error| (Instant::now(), format!("{error:#}")));
         outcome

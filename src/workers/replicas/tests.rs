@@ -7,7 +7,7 @@ use super::{
     Mark, Removal, Replica, State, Step, View,
     plan::{Plan, way_out},
 };
-use crate::model::{Consumer, Jobs, Order, WorkerWarning};
+use crate::model::{Consumer, DesiredState, JobStats, WorkerWarning};
 
 const DRAIN_TIMEOUT: Duration = Duration::from_mins(30);
 
@@ -54,17 +54,23 @@ impl World {
     }
 
     /// With jobs that have all been short so far.
-    fn order(&self, count: u32) -> Order {
+    fn order(&self, count: u32) -> DesiredState {
         let held = self.busy.iter().filter(|busy| **busy).count() as u64;
-        let jobs = Jobs { held: Some(held), longest: Some(1.0), ..Jobs::default() };
-        Order { count, max: 10, idle: held == 0, jobs: Some(jobs), ..Order::default() }
+        let jobs = JobStats { held: Some(held), longest: Some(1.0), ..JobStats::default() };
+        DesiredState {
+            count,
+            max: 10,
+            idle: held == 0,
+            jobs: Some(jobs),
+            ..DesiredState::default()
+        }
     }
 
-    fn step(&self, order: Order, consumers: &[Consumer]) -> Step {
+    fn step(&self, order: DesiredState, consumers: &[Consumer]) -> Step {
         Plan { view: &self.view, order, drain_timeout: DRAIN_TIMEOUT }.step(Some(consumers))
     }
 
-    fn count_after(&self, order: Order) -> u32 {
+    fn count_after(&self, order: DesiredState) -> u32 {
         self.step(order, &self.consumers()).count
     }
 
@@ -101,26 +107,26 @@ proptest! {
         count in 0..10_u32,
         unlisted in vec(any::<bool>(), 8),
         longest in option::of(0.0..100.0),
-        still: bool,
+        consumers_current: bool,
     ) {
         let mut consumers = world.consumers();
         for (consumer, _) in consumers.iter_mut().zip(unlisted).filter(|(_, unlisted)| *unlisted) {
             consumer.unacked = Some(0);
         }
         let mut order = world.order(count);
-        order.jobs = order.jobs.map(|jobs| Jobs { longest, still, ..jobs });
+        order.jobs = order.jobs.map(|jobs| JobStats { longest, consumers_current, ..jobs });
         prop_assert!(!world.cuts_a_job(&world.step(order, &consumers)));
     }
 
     #[test]
     fn the_count_moves_towards_the_order_within_max_and_never_falls_blind(
-        world in worlds(), count in 0..12_u32, blind: bool,
+        world in worlds(), count in 0..12_u32, scale_in_blocked: bool,
     ) {
-        let (before, order) = (world.view.count, Order { blind, ..world.order(count) });
+        let (before, order) = (world.view.count, DesiredState { scale_in_blocked, ..world.order(count) });
         let after = world.count_after(order);
         prop_assert!((before.min(count)..=before.max(count)).contains(&after));
         prop_assert!(after <= before || after + world.view.draining() <= order.max);
-        prop_assert!(after >= before || !blind);
+        prop_assert!(after >= before || !scale_in_blocked);
         prop_assert!(after >= count.min(order.max - world.view.draining()));
     }
 
@@ -158,7 +164,7 @@ fn idle_workers_go_beside_a_busy_one_only_where_it_is_known_which_go() {
 
 #[test]
 fn a_busy_worker_goes_only_under_a_grace_period_that_was_chosen_and_suffices() {
-    for (grace, longest, still, left) in [
+    for (grace, longest, consumers_current, left) in [
         (30, Some(0.1), false, 2),
         (300, Some(1.0), false, 1),
         (300, Some(1.0), true, 2),
@@ -168,8 +174,12 @@ fn a_busy_worker_goes_only_under_a_grace_period_that_was_chosen_and_suffices() {
     ] {
         let mut world = World::of("bb", Removal::Arbitrary);
         world.view.grace = Duration::from_secs(grace);
-        let jobs = Some(Jobs { held: Some(2), longest, still, quiet_for: 0.0 });
-        assert_eq!(world.count_after(Order { jobs, ..world.order(1) }), left, "{grace} {jobs:?}");
+        let jobs = Some(JobStats { held: Some(2), longest, consumers_current, quiet_for: 0.0 });
+        assert_eq!(
+            world.count_after(DesiredState { jobs, ..world.order(1) }),
+            left,
+            "{grace} {jobs:?}"
+        );
     }
 }
 
@@ -177,8 +187,11 @@ fn a_busy_worker_goes_only_under_a_grace_period_that_was_chosen_and_suffices() {
 fn on_depth_alone_workers_go_after_a_quiet_of_drain_timeout() {
     let world = World::of("ii", Removal::Arbitrary);
     for (quiet_for, left) in [(1799.0, 2), (1800.0, 0)] {
-        let jobs = Some(Jobs { quiet_for, ..Jobs::default() });
-        assert_eq!(world.step(Order { jobs, idle: false, ..world.order(0) }, &[]).count, left);
+        let jobs = Some(JobStats { quiet_for, ..JobStats::default() });
+        assert_eq!(
+            world.step(DesiredState { jobs, idle: false, ..world.order(0) }, &[]).count,
+            left
+        );
     }
 }
 

@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Listing, Worker, WorkerState, WorkerWarning};
+use crate::model::{ObservedWorkers, Worker, WorkerState, WorkerWarning};
 
 #[derive(Clone, Debug, Default)]
 pub struct View {
@@ -92,7 +92,7 @@ impl View {
         self.count == 0 && !self.deployed && self.mark.is_some_and(|mark| !mark.parked)
     }
 
-    pub fn listing(&self) -> Listing {
+    pub fn listing(&self) -> ObservedWorkers {
         let (mut workers, mut stuck) = (Vec::new(), Vec::new());
         for Replica { name, state, .. } in &self.replicas {
             let mut add = |state| workers.push(Worker { name: name.clone(), state, weight: 1 });
@@ -105,6 +105,11 @@ impl View {
         }
         let warnings = (stuck.into_iter().unique_by(std::mem::discriminant))
             .chain(self.obstacle.clone().map(WorkerWarning::Engine));
-        Listing { workers, stopped: self.stopped(), warnings: warnings.collect() }
+        ObservedWorkers {
+            workers,
+            stopped: self.stopped(),
+            warnings: warnings.collect(),
+            scaled_by_count: true,
+        }
     }
 }

@@ -17,14 +17,14 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    Labelled, STACK,
+    LabelledService, STACK,
     docker::{
         answer::{Answer, Changed},
         api::Api,
     },
     replicas::{Permit, Replicated, State, Step, Unfit, View},
 };
-use crate::config::Deployed;
+use crate::config::ServiceRef;
 use survey::{MARK, REPLICAS, text};
 
 /// The time between two listings, while tasks come or go and while they do not.
@@ -63,7 +63,7 @@ impl Swarm {
     }
 
     /// The stack's services with `queuepace.*` labels. A pool's name is that in the stack file.
-    pub async fn labelled(&self, stack: &str) -> Result<Vec<Labelled>> {
+    pub async fn labelled(&self, stack: &str) -> Result<Vec<LabelledService>> {
         // A plain engine would log an error for each listing.
         if !self.in_swarm.get(None, JOIN_TICK, || api::in_swarm(&self.api)).await? {
             return Ok(Vec::new());
@@ -74,7 +74,7 @@ impl Swarm {
             let labels = serde_json::from_value(service["Spec"]["Labels"].take()).ok()?;
             let full = text(&service["Spec"]["Name"]);
             let name = full.strip_prefix(&format!("{stack}_")).unwrap_or(full);
-            Labelled::new(name, Deployed::Swarm(full.into()), labels)
+            LabelledService::new(name, ServiceRef::Swarm(full.into()), labels)
         });
         Ok(labelled.collect())
     }

@@ -7,7 +7,7 @@ use super::{
     member::{Member, Phase, Role, Stopper},
 };
 use crate::{
-    model::{Order, WorkerWarning},
+    model::{DesiredState, WorkerWarning},
     workers::docker::names::is_hex,
 };
 
@@ -24,10 +24,11 @@ pub struct Room {
 }
 
 impl Planner {
-    pub fn grow(&mut self, order: Order, room: Option<Room>) -> Vec<Action> {
+    pub fn grow(&mut self, order: DesiredState, room: Option<Room>) -> Vec<Action> {
         self.note_who_works(order);
         // Workers that crash without their broker should not keep the queue waiting once it is back.
-        if std::mem::replace(&mut self.was_blind, order.blind) && !order.blind {
+        if std::mem::replace(&mut self.was_blind, order.scale_in_blocked) && !order.scale_in_blocked
+        {
             self.setbacks.end_pause(self.now);
         }
         self.hindrance = None;
@@ -66,12 +67,15 @@ impl Planner {
 
     /// How much to start beyond the order so that outdated workers can go: a quarter at a time,
     /// once the last step has proven itself and those that it replaces have been told to stop.
-    pub(super) fn replacements(&self, order: Order) -> u32 {
+    pub(super) fn replacements(&self, order: DesiredState) -> u32 {
         let staying =
             self.units(|member| member.stays() && (member.is_active() || !member.outdated));
         let one_can_go =
             |old: &Member| old.outdated && old.is_active() && staying - old.weight >= order.count;
-        if order.blind || self.units(Member::on_trial) > 0 || self.members.iter().any(one_can_go) {
+        if order.scale_in_blocked
+            || self.units(Member::on_trial) > 0
+            || self.members.iter().any(one_can_go)
+        {
             return 0;
         }
         let current = self.units(|member| member.stays() && !member.outdated);

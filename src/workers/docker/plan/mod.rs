@@ -15,7 +15,7 @@ pub use grow::Room;
 pub use member::{Container, Exit, Phase, Role, Stopper};
 pub use shrink::HANDLER_IS_SET;
 
-use crate::model::{Listing, Order, Worker, WorkerState, WorkerWarning};
+use crate::model::{DesiredState, ObservedWorkers, Worker, WorkerState, WorkerWarning};
 use member::Member;
 use operator::Operator;
 use setbacks::Setbacks;
@@ -144,7 +144,7 @@ impl Planner {
         self.members.iter().filter_map(of).collect()
     }
 
-    pub fn listing(&self) -> Listing {
+    pub fn listing(&self) -> ObservedWorkers {
         let workers = self.members.iter().filter_map(|member| {
             let state = match member.phase {
                 Phase::Running if member.stays() => WorkerState::Running,
@@ -159,7 +159,12 @@ impl Planner {
         });
         let mut warnings = self.setbacks.warnings(&self.members);
         warnings.extend(self.hindrance.clone());
-        Listing { workers: workers.collect(), stopped: self.operator.holds(), warnings }
+        ObservedWorkers {
+            workers: workers.collect(),
+            stopped: self.operator.holds(),
+            warnings,
+            scaled_by_count: false,
+        }
     }
 
     /// Clears away the containers that have ended, but for the last that failed and those that
@@ -193,10 +198,11 @@ impl Planner {
     }
 
     /// The order tells how many workers take messages, not which: the oldest are likeliest.
-    fn note_who_works(&mut self, order: Order) {
-        let short = order.working < self.units(Member::is_serving);
-        self.short_since = (short && !order.blind).then(|| self.short_since.unwrap_or(self.now));
-        let mut working = if order.blind { 0 } else { order.working };
+    fn note_who_works(&mut self, order: DesiredState) {
+        let short = order.consuming < self.units(Member::is_serving);
+        self.short_since =
+            (short && !order.scale_in_blocked).then(|| self.short_since.unwrap_or(self.now));
+        let mut working = if order.scale_in_blocked { 0 } else { order.consuming };
         for member in self.members.iter_mut().filter(|member| member.is_serving()) {
             let Some(rest) = working.checked_sub(member.weight) else { break };
             working = rest;

@@ -9,7 +9,7 @@ use super::{
     broker_view::BrokerView,
     member::{Member, Phase, Role},
 };
-use crate::model::{Consumer, Order, WorkerWarning};
+use crate::model::{Consumer, DesiredState, WorkerWarning};
 
 /// By now the broker, which tells of consumers seconds late, would show that a worker has left.
 pub const DEAF_AFTER: Duration = Duration::from_secs(12);
@@ -21,22 +21,27 @@ const LULL: Duration = Duration::from_secs(5);
 
 impl Planner {
     /// Whether `shrink` may have workers to choose between or to judge.
-    pub fn needs_consumers(&self, order: Order) -> bool {
+    pub fn needs_consumers(&self, order: DesiredState) -> bool {
         let lingers = |member: &Member| {
             member.is_draining() && member.age(self.now) >= DEAF_AFTER.min(self.rules.drain_timeout)
         };
-        !order.blind
+        !order.scale_in_blocked
             && (self.units(|member| member.is_serving()) > order.count
                 || self.out_of_patience()
                 || self.members.iter().any(|m| lingers(m) || (m.outdated && m.is_active())))
     }
 
-    pub fn shrink(&mut self, mut order: Order, consumers: Option<&[Consumer]>) -> Vec<Action> {
+    pub fn shrink(
+        &mut self,
+        mut order: DesiredState,
+        consumers: Option<&[Consumer]>,
+    ) -> Vec<Action> {
         if self.operator.holds() {
             order.count = 0;
         }
-        self.idle_since = (order.idle && !order.blind).then(|| self.idle_since.unwrap_or(self.now));
-        if order.blind {
+        self.idle_since =
+            (order.idle && !order.scale_in_blocked).then(|| self.idle_since.unwrap_or(self.now));
+        if order.scale_in_blocked {
             let view = BrokerView::new(None, false, &self.members, &mut self.consumers_each);
             let mut stops = self.stop_the_surplus(order, &view);
             stops.retain(|stop| matches!(stop, Action::Cancel(_)));
@@ -106,7 +111,7 @@ impl Planner {
     }
 
     /// Those that never got to work, and all but one of those that Docker restarts in vain.
-    fn stop_the_useless(&mut self, order: Order, view: &BrokerView) -> Vec<Action> {
+    fn stop_the_useless(&mut self, order: DesiredState, view: &BrokerView) -> Vec<Action> {
         let looping = (self.members.iter())
             .filter(|member| self.failing() && member.on_trial())
             .skip(1)
@@ -117,7 +122,7 @@ impl Planner {
                 member.is_serving() && member.age(self.now) >= self.setbacks.patience
             };
             let mut short: u32 = (self.units(|m| had_time(m) || (m.is_serving() && m.worked())))
-                .saturating_sub(order.working);
+                .saturating_sub(order.consuming);
             let suspects = (self.members.iter().rev())
                 .filter(|m| had_time(m) && m.is_active() && !view.has_consumer(m))
                 .take_while(|member| {
@@ -137,7 +142,7 @@ impl Planner {
 
     /// A current worker goes only if enough current ones are left; an outdated one as soon as
     /// enough are left that are not on trial.
-    fn stop_the_surplus(&self, order: Order, view: &BrokerView) -> Vec<Action> {
+    fn stop_the_surplus(&self, order: DesiredState, view: &BrokerView) -> Vec<Action> {
         let mut current = self.units(|member| member.stays() && !member.outdated);
         let mut reliable = self.units(|member| member.stays() && !member.on_trial());
         let mut actions = Vec::new();
@@ -154,7 +159,7 @@ impl Planner {
     }
 
     /// With no room for a replacement beside it, an outdated worker goes first, one at a time.
-    fn make_room_at_max(&self, order: Order, view: &BrokerView) -> Option<Action> {
+    fn make_room_at_max(&self, order: DesiredState, view: &BrokerView) -> Option<Action> {
         let up = self.units(Member::is_up);
         let full = up >= order.max && up == self.units(Member::stays);
         let due = full && !self.failing() && self.replacements(order) > 0;

@@ -320,7 +320,7 @@ fn one_container_stopped_by_hand_or_crashed_does_not_stop_its_service() {
 
 #[derive(Clone, Debug)]
 enum Event {
-    Order(u32),
+    DesiredState(u32),
     Deploy(Habit),
     Blind(bool),
     Busy(prop::sample::Index, bool),
@@ -332,7 +332,7 @@ fn events() -> impl Strategy<Value = Vec<(Event, u64)>> {
     use Habit::*;
     let habits = vec![Good, Crashes(0), Crashes(1), WorksAfter(30), Deaf, DiesOnSignal, Lingers];
     let event = prop_oneof![
-        4 => (0..=10u32).prop_map(Event::Order),
+        4 => (0..=10u32).prop_map(Event::DesiredState),
         1 => prop::sample::select(habits).prop_map(Event::Deploy),
         1 => any::<bool>().prop_map(Event::Blind),
         3 => any::<(prop::sample::Index, bool)>().prop_map(|(which, busy)| Event::Busy(which, busy)),
@@ -360,7 +360,7 @@ proptest! {
         for (event, seconds) in events {
             let running = world.running();
             match event {
-                Event::Order(new) => count = new,
+                Event::DesiredState(new) => count = new,
                 Event::Deploy(habit) => world.deploy(habit),
                 Event::Blind(blind) => world.blind = blind,
                 Event::Busy(..) | Event::Crash(_) if running.is_empty() => {}

@@ -147,13 +147,13 @@ impl World {
                 unacked: Some(u64::from(*busy)),
             })
             .collect();
-        let order = Order {
+        let order = DesiredState {
             count,
             max: self.max,
-            working: self.at_work().min(self.planner.listing().fleet().running),
+            consuming: self.at_work().min(self.planner.listing().fleet().running),
             idle: self.units(|process| process.busy) == 0,
-            blind: self.blind,
-            ..Order::default()
+            scale_in_blocked: self.blind,
+            ..DesiredState::default()
         };
         let mut actions = self.planner.grow(order, self.room);
         let consumers = self.planner.needs_consumers(order).then_some(&consumers[..]);

@@ -3,11 +3,13 @@
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use super::{Alert, Hold};
 use crate::{
     config,
     measure::Meter,
-    model::{Decision, Fleet, Role, Seconds, Source, Warning, Worker, WorkerState},
+    model::{
+        Alert, CriticalTimeSource, Decision, Fleet, Override, Role, Seconds, Warning, Worker,
+        WorkerState,
+    },
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,11 +37,11 @@ pub struct PoolStatus {
     pub min: u32,
     pub max: u32,
     pub desired: Option<u32>,
-    pub workers: Workers,
+    pub workers: WorkerCounts,
     pub backlog: Option<u64>,
     pub ready: Option<u64>,
     pub in_flight: Option<u64>,
-    pub critical_time: CriticalTime,
+    pub critical_time: CriticalTimeStatus,
     pub oldest_age: Option<Seconds>,
     pub service_time: Option<Seconds>,
     pub startup_time: Option<Seconds>,
@@ -52,20 +54,20 @@ pub struct PoolStatus {
     pub warnings: Vec<String>,
     /// Those that are on.
     pub alerts: Vec<Alert>,
-    pub hold: Option<Hold>,
-    pub containers: Vec<Container>,
+    pub hold: Option<Override>,
+    pub containers: Vec<WorkerStatus>,
     pub cost_per_hour: Option<f64>,
-    pub totals: Totals,
+    pub totals: PoolTotals,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Container {
+pub struct WorkerStatus {
     pub name: String,
     pub state: String,
     pub weight: u32,
 }
 
-impl From<&Worker> for Container {
+impl From<&Worker> for WorkerStatus {
     fn from(worker: &Worker) -> Self {
         let state = match worker.state {
             WorkerState::Starting => "starting",
@@ -78,7 +80,7 @@ impl From<&Worker> for Container {
 
 /// Since queuepace started. Estimated counts need not be whole.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Totals {
+pub struct PoolTotals {
     pub arrived: f64,
     /// Those that finished while an SLA was in force.
     pub finished: f64,
@@ -89,7 +91,7 @@ pub struct Totals {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Workers {
+pub struct WorkerCounts {
     pub running: Option<u32>,
     pub starting: Option<u32>,
     pub draining: Option<u32>,
@@ -97,29 +99,29 @@ pub struct Workers {
 
 /// Over the last five minutes.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct CriticalTime {
+pub struct CriticalTimeStatus {
     pub p50: Option<Seconds>,
     pub p95: Option<Seconds>,
     pub p99: Option<Seconds>,
     /// At the SLA's own percentile.
     pub at_sla: Option<Seconds>,
-    pub source: Source,
+    pub source: CriticalTimeSource,
 }
 
 impl PoolStatus {
     /// `meter` is `None` without a fresh reading.
     pub fn new<'a>(
-        pool: &config::Pool,
+        pool: &config::PoolSettings,
         meter: Option<&Meter>,
         fleet: Option<Fleet>,
         decision: Option<&Decision>,
         warnings: impl Iterator<Item = &'a Warning>,
     ) -> Self {
-        let usual = &pool.policy.usual;
+        let usual = &pool.policy.default_profile;
         let sla = decision.map_or(usual.sla, |decision| decision.sla);
         let percentiles = [50.0, 95.0, 99.0, sla.map_or(95.0, |sla| sla.percentile())];
         let [p50, p95, p99, at_sla] = meter.map_or([None; 4], |m| m.critical_time(percentiles));
-        let source = meter.map_or(Source::Estimate, Meter::source);
+        let source = meter.map_or(CriticalTimeSource::Estimate, Meter::source);
         let metrics = meter.map(Meter::metrics);
         let service = metrics.and_then(|metrics| metrics.service);
         Self {
@@ -131,7 +133,7 @@ impl PoolStatus {
             min: decision.map_or(usual.min, |decision| decision.min),
             max: decision.map_or(usual.max, |decision| decision.max),
             desired: decision.map(|decision| decision.desired),
-            workers: Workers {
+            workers: WorkerCounts {
                 running: fleet.map(|fleet| fleet.running),
                 starting: fleet.map(|fleet| fleet.starting),
                 draining: fleet.map(|fleet| fleet.draining),
@@ -139,7 +141,7 @@ impl PoolStatus {
             backlog: metrics.map(|metrics| metrics.backlog()),
             ready: metrics.map(|metrics| metrics.ready),
             in_flight: metrics.and_then(|metrics| Some(metrics.in_flight?.round() as u64)),
-            critical_time: CriticalTime { p50, p95, p99, at_sla: sla.and(at_sla), source },
+            critical_time: CriticalTimeStatus { p50, p95, p99, at_sla: sla.and(at_sla), source },
             oldest_age: metrics.and_then(|metrics| metrics.oldest_age),
             service_time: service.map(|service| service.mean),
             startup_time: metrics.and_then(|metrics| Some(metrics.startup?.first)),
@@ -153,7 +155,7 @@ impl PoolStatus {
             hold: None,
             containers: Vec::new(),
             cost_per_hour: pool.cost_per_hour,
-            totals: Totals::default(),
+            totals: PoolTotals::default(),
         }
     }
 }

@@ -14,8 +14,8 @@ use crate::{
 /// How many starts and ends of schedules are looked through for a profile's turn.
 const SEARCHED: usize = 3000;
 
-pub fn advice(policy: &Policy, now: DateTime<Utc>) -> Vec<String> {
-    let named = |profile: &Profile, text: String| match profile == &policy.usual {
+pub fn lint(policy: &Policy, now: DateTime<Utc>) -> Vec<String> {
+    let named = |profile: &Profile, text: String| match profile == &policy.default_profile {
         true => text,
         false => format!("profile `{}`: {text}", profile.name),
     };
@@ -31,28 +31,27 @@ pub fn advice(policy: &Policy, now: DateTime<Utc>) -> Vec<String> {
 
 fn of_profile(policy: &Policy, profile: &Profile) -> Vec<String> {
     let rules = policy.rules_of(profile);
-    let mut advice = Vec::new();
+    let mut lint = Vec::new();
     if rules.is_empty() || profile.min == profile.max {
-        return advice;
+        return lint;
     }
     let has_sla = profile.sla.is_some();
     if !has_sla && !rules.iter().any(Rule::scales_in) {
-        advice
-            .push("no rule has an opposite that scales in, so the pool only grows: add one".into());
+        lint.push("no rule has an opposite that scales in, so the pool only grows: add one".into());
     }
     if !has_sla && !rules.iter().any(Rule::scales_out) {
-        advice.push(
+        lint.push(
             "no rule has an opposite that scales out, so the pool only shrinks: add one".into(),
         );
     } else if profile.min.max(profile.default) == 0 && !policy.wakes(profile) {
-        advice.push(
+        lint.push(
             "its rules measure workers, so with none nothing starts one: \
              set min = 1, or add an sla or a rule on the backlog"
                 .into(),
         );
     }
     if profile.min == 0 && !has_sla && strands(rules) {
-        advice.push(
+        lint.push(
             "with no worker, a few messages match no step and wait for ever: \
              set min = 1, or add a step on oldest_age"
                 .into(),
@@ -67,26 +66,26 @@ fn of_profile(policy: &Policy, profile: &Profile) -> Vec<String> {
     for removing @ (rule, _) in steps.clone().filter(|(_, step)| step.removes()) {
         let metric = &rule.signal.metric;
         if tracks {
-            advice.push(format!(
+            lint.push(format!(
                 "tracking is mixed with a step rule on {metric} that scales in, and each holds \
                  the other back: keep only the steps that scale out, or drop the tracking"
             ));
         }
         let adding = steps.clone().filter(|(_, step)| step.adds());
-        advice.extend(adding.filter_map(|adding| flapping(removing, adding, profile)).take(1));
+        lint.extend(adding.filter_map(|adding| flapping(removing, adding, profile)).take(1));
     }
     for rule in rules {
         if let Rule::Track(rule) = rule
             && is_total(&rule.signal)
         {
-            advice.push(format!(
+            lint.push(format!(
                 "{} is tracked as a total, which does not halve when the workers double, \
                  so the count runs to max or min: set per_worker = true",
                 rule.signal.metric
             ));
         }
     }
-    advice
+    lint
 }
 
 /// Whether all that scales out is steps on the backlog, which one message does not set off.

@@ -4,7 +4,7 @@ use super::{Count, Rounded, Seconds, Sla, Span};
 
 /// A reason why more workers would not help. It lasts as long as its cause.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trouble {
+pub enum Bottleneck {
     Hoarding { held: u64, prefetch: Option<u32>, advice: u32 },
     Poison { redeliveries: f64 },
     Saturated { rate: f64, workers: u32 },
@@ -34,7 +34,7 @@ pub enum Admission {
     RetryAfter(Seconds),
 }
 
-impl fmt::Display for Trouble {
+impl fmt::Display for Bottleneck {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
             Self::Hoarding { held, prefetch, advice } => {

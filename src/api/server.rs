@@ -17,13 +17,12 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use super::{
-    Access, Action, Denial, History, Request, Status, Terms, dashboard, prometheus, queries,
-};
+use super::{Access, OverrideAction, OverrideRequest, Request, dashboard, queries};
 use crate::{
     limits::REQUEST,
-    model::Admission,
-    sources::{Push, Refusal},
+    model::{Admission, OverrideError, Status},
+    report::{History, prometheus},
+    sources::{Push, PushError},
 };
 
 type Daemon = mpsc::Sender<Request>;
@@ -102,14 +101,14 @@ async fn ask<T>(
 }
 
 async fn pools(State(daemon): State<Daemon>) -> Result<Json<Status>, StatusCode> {
-    ask(&daemon, Request::Status).await.map(Json)
+    ask(&daemon, |reply| Request::Status { reply }).await.map(Json)
 }
 
 async fn admission(
     State(daemon): State<Daemon>,
     Path(pool): Path<String>,
 ) -> Result<Response, StatusCode> {
-    let admission = ask(&daemon, |reply| Request::Admission(pool, reply)).await?;
+    let admission = ask(&daemon, |reply| Request::Admission { pool, reply }).await?;
     Ok(match admission.ok_or(StatusCode::NOT_FOUND)? {
         Admission::Open => "a message that is sent now can be finished in time\n".into_response(),
         Admission::RetryAfter(wait) => {
@@ -121,7 +120,7 @@ async fn admission(
 }
 
 async fn metrics(State(daemon): State<Daemon>) -> Result<impl IntoResponse, StatusCode> {
-    let text = prometheus::text(&ask(&daemon, Request::Status).await?);
+    let text = prometheus::text(&ask(&daemon, |reply| Request::Status { reply }).await?);
     Ok(([("content-type", "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
@@ -129,7 +128,7 @@ async fn metrics(State(daemon): State<Daemon>) -> Result<impl IntoResponse, Stat
 struct Command {
     /// `None` for all pools.
     name: Option<String>,
-    action: Action,
+    action: OverrideAction,
 }
 
 async fn control(
@@ -139,14 +138,17 @@ async fn control(
 ) -> Result<Response, StatusCode> {
     let terms = serde_json::from_str(if body.trim().is_empty() { "{}" } else { &body })
         .map_err(|error| format!("the body is wrong: {error}"));
-    let outcome = match terms.and_then(|terms: Terms| terms.check(action)) {
-        Ok(hold) => ask(&daemon, |reply| Request::Hold(name.clone(), hold, reply)).await?,
-        Err(remedy) => Err(Denial::Wrong(remedy)),
+    let outcome = match terms.and_then(|terms: OverrideRequest| terms.check(action)) {
+        Ok(hold) => {
+            ask(&daemon, |reply| Request::SetOverride { pool: name.clone(), value: hold, reply })
+                .await?
+        }
+        Err(remedy) => Err(OverrideError::Invalid(remedy)),
     };
     Ok(match outcome {
         Ok(receipts) if name.is_some() => Json(receipts.pools.first()).into_response(),
         Ok(receipts) => Json(receipts).into_response(),
-        Err(denial @ Denial::NoPool(_)) => {
+        Err(denial @ OverrideError::NoPool(_)) => {
             (StatusCode::NOT_FOUND, format!("{denial}\n")).into_response()
         }
         Err(denial) => (StatusCode::BAD_REQUEST, format!("{denial}\n")).into_response(),
@@ -159,18 +161,18 @@ async fn push(
     body: String,
 ) -> Result<Response, StatusCode> {
     let outcome = match Push::parse(name, &body) {
-        Ok(push) => ask(&daemon, |reply| Request::Push(push, reply)).await?,
+        Ok(push) => ask(&daemon, |reply| Request::Push { push, reply }).await?,
         Err(refusal) => Err(refusal),
     };
     let Err(refusal) = outcome else { return Ok(StatusCode::NO_CONTENT.into_response()) };
     let status = match refusal {
-        Refusal::Unknown(_) => StatusCode::NOT_FOUND,
-        Refusal::Malformed(_) => StatusCode::BAD_REQUEST,
+        PushError::Unknown(_) => StatusCode::NOT_FOUND,
+        PushError::Malformed(_) => StatusCode::BAD_REQUEST,
     };
     Ok((status, format!("{refusal}\n")).into_response())
 }
 
 /// Whether the loop answers. A lost broker is no reason to restart queuepace.
 async fn health(State(daemon): State<Daemon>) -> Result<&'static str, StatusCode> {
-    ask(&daemon, Request::Status).await.map(|_| "ok\n")
+    ask(&daemon, |reply| Request::Status { reply }).await.map(|_| "ok\n")
 }

@@ -14,7 +14,7 @@ pub struct Event {
     pub at: DateTime<Utc>,
     /// `None` for what concerns the whole project.
     pub pool: Option<String>,
-    pub kind: Kind,
+    pub kind: EventKind,
     /// Which alert began or ended.
     pub alert: Option<Alert>,
     pub from: Option<u32>,
@@ -24,13 +24,13 @@ pub struct Event {
     pub added: Vec<String>,
     pub removed: Vec<String>,
     /// `None` while a change is under way, and if queuepace stopped meanwhile.
-    pub outcome: Option<Outcome>,
+    pub outcome: Option<ScaleOutcome>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 #[value(rename_all = "snake_case")]
-pub enum Kind {
+pub enum EventKind {
     Scale,
     Warning,
     WarningOver,
@@ -44,7 +44,7 @@ pub enum Kind {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
+pub enum ScaleOutcome {
     Reached,
     /// The count changed again first.
     Superseded,
@@ -86,12 +86,12 @@ impl fmt::Display for Alert {
 }
 
 /// What a variant is called in JSON, which is also its name in the database and in labels.
-pub fn word(variant: impl Serialize) -> String {
+pub fn variant_name(variant: impl Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().into()
 }
 
 impl Event {
-    pub fn new(kind: Kind, pool: Option<&str>, reason: impl ToString) -> Self {
+    pub fn new(kind: EventKind, pool: Option<&str>, reason: impl ToString) -> Self {
         Self {
             at: unique_now(),
             pool: pool.map(Into::into),
@@ -107,18 +107,23 @@ impl Event {
     }
 
     pub fn scale(pool: &str, from: u32, to: u32, reasons: Vec<String>) -> Self {
-        Self { from: Some(from), to: Some(to), reasons, ..Self::new(Kind::Scale, Some(pool), "") }
+        Self {
+            from: Some(from),
+            to: Some(to),
+            reasons,
+            ..Self::new(EventKind::Scale, Some(pool), "")
+        }
     }
 
     pub fn text(&self) -> String {
         self.reasons.join("; ")
     }
 
-    pub(super) fn log(&self) {
+    pub fn log(&self) {
         let (pool, text) = (self.pool.as_deref(), self.text());
         match self.kind {
-            Kind::Warning | Kind::Alert => tracing::warn!(pool, "{text}"),
-            Kind::WarningOver => tracing::info!(pool, "over: {text}"),
+            EventKind::Warning | EventKind::Alert => tracing::warn!(pool, "{text}"),
+            EventKind::WarningOver => tracing::info!(pool, "over: {text}"),
             _ => tracing::info!(pool, from = self.from, to = self.to, "{text}"),
         }
     }

@@ -12,11 +12,13 @@ use chrono::{DateTime, TimeDelta, Utc};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Arrivals, Event, History, Kind,
-    history::{Filter, Reader, Series},
+use crate::{
+    model::{Event, EventKind, parse_duration},
+    report::{
+        Arrivals, History,
+        history::{Filter, Reader, Series},
+    },
 };
-use crate::model::parse_duration;
 
 /// The most events in one answer. The next page is the one `until` the first of them.
 pub const PAGE: u32 = 5000;
@@ -41,7 +43,7 @@ pub struct Recorded {
 #[serde(deny_unknown_fields)]
 pub struct Search {
     pub pool: Option<String>,
-    pub kind: Option<Kind>,
+    pub kind: Option<EventKind>,
     pub since: Option<String>,
     pub until: Option<String>,
     pub limit: Option<u32>,

@@ -1,0 +1,31 @@
+//! What the HTTP server asks of the daemon's loop.
+
+use tokio::sync::oneshot;
+
+use super::Receipts;
+use crate::{
+    model::{Admission, Override, OverrideError, Status},
+    sources::{Push, PushError},
+};
+
+pub enum Request {
+    Status {
+        reply: oneshot::Sender<Status>,
+    },
+    Admission {
+        pool: String,
+        /// `None` if there is no such pool.
+        reply: oneshot::Sender<Option<Admission>>,
+    },
+    SetOverride {
+        /// `None` for all pools.
+        pool: Option<String>,
+        /// `None` resumes scaling.
+        value: Option<Override>,
+        reply: oneshot::Sender<Result<Receipts, OverrideError>>,
+    },
+    Push {
+        push: Push,
+        reply: oneshot::Sender<Result<(), PushError>>,
+    },
+}
