@@ -11,6 +11,7 @@ mod kubernetes;
 // Some of it is used by Kubernetes alone.
 #[cfg_attr(not(feature = "kubernetes"), allow(dead_code, unused_imports))]
 mod replicas;
+mod single_flight;
 mod swarm;
 
 pub use discovery::{DiscoveredPools, discover_pools};

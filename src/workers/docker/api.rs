@@ -17,7 +17,7 @@ use bollard::{
 };
 use tokio::time::timeout;
 
-use super::answer::Changed;
+use crate::workers::single_flight::LastChange;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -25,8 +25,8 @@ const DEADLINE: Duration = Duration::from_secs(30);
 pub struct Api {
     client: Arc<Mutex<bollard::Docker>>,
     /// By a call of ours, or as an event has told.
-    pub containers_changed: Changed,
-    pub images_changed: Changed,
+    pub containers_changed: LastChange,
+    pub images_changed: LastChange,
 }
 
 impl Api {
@@ -112,7 +112,7 @@ impl Api {
     /// Makes a call that outdates the listing, as it may even if it fails.
     pub async fn change<T>(&self, call: impl Future<Output = T>) -> T {
         let outcome = call.await;
-        self.containers_changed.now();
+        self.containers_changed.record();
         outcome
     }
 }

@@ -105,7 +105,7 @@ impl Events {
                 while let Ok(next) = timeout(SILENCE, stream.next()).await {
                     let (Some(Ok(event)), Some(events)) = (next, weak.upgrade()) else {
                         // An engine that is started again has forgotten its events.
-                        api.images_changed.now();
+                        api.images_changed.record();
                         sleep(RETRY).await;
                         api.reconnect().await;
                         break;
@@ -158,7 +158,7 @@ impl Known {
         let (action, at) = (event.action?, DateTime::from_timestamp_nanos(event.time_nano?));
         self.latest = Some(at);
         if event.typ == Some(Kind::IMAGE) {
-            api.images_changed.now();
+            api.images_changed.record();
             return Some(());
         }
         let just_now = |time: Option<Time>| time.is_some_and(|time| at - time < ONE_COMMAND);
@@ -200,7 +200,7 @@ impl Known {
 
 impl Watcher {
     fn wake(&mut self, api: &Api) {
-        api.containers_changed.now();
+        api.containers_changed.record();
         self.stirred = Some(Instant::now());
         if let Some(wake) = self.wake.upgrade() {
             wake.notify_one();

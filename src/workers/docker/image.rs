@@ -19,10 +19,8 @@ use futures_util::StreamExt;
 use tokio::{task::spawn_blocking, time::timeout};
 use tracing::info;
 
-use super::{
-    answer::Answer,
-    api::{Api, call, explain, find},
-};
+use super::api::{Api, call, explain, find};
+use crate::workers::single_flight::SingleFlightCache;
 
 /// A pull may take any time, as long as it reports progress this often.
 const STALLED: Duration = Duration::from_mins(5);
@@ -39,8 +37,8 @@ pub struct Images(Mutex<HashMap<String, Weak<Image>>>);
 /// One for all pools that use it.
 pub struct Image {
     name: String,
-    id: Answer<Option<String>>,
-    pull: Answer<()>,
+    id: SingleFlightCache<Option<String>>,
+    pull: SingleFlightCache<()>,
 }
 
 impl Images {
@@ -72,7 +70,7 @@ impl Image {
                 }
                 api.pull(&self.name).await?;
             }
-            api.images_changed.now();
+            api.images_changed.record();
             Ok(())
         };
         self.pull.get(None, Duration::ZERO, pull).await

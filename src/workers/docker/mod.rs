@@ -5,7 +5,6 @@
 //! kept on the containers themselves, in their labels and `names`.
 
 mod address;
-pub(super) mod answer;
 pub(super) mod api;
 mod check;
 mod compose;
@@ -31,7 +30,7 @@ use tokio::{sync::Semaphore, time::Instant};
 
 pub use pool::DockerPool;
 
-use answer::Answer;
+use super::single_flight::SingleFlightCache;
 use api::Api;
 use events::Events;
 
@@ -43,10 +42,10 @@ const PARALLEL_STARTS: usize = 4;
 pub struct Docker {
     api: Api,
     events: Arc<Events>,
-    inventory: Arc<Answer<Arc<inventory::Inventory>>>,
+    inventory: Arc<SingleFlightCache<Arc<inventory::Inventory>>>,
     images: Arc<image::Images>,
     /// A reading of the engine's clock, and when it was taken.
-    clock: Arc<Answer<(events::Time, Instant)>>,
+    clock: Arc<SingleFlightCache<(events::Time, Instant)>>,
     starts: Arc<Semaphore>,
     meters: Arc<stats::Meters>,
     /// The memory of the engine's host, in bytes.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     config::Workload,
     model::ResourceUsage,
-    workers::{docker::answer::Answer, replicas::State},
+    workers::{replicas::State, single_flight::SingleFlightCache},
 };
 
 /// metrics-server has new values only every 15 s or more.
@@ -24,7 +24,7 @@ const FRESH: Duration = Duration::from_secs(5);
 type Samples = HashMap<String, [Option<f64>; 2]>;
 
 /// One listing serves all of a namespace's pools.
-pub type Latest = Answer<Arc<Samples>>;
+pub type Latest = SingleFlightCache<Arc<Samples>>;
 
 impl Kubernetes {
     /// One for each warm pod, or for each that runs while none is warm.

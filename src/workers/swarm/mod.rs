@@ -18,11 +18,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     LabelledService, STACK,
-    docker::{
-        answer::{Answer, Changed},
-        api::Api,
-    },
+    docker::api::Api,
     replicas::{Permit, Replicated, State, Step, Unfit, View},
+    single_flight::{LastChange, SingleFlightCache},
 };
 use crate::config::ServiceRef;
 use survey::{MARK, REPLICAS, text};
@@ -39,9 +37,9 @@ pub struct Swarm {
     api: Api,
     /// The services that are followed, for as long as they are.
     names: Mutex<Vec<Weak<str>>>,
-    listing: Answer<Arc<Listing>>,
-    changed: Changed,
-    in_swarm: Answer<bool>,
+    listing: SingleFlightCache<Arc<Listing>>,
+    changed: LastChange,
+    in_swarm: SingleFlightCache<bool>,
 }
 
 struct Listing {
@@ -58,7 +56,7 @@ impl Swarm {
     pub fn service(self: &Arc<Self>, name: &str) -> Box<dyn Replicated> {
         let name = Arc::from(name);
         self.names.lock().unwrap().push(Arc::downgrade(&name));
-        self.changed.now();
+        self.changed.record();
         Box::new(Service { swarm: self.clone(), name, due: Instant::now() })
     }
 
@@ -167,7 +165,7 @@ impl Replicated for Service {
                 break;
             }
         }
-        self.swarm.changed.now();
+        self.swarm.changed.record();
         self.due = Instant::now() + BUSY_TICK / 4;
         Ok(())
     }
