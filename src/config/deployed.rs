@@ -53,6 +53,18 @@ impl Target {
         }
     }
 
+    /// Whether a reload may give a running pool the target `new`.
+    ///
+    /// Between an image and a Compose service, the workers are replaced as after a restart. After
+    /// any other change of service, nothing would manage the pool's current workers.
+    pub fn may_change_to(&self, new: &Target) -> bool {
+        let workers_are_replaced = matches!(
+            (self, new),
+            (Self::Image(_), Self::Compose { .. }) | (Self::Compose { .. }, Self::Image(_))
+        );
+        workers_are_replaced || self.service_ref() == new.service_ref()
+    }
+
     pub fn is_kubernetes(&self) -> bool {
         matches!(self, Self::Kubernetes(_))
     }

@@ -1,183 +1,102 @@
-//! The real engines. Each is connected to when a pool first needs it.
+//! All engines of one project. Routes each call to the engine of its pool.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use itertools::Itertools;
-use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
-    ConsumerLookup, Discovery, Docker, EngineSet, LabelledService, LeaderFence, Reconciler,
-    kubernetes::Kubernetes,
-    replicas::{self, ReplicaPool, Replicated},
-    swarm::Swarm,
+    ConsumerLookup, Discovery, DockerEngine, Engine, EngineSet, LeaderFence, ProgressFn,
+    Reconciler, swarm::SwarmEngine,
 };
 use crate::{
-    config::{PoolSettings, ServiceRef, Settings, WorkloadKind},
+    config::{PoolSettings, ServiceRef, Settings},
     model::{Resource, ResourceUsage},
 };
 
-/// New settings, and what the other engines have found, wait for a search no longer than this.
-const SEARCH_DEADLINE: Duration = Duration::from_secs(10);
-
-/// Where labels are looked for.
-#[derive(Clone, Copy)]
-enum Place {
-    Compose,
-    Swarm,
-    Kubernetes(WorkloadKind),
-}
-
-const PLACES: [Place; 4] = [
-    Place::Compose,
-    Place::Swarm,
-    Place::Kubernetes(WorkloadKind::Deployment),
-    Place::Kubernetes(WorkloadKind::StatefulSet),
-];
-
+/// The methods that share a name with a method of [`Engine`] are documented there.
 pub struct Engines {
-    project: String,
-    docker: OnceCell<Docker>,
-    swarm: OnceCell<Arc<Swarm>>,
-    kubernetes: OnceCell<Kubernetes>,
-    /// What was last found in each of the `PLACES`.
-    known: Mutex<[Vec<LabelledService>; 4]>,
+    docker: Box<dyn Engine>,
+    swarm: Box<dyn Engine>,
+    kubernetes: Box<dyn Engine>,
 }
 
 impl Engines {
+    /// Creates the real engines, without connecting to any of them.
     pub fn new(project: &str) -> Self {
-        let (docker, swarm, kubernetes, known) = Default::default();
-        Self { project: project.into(), docker, swarm, kubernetes, known }
+        #[cfg(feature = "kubernetes")]
+        let kubernetes = super::kubernetes::KubernetesEngine::default();
+        #[cfg(not(feature = "kubernetes"))]
+        let kubernetes = super::missing::MissingEngine;
+        Self::from_parts(DockerEngine::new(project), SwarmEngine::new(project), kubernetes)
     }
 
-    /// Fails with what would keep the workers from starting, or returns what is worth knowing.
+    pub fn from_parts(
+        docker: impl Engine + 'static,
+        swarm: impl Engine + 'static,
+        kubernetes: impl Engine + 'static,
+    ) -> Self {
+        Self { docker: Box::new(docker), swarm: Box::new(swarm), kubernetes: Box::new(kubernetes) }
+    }
+
+    /// For a simulation, which must not connect to a real Swarm or Kubernetes.
+    #[cfg(test)]
+    pub fn docker_only(docker: impl Engine + 'static) -> Self {
+        Self::from_parts(docker, super::missing::MissingEngine, super::missing::MissingEngine)
+    }
+
     pub async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
-        let service = pool.target.service_ref();
-        let Some(mut engine) = self.replicated(service.as_ref(), pool.start_timeout).await? else {
-            return self.docker().await?.check(&self.project, pool).await;
-        };
-        let view = engine.look().await?;
-        if let Some(obstacle) = &view.obstacle {
-            bail!("{obstacle}");
-        }
-        let mut notes = Vec::from_iter(replicas::grace_note(&view, pool));
-        notes.extend(view.listing().warnings.iter().map(ToString::to_string));
-        if let Some(ServiceRef::Kubernetes(workload)) = &service {
-            notes.extend(self.kubernetes().await?.check(workload).await?);
-        }
-        Ok(notes)
+        self.for_pool(pool).check(pool).await
     }
 
-    /// Fails with why the pool's engine cannot tell its use of `resource`.
+    /// Fails if the pool's engine cannot measure the pool's use of `resource`.
     pub async fn check_usage(&self, pool: &PoolSettings, resource: Resource) -> Result<()> {
-        if let Some(cause) = replicas::unmeasured(&pool.target, resource) {
-            bail!(cause);
+        let engine = self.for_pool(pool);
+        if let Some(reason) = engine.unsupported_resource(pool, resource) {
+            bail!(reason);
         }
-        if let Some(ServiceRef::Kubernetes(workload)) = pool.target.service_ref() {
-            let usage = self.kubernetes().await?.usage(&workload, Duration::ZERO).await?;
-            ensure!(
-                resource != Resource::Memory || usage.iter().all(|it| it.memory.is_some()),
-                "it is a percentage of the memory limit, or else of the request: \
-                 give each container of {workload} one"
-            );
-        }
-        Ok(())
+        engine.check_usage(pool, resource).await
     }
 
-    /// Lets go of the whole project, and returns how many workers were drained.
+    /// Releases the whole project, and returns how many workers were drained.
     pub async fn down(
         &self,
         settings: &Settings,
         pools: &[PoolSettings],
-        say: fn(String),
+        progress: ProgressFn,
     ) -> Result<u32> {
-        let of_docker = async {
-            if !settings.uses_docker() {
-                return Ok(0);
+        let outcomes = join_all(self.all().map(|engine| engine.down(settings, pools, progress)));
+        let mut drained = 0;
+        let mut errors = Vec::new();
+        for outcome in outcomes.await.into_iter().flatten() {
+            match outcome {
+                Ok(workers) => drained += workers,
+                Err(error) => errors.push(format!("{error:#}")),
             }
-            self.docker().await?.down(&self.project, pools, say).await
-        };
-        let of_clusters =
-            pools.iter().filter(|pool| pool.target.is_replicated()).map(async |pool| {
-                let service = pool.target.service_ref();
-                self.let_go(&pool.name, service.as_ref(), pool.drain_timeout, say).await
-            });
-        let (first, others) = tokio::join!(of_docker, join_all(of_clusters));
-        let (drained, errors): (Vec<u32>, Vec<_>) =
-            others.into_iter().chain([first]).partition_result();
-        ensure!(
-            errors.is_empty(),
-            "{}",
-            errors.iter().map(|it| format!("{it:#}")).unique().join("\nerror: ")
-        );
-        Ok(drained.into_iter().sum())
-    }
-
-    async fn let_go(
-        &self,
-        pool: &str,
-        service: Option<&ServiceRef>,
-        drain: Duration,
-        say: fn(String),
-    ) -> Result<u32> {
-        let service = match self.replicated(service, Duration::MAX).await?.zip(service) {
-            Some((mut engine, service)) => {
-                return replicas::release(&mut *engine, service, drain, say).await;
-            }
-            None => service.map(ServiceRef::name),
-        };
-        self.docker().await?.release(&self.project, pool, service, drain).await
-    }
-
-    /// `None` for workers on Docker alone.
-    async fn replicated(
-        &self,
-        service: Option<&ServiceRef>,
-        start_timeout: Duration,
-    ) -> Result<Option<Box<dyn Replicated>>> {
-        Ok(match service {
-            Some(ServiceRef::Swarm(name)) => Some(self.swarm().await?.service(name)),
-            Some(ServiceRef::Kubernetes(it)) => {
-                Some(self.kubernetes().await?.workload(it, start_timeout))
-            }
-            _ => None,
-        })
-    }
-
-    async fn search(&self, place: Place, settings: &Settings) -> Result<Vec<LabelledService>> {
-        match (place, &settings.namespace) {
-            (Place::Kubernetes(kind), Some(namespace)) => {
-                self.kubernetes().await?.annotated(namespace, kind).await
-            }
-            (Place::Compose, _) if settings.uses_docker() => {
-                let services = self.docker().await?.labelled(&self.project).await?.into_iter();
-                let labelled = services.filter_map(|(name, labels)| {
-                    LabelledService::new(&name, ServiceRef::Compose(name.clone()), labels)
-                });
-                Ok(labelled.collect())
-            }
-            (Place::Swarm, _) if settings.uses_docker() => {
-                self.swarm().await?.labelled(&self.project).await
-            }
-            _ => Ok(Vec::new()),
         }
+        if !errors.is_empty() {
+            bail!(errors.iter().unique().join("\nerror: "));
+        }
+        Ok(drained)
     }
 
-    async fn docker(&self) -> Result<&Docker> {
-        self.docker.get_or_try_init(Docker::connect).await
+    fn all(&self) -> [&dyn Engine; 3] {
+        [&*self.docker, &*self.swarm, &*self.kubernetes]
     }
 
-    async fn swarm(&self) -> Result<&Arc<Swarm>> {
-        self.swarm.get_or_try_init(Swarm::connect).await
+    fn for_pool(&self, pool: &PoolSettings) -> &dyn Engine {
+        self.for_service(pool.target.service_ref().as_ref())
     }
 
-    async fn kubernetes(&self) -> Result<&Kubernetes> {
-        self.kubernetes.get_or_try_init(|| Box::pin(Kubernetes::connect())).await
+    /// A pool without a service runs an image on Docker.
+    fn for_service(&self, service: Option<&ServiceRef>) -> &dyn Engine {
+        match service {
+            None | Some(ServiceRef::Compose(_)) => &*self.docker,
+            Some(ServiceRef::Swarm(_)) => &*self.swarm,
+            Some(ServiceRef::Kubernetes(_)) => &*self.kubernetes,
+        }
     }
 }
 
@@ -189,70 +108,45 @@ impl EngineSet for Engines {
         fence: Arc<dyn LeaderFence>,
         consumers: Arc<dyn ConsumerLookup>,
     ) -> Result<Box<dyn Reconciler>> {
-        Ok(match self.replicated(pool.target.service_ref().as_ref(), pool.start_timeout).await? {
-            Some(engine) => Box::new(ReplicaPool::new(engine, pool, fence, consumers)),
-            None => Box::new(self.docker().await?.pool(&self.project, pool, fence, consumers)),
-        })
+        self.for_pool(pool).reconciler(pool, fence, consumers).await
     }
 
     async fn labelled(&self, settings: &Settings) -> Discovery {
-        let answers = join_all(PLACES.map(async |place| {
-            let answer = timeout(SEARCH_DEADLINE, self.search(place, settings)).await.ok();
-            answer.context(match place {
-                Place::Kubernetes(_) => {
-                    "Kubernetes does not answer in time: check it with `kubectl get pods`"
-                }
-                _ => "the Docker engine does not answer in time: check it with `docker info`",
-            })?
-        }))
-        .await;
-        let (mut known, mut failures) = (self.known.lock().unwrap(), Vec::new());
-        for ((place, known), answer) in PLACES.iter().zip(&mut *known).zip(answers) {
-            match answer {
-                Ok(found) => *known = found,
-                Err(error) => failures.push((place, format!("{error:#}"))),
+        let engines = self.all();
+        let discoveries = join_all(engines.map(|engine| engine.discover(settings))).await;
+        let has_pools = !settings.pools.is_empty()
+            || discoveries.iter().any(|discovery| !discovery.found.is_empty());
+        let mut found = Vec::new();
+        let mut failures = Vec::new();
+        for (engine, discovery) in engines.into_iter().zip(discoveries) {
+            found.extend(discovery.found);
+            // A search that the user did not ask for is worth an error only if it may explain why
+            // there is no pool. A pool reports the failure of its own engine anyway.
+            if engine.discovery_is_opt_in() || !has_pools {
+                failures.extend(discovery.failures);
             }
         }
-        let found = known.concat();
-        // Docker is searched unasked, and a pool of its own tells of its trouble.
-        let none = found.is_empty() && settings.pools.is_empty();
-        failures.retain(|(place, _)| none || matches!(place, Place::Kubernetes(_)));
-        Discovery {
-            found,
-            failures: failures.into_iter().map(|(_, cause)| cause).unique().collect(),
-        }
+        Discovery { found, failures: failures.into_iter().unique().collect() }
     }
 
     fn unsupported_resource(&self, pool: &PoolSettings, resource: Resource) -> Option<String> {
-        replicas::unmeasured(&pool.target, resource)
+        self.for_pool(pool).unsupported_resource(pool, resource)
     }
 
     async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
-        match pool.target.service_ref() {
-            Some(ServiceRef::Kubernetes(it)) => {
-                self.kubernetes().await?.usage(&it, pool.policy.warmup).await
-            }
-            Some(ServiceRef::Swarm(_)) => bail!("Swarm does not measure what its tasks use"),
-            _ => self.docker().await?.usage(&self.project, &pool.name).await,
-        }
+        self.for_pool(pool).usage(pool).await
     }
 
     async fn release(
         &self,
         pool: &str,
         service: Option<&ServiceRef>,
-        drain: Duration,
+        drain_timeout: Duration,
     ) -> Result<u32> {
-        self.let_go(pool, service, drain, |line| tracing::info!("{line}")).await
+        self.for_service(service).release(pool, service, drain_timeout).await
     }
 
     async fn remaining(&self, pool: &str, service: Option<&ServiceRef>) -> Result<u32> {
-        match self.replicated(service, Duration::MAX).await? {
-            Some(mut engine) => {
-                let fleet = engine.look().await?.listing().fleet();
-                Ok(fleet.size() + fleet.draining)
-            }
-            None => self.docker().await?.remaining(&self.project, pool).await,
-        }
+        self.for_service(service).remaining(pool, service).await
     }
 }

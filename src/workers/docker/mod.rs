@@ -10,6 +10,7 @@ mod check;
 mod compose;
 mod down;
 mod drain;
+mod engine;
 mod events;
 mod image;
 mod inventory;
@@ -28,6 +29,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio::{sync::Semaphore, time::Instant};
 
+pub use engine::DockerEngine;
 pub use pool::DockerPool;
 
 use super::single_flight::SingleFlightCache;

@@ -5,11 +5,14 @@
 
 mod api;
 mod check;
+mod engine;
 mod mirror;
 mod objects;
 mod scale;
 mod survey;
 mod usage;
+
+pub use engine::KubernetesEngine;
 
 use std::{
     collections::HashMap,

@@ -27,22 +27,19 @@ type Samples = HashMap<String, [Option<f64>; 2]>;
 pub type Latest = SingleFlightCache<Arc<Samples>>;
 
 impl Kubernetes {
-    /// One for each warm pod, or for each that runs while none is warm.
-    pub async fn usage(&self, workload: &Workload, warmup: Duration) -> Result<Vec<ResourceUsage>> {
+    /// Returns the usage of each running pod that has metrics.
+    pub async fn usage(&self, workload: &Workload) -> Result<Vec<ResourceUsage>> {
         let place = self.namespace(workload.namespace.as_deref());
         let mut pods = place.pods_of(workload).await?;
         pods.retain(|(_, pod)| pod.state == State::Running);
         let age = |pod: &Pod| (Utc::now() - pod.started?).to_std().ok();
-        let warm = |(_, pod): &(String, Pod)| age(pod).is_some_and(|age| age >= warmup);
-        if pods.iter().any(warm) {
-            pods.retain(warm);
-        }
         let samples = place.usage.get(None, FRESH, || place.samples()).await?;
         let percent = |used: Option<f64>, whole: Option<f64>| Some(100.0 * used? / whole?);
         let usage = pods.iter().filter_map(|(name, pod)| {
             let [cpu, memory] = *samples.get(name)?;
             let cpu = percent(cpu, pod.cpu.or(Some(1.0)));
             Some(ResourceUsage {
+                consuming_for: age(pod),
                 cpu,
                 memory: percent(memory, pod.memory),
                 ..ResourceUsage::default()

@@ -3,7 +3,8 @@
 //! An engine shows a `view`, `plan` turns that and an order into a step, and `pool` has the engine
 //! take it.
 
-mod advice;
+mod cadvisor;
+mod check;
 mod plan;
 mod pool;
 mod view;
@@ -13,7 +14,8 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 
-pub use advice::{grace_note, unmeasured};
+pub use cadvisor::CadvisorQuery;
+pub use check::check;
 pub use plan::Step;
 pub use pool::ReplicaPool;
 pub use view::{Mark, Removal, Replica, State, View};
@@ -93,6 +95,12 @@ pub async fn release(
         }
     }
     Ok(drained)
+}
+
+/// Counts the replicas that a service still has, draining ones included.
+pub async fn remaining(engine: &mut dyn Replicated) -> Result<u32> {
+    let fleet = engine.look().await?.listing().fleet();
+    Ok(fleet.size() + fleet.draining)
 }
 
 #[cfg(test)]

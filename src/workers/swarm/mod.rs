@@ -3,7 +3,10 @@
 //! Swarm has no events for tasks, so it is polled: one listing serves all pools.
 
 mod api;
+mod engine;
 mod survey;
+
+pub use engine::SwarmEngine;
 
 use std::{
     collections::BTreeMap,

@@ -1,0 +1,41 @@
+//! The interface of one pool's reconciler, and what a reconciler needs from the broker.
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+use crate::model::{Consumer, DesiredState, ObservedWorkers};
+
+/// Brings one pool's workers to their desired state.
+#[async_trait]
+pub trait Reconciler: Send {
+    /// Returns the current workers, including those whose start is still queued.
+    async fn observe(&mut self) -> Result<ObservedWorkers>;
+
+    /// Takes the next steps from the last observation towards `desired`, without waiting for a
+    /// start, a pull or a drain. It is called after every observation, unless queuepace only
+    /// watches the pool.
+    async fn reconcile(&mut self, desired: DesiredState) -> Result<()>;
+
+    /// Returns when the workers should be observed again: on an event from the engine, or after a
+    /// few seconds without an event. Safe to cancel.
+    async fn changed(&mut self);
+}
+
+/// Asks the broker for the consumers of a pool's queues. Each call costs a request.
+#[async_trait]
+pub trait ConsumerLookup: Send + Sync {
+    /// Returns the consumers and their unacked counts, for choosing a worker to stop.
+    async fn consumers(&self) -> Option<Vec<Consumer>>;
+}
+
+/// Confirms with the broker that this instance may still act. Each call costs a request.
+#[async_trait]
+pub trait LeaderFence: Send + Sync {
+    /// Whether this instance may still start a worker, or remove a worker that has exited. A
+    /// reconciler asks just before each such action.
+    async fn may_start(&self) -> bool;
+
+    /// Whether this instance may still make any other change, such as to stop, kill or rename a
+    /// worker. A reconciler asks just before each such action.
+    async fn may_stop(&self) -> bool;
+}
