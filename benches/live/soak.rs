@@ -45,7 +45,7 @@ pub fn run() {
     println!("|---|---|---|---|---|---|---|");
     let (mut memory, mut handles) = (Vec::new(), Vec::new());
     for minute in 0..minutes {
-        let (began, starts) = (Instant::now(), checker.that_had("start").len());
+        let (began, starts) = (Instant::now(), checker.with_event("start").len());
         for part in 0..60 * PARTS {
             send(&orders, if minute % 4 == 1 { 200 } else { 50 });
             if part % (20 * PARTS) == 0 {
@@ -60,7 +60,7 @@ pub fn run() {
             sleep(due.saturating_sub(start.elapsed()));
         }
         let pool = queuepace.until_pool("orders", "it is measured", |pool| pool.backlog.is_some());
-        let (starts, backlog) = (checker.that_had("start").len() - starts, pool.backlog.unwrap());
+        let (starts, backlog) = (checker.with_event("start").len() - starts, pool.backlog.unwrap());
         let [memory, handles] = [&memory, &handles].map(|all| median(&all[all.len() - 60..]));
         println!(
             "| {} | {:.0} | {backlog:.0} | {} | {starts} | {memory:.1} MB | {handles} |",

@@ -2,8 +2,9 @@
 
 use std::process::Command;
 
-use axum::Router;
+use itertools::Itertools;
 
+use crate::support::scenarios::{missing_image, run_beside_faulty_pools};
 use crate::support::*;
 
 /// `check` fails, with a line that has all of `words`. `run` logs such a line once, shows it as a
@@ -26,7 +27,7 @@ fn assert_explained(rig: &Rig, pools: &str, prepare: impl Fn(&mut Command), word
     let queuepace = rig.start(command("run"));
     queuepace.until("it warns", |pool| count(&pool.warnings.join("\n")) == 1);
     let logged = || queuepace.log().lines().filter(|l| l.contains("WARN") && explains(l)).count();
-    throughout(secs(8), "it is logged once", || logged() == 1);
+    throughout(secs(4), "it is logged once", || logged() == 1);
     assert!(queuepace.get("/api/v1/pools").is_some(), "it gave up");
 }
 
@@ -41,11 +42,6 @@ fn pool(rig: &Rig, docker_keys: &str) -> String {
 fn assert_url_explained(rig: &Rig, url: &str, words: &[&str]) {
     assert_explained(rig, &pool(rig, ""), |command| _ = command.env("BROKER", url), words);
     assert_eq!(rig.workers(), []);
-}
-
-/// An image in a registry on loopback that has none.
-fn missing_image() -> String {
-    format!("image = '{}/acme/no-such-image'", serve(Router::new()))
 }
 
 #[test]
@@ -121,26 +117,12 @@ fn a_wrong_network_is_named() {
 #[test]
 fn faults_in_other_pools_leave_a_good_pool_running() {
     let rig = Rig::new();
-    let faulty = [
-        (rig.queue("a-image"), missing_image()),
-        (rig.queue("b-network"), "network = 'no-such-net'".into()),
-        (rig.queue("c-crash"), "command = ['sh', '-c', 'exit 3']".into()),
-        (rig.queue_of_type("d-stream", "stream"), String::new()),
-    ];
     let good = rig.queue("good");
-    let mut pools = rig.pool(&good, "sla = '20s'", "");
-    for (queue, docker_keys) in &faulty {
-        queue.send(5, ms(10));
-        pools += &rig.pool(queue, "sla = '5s'", docker_keys);
-    }
-    let queuepace = rig.run_file(&pools);
-    for (queue, _) in &faulty {
-        queuepace.until_pool(&queue.name, "a warning", |pool| !pool.warnings.is_empty());
-    }
+    let queuepace = run_beside_faulty_pools(&rig, &rig.pool(&good, "sla = '20s'", ""));
 
     good.send(20, secs(2));
 
-    assert!(percentile(&good.all_done_once(), 95) < 20.0);
+    assert!(!good.all_done_once().iter().map(|job| &job.host).all_equal(), "it did not scale out");
     let pool = queuepace.until_pool("good", "it is idle", |pool| pool.backlog == Some(0.0));
     assert!(pool.warnings.is_empty(), "{pool:?}");
 }

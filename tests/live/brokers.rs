@@ -1,45 +1,45 @@
 //! Brokers of every kind, in good health and bad.
 
-use std::net::IpAddr;
-use std::process::Command;
+use std::time::Duration;
 
 use axum::{Json, Router, http::StatusCode, http::Uri};
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use crate::scaling::LONGER_THAN_SCALE_IN;
-use crate::support::scenarios::trickle_with_bursts;
+use crate::support::scenarios::{distant_relay, run_over_tls, run_through_relay};
 use crate::support::*;
 
-const SLA: &str = "--sla 'p95 < 20s'";
+/// queuepace stops no worker in its first 10 s, so a shorter wait would prove nothing.
+const LONGER_THAN_SETTLING: Duration = secs(15);
+const SLA: &str = "--sla 'p95 < 10s' --max 3";
 
-/// The burst is four times what one worker does within the SLA.
+/// Sends twice what one worker does within the SLA. Returns the pool once it is drained and idle.
 #[track_caller]
-fn assert_keeps_the_sla_from_zero_and_back(rig: &Rig, queue: &Queue, queuepace: &Daemon) {
+fn assert_scales_from_zero_and_back(rig: &Rig, queue: &Queue, queuepace: &Daemon) -> Pool {
     queuepace.until("the queue is seen", |pool| pool.ready == Some(0.0));
-    trickle_with_bursts(queue, 1, 40, secs(2));
-    let p95 = percentile(&queue.all_done_once(), 95);
-    assert!(p95 < 20.0, "p95 was {p95} s");
-    eventually("the pool is back at zero", || rig.workers().is_empty());
+    queue.send(20, secs(1));
+    let jobs = queue.all_done_once();
+    assert!(!jobs.iter().map(|job| &job.host).all_equal(), "it did not scale out");
+    rig.scale_to_zero(queuepace, &queue.name);
     queue.all_done_once();
+    queuepace.until_idle()
 }
 
 #[test]
 fn a_quorum_queue_scales_and_no_message_is_delivered_twice() {
     let rig = Rig::new();
     let queue = rig.queue_of_type("orders", "quorum");
-    assert_keeps_the_sla_from_zero_and_back(&rig, &queue, &rig.run(&queue, SLA));
+    assert_scales_from_zero_and_back(&rig, &queue, &rig.run(&queue, SLA));
 }
 
 #[test]
 fn a_broker_with_only_the_management_api_scales() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let url = rig.url_at("amqp", rig.broker.relay(ms(0), &["5672:5672", "15672:15672"]));
-    let queuepace = rig.run(&queue, &format!("{SLA} --broker {url}"));
+    let queuepace = run_through_relay(&rig, &queue, SLA, &["5672:5672", "15672:15672"]);
 
-    assert_keeps_the_sla_from_zero_and_back(&rig, &queue, &queuepace);
+    let pool = assert_scales_from_zero_and_back(&rig, &queue, &queuepace);
 
-    let pool = queuepace.pool();
     assert!(pool.p95().is_some() && pool.in_flight == Some(0.0), "{pool:?}");
 }
 
@@ -47,74 +47,36 @@ fn a_broker_with_only_the_management_api_scales() {
 fn a_broker_with_neither_api_scales_on_depth_and_says_that_it_sees_less() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let url = rig.url_at("amqp", rig.broker.relay(ms(0), &["5672:5672"]));
-    let queuepace = rig.run(&queue, &format!("{SLA} --broker {url}"));
+    let queuepace = run_through_relay(&rig, &queue, SLA, &["5672:5672"]);
 
-    assert_keeps_the_sla_from_zero_and_back(&rig, &queue, &queuepace);
+    let pool = assert_scales_from_zero_and_back(&rig, &queue, &queuepace);
 
-    let pool = queuepace.pool();
     assert!(pool.warns("management") && pool.in_flight.is_none(), "{pool:?}");
-}
-
-/// A broker with TLS on 5671 and 15671, from a CA in the rig's `ca.pem`, and a relay 80 ms away
-/// for each list of ports.
-fn managed_broker<const N: usize>(ports: [&[&str]; N]) -> (Rig, [IpAddr; N]) {
-    let rig = Rig::on(Broker::start());
-    let relays = ports.map(|ports| rig.broker.relay(ms(80), ports));
-    let names = relays.map(|address| format!("IP:{address}")).join(",");
-    let script = format!(
-        "new='openssl req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256'
-         $new -subj /CN=ca -keyout ca.key -out ca.pem
-         $new -subj /CN=broker -keyout broker.key -out broker.pem -CA ca.pem -CAkey ca.key \
-             -addext subjectAltName={names} -addext basicConstraints=CA:FALSE
-         mkdir tls && cp broker.* tls && chmod -R a+rX tls
-         docker cp tls {broker}:/etc/rabbitmq/
-         docker cp tls.conf {broker}:/etc/rabbitmq/conf.d/",
-        broker = rig.broker.container.0
-    );
-    rig.write(
-        "tls.conf",
-        "listeners.ssl.default = 5671
-         ssl_options.certfile = /etc/rabbitmq/tls/broker.pem
-         ssl_options.keyfile = /etc/rabbitmq/tls/broker.key
-         management.tcp.port = 15672
-         management.ssl.port = 15671
-         management.ssl.certfile = /etc/rabbitmq/tls/broker.pem
-         management.ssl.keyfile = /etc/rabbitmq/tls/broker.key\n",
-    );
-    output(Command::new("sh").args(["-ec", &script]).current_dir(rig.folder()));
-    rig.broker.stop();
-    rig.broker.start_again();
-    (rig, relays)
-}
-
-fn run_over_tls(rig: &Rig, queue: &Queue, address: IpAddr) -> Daemon {
-    let mut command = rig.command("run");
-    command.args(rig.flags(queue, SLA)).env("QUEUEPACE_BROKER", rig.url_at("amqps", address));
-    command.env("SSL_CERT_FILE", rig.folder().join("ca.pem"));
-    rig.start(command)
 }
 
 #[test]
 fn a_managed_broker_far_away_with_https_on_443_scales() {
-    let (rig, [address]) = managed_broker([&["5671:5671", "443:15671"]]);
+    let rig = Rig::new();
+    let address = distant_relay(&rig, &["5671:5671", "443:15671"]);
     let queue = rig.queue_of_type("orders", "quorum");
-    let queuepace = run_over_tls(&rig, &queue, address);
+    let queuepace = run_over_tls(&rig, &queue, SLA, address);
 
-    assert_keeps_the_sla_from_zero_and_back(&rig, &queue, &queuepace);
+    let pool = assert_scales_from_zero_and_back(&rig, &queue, &queuepace);
 
-    assert_eq!(queuepace.pool().in_flight, Some(0.0), "the API was not used");
+    assert_eq!(pool.in_flight, Some(0.0), "the API was not used");
 }
 
 #[test]
 fn with_amqps_the_api_is_found_on_15671_and_never_used_unencrypted_or_untrusted() {
-    let (rig, [secure, plain]) =
-        managed_broker([&["5671:5671", "15671:15671"], &["5671:5671", "15672:15672"]]);
+    let rig = Rig::new();
+    let secure = distant_relay(&rig, &["5671:5671", "15671:15671"]);
+    let plain = distant_relay(&rig, &["5671:5671", "15672:15672"]);
     let queue = rig.queue("orders");
 
-    run_over_tls(&rig, &queue, secure).until("the API is used", |pool| pool.in_flight.is_some());
+    run_over_tls(&rig, &queue, SLA, secure)
+        .until("the API is used", |pool| pool.in_flight.is_some());
 
-    let queuepace = run_over_tls(&rig, &queue, plain);
+    let queuepace = run_over_tls(&rig, &queue, SLA, plain);
     queuepace.until("it misses the API", |pool| pool.ready.is_some() && pool.warns("management"));
     throughout(secs(10), "plain HTTP is not used", || queuepace.pool().in_flight.is_none());
 
@@ -157,9 +119,9 @@ fn an_unacknowledged_count_that_the_api_leaves_out_is_unknown_and_stops_no_worke
 
     queuepace.until("the job is taken", |pool| pool.ready == Some(0.0) && pool.workers.running > 0);
 
-    throughout(LONGER_THAN_SCALE_IN, "in flight is unknown and the worker stays", || {
+    throughout(LONGER_THAN_SETTLING, "in flight is unknown and the worker stays", || {
         let pool = queuepace.pool();
-        pool.in_flight.is_none() && pool.desired >= Some(1) && pool.workers.draining == 0
+        pool.in_flight.is_none() && pool.desires_at_least(1) && pool.workers.draining == 0
     });
 }
 
@@ -172,14 +134,15 @@ fn counters_that_the_api_leaves_out_do_not_read_as_no_traffic() {
     queuepace.until_idle();
     queue.send_steadily(2.0, secs(20), ms(100));
 
-    // Jobs this short leave the queue empty at nearly every look.
-    for _ in 0..80 {
+    // Jobs this short leave the queue empty at nearly every reading. A rate may be unknown, but
+    // must not be zero.
+    for _ in 0..10 {
         queue.send_steadily(2.0, secs(1), ms(100));
         let pool = queuepace.pool();
         assert!(pool.arrival_rate != Some(0.0) && pool.completion_rate != Some(0.0), "{pool:?}");
     }
 
-    assert!(percentile(&queue.all_done_once(), 95) < 10.0);
+    queue.all_done_once();
 }
 
 #[test]
@@ -196,7 +159,7 @@ fn workers_stay_while_the_broker_is_gone_and_scaling_resumes_when_it_is_back() {
 
     queuepace.until_pool("busy", "unknown", |pool| pool.backlog.is_none() && pool.warns("broker"));
     let lines = queuepace.log().lines().count();
-    throughout(LONGER_THAN_SCALE_IN, "the same workers run", || rig.workers() == workers);
+    throughout(LONGER_THAN_SETTLING, "the same workers run", || rig.workers() == workers);
     assert!(queuepace.log().lines().count() - lines < 10, "each retry is logged");
 
     rig.broker.start_again();

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::docker::{Tag, has_env};
+use crate::docker::Tag;
 use crate::support::*;
 
 macro_rules! with_v1_and_v5 {
@@ -159,7 +159,7 @@ fn a_redeploy_in_mid_job_cuts_no_job_short_and_copies_share_no_anonymous_volume(
         new.len() == 3 && containers(&rig) == new
     });
     let workers = containers(&rig);
-    assert!(workers.iter().all(|worker| has_env(worker, "EDITION=2")));
+    assert!(workers.iter().all(|worker| worker.has_env("EDITION=2")));
     let in_use = volumes.note(&workers);
     assert_eq!(in_use.len(), 3);
 

@@ -46,7 +46,7 @@ fn a_changed_file_is_taken_and_a_bad_one_leaves_the_old_settings() {
     let pool = |keys| rig.pool(&queue, &format!("sla = '5s'\n{keys}"), "");
     let queuepace = rig.run_file(&pool(""));
     queuepace.until_idle();
-    let warnings = || rig.ask(&queuepace, "status")["warnings"].to_string();
+    let warnings = || queuepace.status()["warnings"].to_string();
 
     rig.write_settings(&pool("min = 1"));
     queuepace.until("the minimum holds", |pool| pool.workers.running == 1);
@@ -74,15 +74,12 @@ fn a_removed_pool_is_drained_even_if_queuepace_is_killed_or_was_down() {
 
     queues[0].send(1, secs(8));
     rig.write_settings(&pools[1..].concat());
-    eventually("the drain begins", || rig.ask(&queuepace, "status")["removed"][0] == "busy");
+    eventually("the drain begins", || queuepace.status()["removed"][0] == "busy");
     queuepace.stop("KILL");
     let queuepace = rig.run_file(&pools[2]);
 
     queues[0].all_done_once();
-    let label = format!("label=queuepace.project={}", rig.project);
-    eventually("one container is left", || docker(&["ps", "-aqf", &label]).lines().count() == 1);
+    eventually("one container is left", || rig.containers().len() == 1);
     assert_eq!(queues.each_ref().map(Queue::consumers), [0, 0, 1]);
-    eventually("the others are forgotten", || {
-        rig.ask(&queuepace, "status")["removed"][0].is_null()
-    });
+    eventually("the others are forgotten", || queuepace.status()["removed"][0].is_null());
 }

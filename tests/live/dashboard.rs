@@ -31,7 +31,9 @@ fn the_page_follows_a_burst_takes_an_override_and_says_when_it_is_stale() {
     browser.until_shown("section", "None is running");
     orders.send(60, secs(1));
     eventually("four workers are listed", || browser.texts(".workers .good").len() == 4);
-    eventually("the line of workers rises", || browser.eval(LEVELS).as_u64() > Some(1));
+    eventually("the line of workers rises", || {
+        browser.eval(LEVELS).as_u64().is_some_and(|levels| levels > 1)
+    });
     browser.until_shown(".events li", "0 → ");
     browser.until_shown(".mark.up", "");
     browser.screenshot("burst");
@@ -62,7 +64,7 @@ fn the_page_follows_a_burst_takes_an_override_and_says_when_it_is_stale() {
     assert!(!browser.eval("location.href").to_string().contains(&token));
 
     browser.open(&format!("{}/#pool=orders", queuepace.url));
-    browser.become_screen(375, "dark");
+    browser.emulate_screen(375, "dark");
     queuepace.stop("TERM");
     browser.until_shown("#banners", "queuepace does not answer");
     assert_eq!(browser.eval("document.documentElement.scrollWidth"), 375);

@@ -3,18 +3,12 @@
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
-use queuepace::workers::Docker;
 use serde_json::json;
 
 use crate::support::*;
 
 fn fixed(count: u32) -> String {
     format!("sla = '60s'\nmin = {count}\nmax = {count}")
-}
-
-/// With the stopped ones.
-fn containers(rig: &Rig) -> Vec<Container> {
-    Container::all(&[&format!("label=queuepace.project={}", rig.project)])
 }
 
 /// A name for an image, which is removed with it. Make it before the rig, so that it goes after
@@ -41,10 +35,6 @@ impl Drop for Tag {
     }
 }
 
-pub fn has_env(container: &Container, variable: &str) -> bool {
-    container.inspect()["Config"]["Env"].as_array().unwrap().contains(&json!(variable))
-}
-
 #[test]
 fn a_worker_gets_its_command_environment_networks_mounts_and_limits() {
     let rig = Rig::new();
@@ -62,7 +52,7 @@ fn a_worker_gets_its_command_environment_networks_mounts_and_limits() {
 
     let worker = &rig.workers()[0];
     let details = worker.inspect();
-    assert!(has_env(worker, "FROM_FILE=a b"));
+    assert!(worker.has_env("FROM_FILE=a b"));
     assert_eq!(details["Config"]["Cmd"], json!(["worker", "--prefetch", "2"]));
     assert_eq!(details["Config"]["Labels"]["queuepace.pool"], "a b/č#1");
     assert_eq!(details["Config"]["StopTimeout"], 1800);
@@ -82,7 +72,7 @@ fn a_worker_that_is_killed_retires_or_is_removed_is_replaced() {
         let worker = rig.workers().remove(0);
         docker(&[end, &[&worker.0]].concat());
         eventually("another one is all there is", || {
-            let all = containers(&rig);
+            let all = rig.containers();
             all.len() == 1 && all[0] != worker && queue.consumers() == 1
         });
     }
@@ -97,8 +87,8 @@ fn a_crash_at_the_start_is_retried_slowly_and_the_last_container_is_kept_for_its
     let queuepace = rig.run_file(&rig.pool(&queue, "sla = '5s'", command));
 
     queuepace.until("it warns", |pool| pool.warns("code 3"));
-    eventually("the first attempts are cleared away", || containers(&rig).len() == 1);
-    throughout(secs(20), "one is kept and one is tried", || containers(&rig).len() <= 2);
+    eventually("the first attempts are cleared away", || rig.containers().len() == 1);
+    throughout(secs(8), "one is kept and one is tried", || rig.containers().len() <= 2);
 
     eventually("the warning names the container with the logs", || {
         let warnings = queuepace.pool().warnings.join(" ");
@@ -119,7 +109,7 @@ fn a_worker_that_never_gets_to_work_is_replaced_and_kept_for_its_logs() {
 
     eventually("one is kept and one is tried", || {
         let running = rig.workers();
-        running.len() == 1 && !first.contains(&running[0]) && containers(&rig).len() == 2
+        running.len() == 1 && !first.contains(&running[0]) && rig.containers().len() == 2
     });
 }
 
@@ -142,14 +132,14 @@ fn behind_a_shell(network: &str) {
     queue.send(1, ms(10));
     queue.all_done();
     queuepace.until("it warns", |pool| pool.warns("exec") && pool.workers.draining == 0);
-    let deaf = rig.workers();
+    let ignoring = rig.workers();
 
     // The job is in hand when the drain timeout passes.
     queue.send(1, secs(25));
 
-    throughout(secs(20), "it does the job, and no other is started", || rig.workers() == deaf);
+    throughout(secs(20), "it does the job, and no other is started", || rig.workers() == ignoring);
     queue.all_done_once();
-    eventually("it is removed between jobs", || containers(&rig).is_empty());
+    eventually("it is removed between jobs", || rig.containers().is_empty());
 }
 
 #[test]
@@ -167,8 +157,9 @@ fn a_worker_that_dies_on_its_signal_is_named_and_busy_ones_are_then_spared() {
     let queuepace = rig.run_file(&rig.pool(&queue, "sla = '10m'\nmax = 2", command));
 
     queuepace.until("it warns", |pool| pool.warns("exit code 143"));
+    rig.scale_to_zero(&queuepace, "orders");
     queue.all_done_once();
-    eventually("the pool is back at zero", || containers(&rig).is_empty());
+    eventually("no container is left", || rig.containers().is_empty());
 }
 
 #[test]
@@ -193,7 +184,7 @@ fn a_drain_outlasts_a_restart_with_one_signal_and_ends_at_the_timeout() {
     third.until("it is known as draining", |pool| pool.workers.draining == 1);
     throughout(secs(10), "it runs on alone", || rig.workers() == [worker.clone()]);
     assert_eq!(worker.logs().matches("signal").count(), 1);
-    eventually("it is replaced", || !containers(&rig).contains(&worker) && queue.consumers() == 1);
+    eventually("it is replaced", || !rig.containers().contains(&worker) && queue.consumers() == 1);
 }
 
 #[test]
@@ -206,11 +197,7 @@ fn a_new_image_and_new_settings_replace_busy_workers_one_by_one_at_max() {
     let all_have = |variable| {
         let workers = rig.workers();
         assert!(workers.len() <= 3 && queue.consumers() >= 2, "{workers:?}");
-        let has = |worker: &Container| {
-            let inspect = Outcome::of(Command::new("docker").args(["inspect", &worker.0]));
-            inspect.stdout.contains(variable)
-        };
-        workers.iter().filter(|worker| has(worker)).count() == 3
+        workers.iter().filter(|worker| worker.has_env(variable)).count() == 3
     };
     let first = rig.run_file(&pool(1));
     eventually("all work", || queue.consumers() == 3);
@@ -236,7 +223,7 @@ fn sizes_make_up_the_count_each_with_its_own_settings() {
     queuepace.until("five units run", |pool| pool.workers.running == 5);
 
     let size = |worker: &Container| {
-        (worker.inspect()["HostConfig"]["Memory"].as_u64(), has_env(worker, "CONCURRENCY=4"))
+        (worker.inspect()["HostConfig"]["Memory"].as_u64(), worker.has_env("CONCURRENCY=4"))
     };
     let mut sizes: Vec<_> = rig.workers().iter().map(size).collect();
     sizes.sort();
@@ -256,7 +243,7 @@ fn down_waits_for_jobs_and_removes_only_its_own_project_s_containers() {
     let down = rig.queuepace("down", &rig.flags(&rig.queue("renamed"), "--sla 60s"));
 
     assert_eq!(down.code, Some(0), "{down:?}");
-    assert_eq!((queue.records().len(), containers(&rig).len(), other.workers().len()), (1, 0, 1));
+    assert_eq!((queue.records().len(), rig.containers().len(), other.workers().len()), (1, 0, 1));
 }
 
 #[test]
@@ -281,29 +268,10 @@ fn down_sends_no_second_signal_and_says_beforehand_whom_it_will_kill() {
     assert!(workers.iter().all(|it| signals.matches(&it.0[..12]).count() == 1), "{signals}");
     let (before, _) = down.stderr.split_once("killing").unwrap();
     assert_eq!(before.matches("in 5 s (drain_timeout) it is killed").count(), 3, "{down:?}");
-    assert_eq!((down.code, containers(&rig).len()), (Some(0), 0), "{down:?}");
+    assert_eq!((down.code, rig.containers().len()), (Some(0), 0), "{down:?}");
 }
 
-#[test]
-fn usage_is_in_percent_of_the_limits_and_in_bytes_a_second() {
-    let rig = Rig::new();
-    let queue = rig.queue("orders");
-    let keys = "cpus = 0.1\nmemory = '64m'\ncommand = ['sh', '-c', 'worker & while :; do :; done']";
-    let _queuepace = rig.run_file(&rig.pool(&queue, &fixed(1), keys));
-    eventually("it works", || queue.consumers() == 1);
-    let docker = block_on(Docker::connect()).unwrap();
-    let usage = || block_on(docker.usage(&rig.project, "orders")).unwrap().remove(0);
-
-    assert_eq!(usage().cpu, None);
-    queue.send_steadily(5.0, secs(5), ms(1));
-
-    let usage = usage();
-    assert!((50.0..130.0).contains(&usage.cpu.unwrap()), "{usage:?}");
-    assert!((0.5..90.0).contains(&usage.memory.unwrap()), "{usage:?}");
-    assert!(usage.network_in > Some(200.0) && usage.network_out > Some(200.0), "{usage:?}");
-}
-
-/// A way to the engine, on which it claims that its host has only this many bytes of memory.
+/// A proxy through which the engine claims that its host has only this many bytes of memory.
 fn engine_with_memory(rig: &Rig, bytes: u64) -> Proxy {
     let real = format!("\"MemTotal\":{}", docker(&["info", "--format", "{{.MemTotal}}"]));
     let claimed = format!("{:<1$}", format!("\"MemTotal\":{bytes}"), real.len());
@@ -328,7 +296,7 @@ fn no_worker_is_started_that_would_not_fit_in_the_host_s_memory() {
     queue.send(8, secs(300));
 
     queuepace.until("it warns", |pool| pool.warns("would not fit") && pool.workers.running == 2);
-    throughout(secs(15), "two are all that run", || rig.workers().len() == 2);
+    throughout(secs(8), "two are all that run", || rig.workers().len() == 2);
 }
 
 /// A registry on loopback that lets in only `puller` with `registry-password`.

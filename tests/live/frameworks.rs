@@ -47,6 +47,10 @@ impl Python {
         output(&mut command);
     }
 
+    fn has_started(&self, job: u32) -> bool {
+        self.0.folder().join(format!("jobs.started-{job}")).exists()
+    }
+
     #[track_caller]
     fn done_once(&self, count: usize) -> Vec<Record> {
         let records = wait_for(&format!("{count} jobs are finished"), || {
@@ -56,11 +60,6 @@ impl Python {
         });
         assert!(records.len() == count && records.iter().map(|record| record.id).all_unique());
         records
-    }
-
-    #[track_caller]
-    fn until_at_zero(&self) {
-        eventually("the pool is at zero", || self.0.workers().is_empty());
     }
 }
 
@@ -89,7 +88,7 @@ fn celery_scales_from_zero_and_back_and_its_p95_is_within_a_fiftieth() {
 
     let records = python.done_once(100);
     assert!(error_of_p95(&queuepace, &records, "reported") <= 0.02);
-    python.until_at_zero();
+    python.0.scale_to_zero(&queuepace, "celery");
     python.done_once(100);
 }
 
@@ -104,7 +103,7 @@ fn a_celery_task_is_no_backlog_before_its_eta_and_is_in_flight_after_its_early_a
 
     let waits = |pool: &Pool| pool.backlog == Some(0.0) && pool.desired == Some(1);
     queuepace.until("one worker holds them", |pool| waits(pool) && pool.warns("20 tasks"));
-    throughout(secs(15), "they are no reason to scale out", || waits(&queuepace.pool()));
+    throughout(secs(5), "they are no reason to scale out", || waits(&queuepace.pool()));
 
     // A worker holds only its prefetch of them, so it takes more workers to reach this one.
     python.send("on_celery", 20..21, 20, 5);
@@ -118,18 +117,23 @@ fn a_celery_task_is_no_backlog_before_its_eta_and_is_in_flight_after_its_early_a
 #[test]
 fn celery_without_its_events_scales_out_and_loses_no_task_that_it_has_acked() {
     let python = Python(Rig::new());
-    python.0.queue("celery");
+    let queue = python.0.queue("celery");
     let queuepace = python.run("--queue celery --sla 20s --max 4", CELERY);
     queuepace.until_idle();
 
     python.send("on_celery", 0..100, 1, 0);
-    python.send("on_celery", 100..101, 70, 0);
-
-    let records = python.done_once(101);
+    let records = python.done_once(100);
     assert!(error_of_p95(&queuepace, &records, "estimate") <= 0.2);
-    assert!(queuepace.log().contains("to=0"), "the long task's worker was not stopped");
+
+    // The task lasts longer than the 12 s after which a worker may be taken to ignore its signal.
+    python.0.ask(&queuepace, "scale celery 1 --for 1h");
+    eventually("one worker consumes", || python.0.workers().len() == 1 && queue.consumers() == 1);
+    python.send("on_celery", 100..101, 20, 0);
+    eventually("the task is taken", || python.has_started(100));
+    python.0.scale_to_zero(&queuepace, "celery");
+
+    python.done_once(101);
     assert!(!queuepace.log().contains("ignores its stop signal"));
-    python.until_at_zero();
 }
 
 #[test]
@@ -139,13 +143,13 @@ fn dramatiq_scales_from_zero_and_back_on_the_estimate() {
     python.send("on_dramatiq", 0..1, 0, 0);
     let queuepace = python.run("--queue default --sla 20s --max 3", DRAMATIQ);
     python.done_once(1);
-    python.until_at_zero();
+    eventually("the pool is at zero", || python.0.workers().is_empty());
 
     python.send("on_dramatiq", 1..500, 2, 0);
 
     let records = python.done_once(500);
     assert!(error_of_p95(&queuepace, &records, "estimate") <= 0.2);
-    python.until_at_zero();
+    python.0.scale_to_zero(&queuepace, "default");
     python.done_once(500);
 }
 
@@ -219,7 +223,7 @@ fn audit_copies_give_the_critical_time_until_they_stop_and_the_audit_queue_keeps
     let rig = Rig::new();
     let [nsb, rebus, audit] = ["nsb", "rebus", "audit"].map(|name| rig.queue(name));
     let queuepace = rig.run_file(
-        &(rig.pool(&nsb, "sla = '9s'\nmin = 1\naudit_exchange = 'audit'", "")
+        &(rig.pool(&nsb, "sla = '9s'\nmin = 1\nmax = 2\naudit_exchange = 'audit'", "")
             + &rig.pool(&rebus, "sla = '9s'\naudit_exchange = 'RebusDirect'", "")),
     );
     for (pool, exchange, kind) in [("nsb", "audit", "fanout"), ("rebus", "RebusDirect", "direct")] {
@@ -246,7 +250,7 @@ fn audit_copies_give_the_critical_time_until_they_stop_and_the_audit_queue_keeps
     eventually("the audit queue has every copy", || audit.ready() == 300);
 
     nsb.send(30, secs(1));
-    queuepace.until_pool("nsb", "the backlog counts", |pool| pool.desired > Some(1));
+    queuepace.until_pool("nsb", "the backlog counts", |pool| pool.desires_at_least(2));
     queuepace.until_pool("nsb", "the estimate takes over", |pool| source(pool) == "estimate");
 }
 

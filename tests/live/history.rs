@@ -53,7 +53,7 @@ fn a_damaged_history_is_kept_and_stops_no_scaling() {
     assert!(rig.tell(&queuepace, "history").stderr.contains("it is damaged"));
     assert_eq!(fs::read_to_string(&file).unwrap(), junk);
     fs::rename(&file, file.with_extension("damaged")).unwrap();
-    eventually("a new one is begun", || rig.ask(&queuepace, "status")["warnings"][0].is_null());
+    eventually("a new one is begun", || queuepace.status()["warnings"][0].is_null());
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod support;
 
 mod alerts;
+mod alone;
 mod bad_input;
 mod brokers;
 mod compose;

@@ -36,26 +36,6 @@ fn the_reported_p95_is_within_a_hundredth() {
 }
 
 #[test]
-fn one_message_every_twenty_seconds_gives_a_steady_estimate() {
-    let rig = Rig::new();
-    let queue = rig.queue("orders");
-    let queuepace = rig.run(&queue, "--sla 10s --min 1");
-    queuepace.until("a worker runs", |pool| pool.workers.running == 1);
-    queue.send_steadily(0.05, secs(60), secs(2));
-
-    for _ in 0..2 {
-        queue.send(1, secs(2));
-        // The broker's own rate jumps between 0 and 0.2.
-        throughout(secs(20), "0.05 a second, 2 s each, one worker", || {
-            let pool = queuepace.pool();
-            pool.arrival_rate.is_some_and(|rate| (0.02..0.125).contains(&rate))
-                && pool.service_time.is_some_and(|time| (1.0..4.0).contains(&time))
-                && pool.desired == Some(1)
-        });
-    }
-}
-
-#[test]
 fn the_start_up_time_runs_until_the_worker_consumes() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
@@ -87,8 +67,10 @@ fn a_timestamp_in_seconds_or_milliseconds_dates_a_backlog_from_before_the_start(
     let queuepace = rig.run_file(&(stuck_pool(&rig, &seconds) + &stuck_pool(&rig, &milliseconds)));
 
     for name in ["seconds", "milliseconds"] {
-        let pool = queuepace.until_pool(name, "it is dated", |pool| pool.oldest_age > Some(3590.0));
-        assert!(pool.oldest_age < Some(3602.0 + start.elapsed().as_secs_f64()), "{pool:?}");
+        let pool = queuepace.until_pool(name, "it is dated", |pool| {
+            pool.oldest_age.is_some_and(|age| age > 3590.0)
+        });
+        assert!(pool.oldest_age.unwrap() < 3602.0 + start.elapsed().as_secs_f64(), "{pool:?}");
     }
 }
 
@@ -114,7 +96,10 @@ fn a_timestamp_from_a_wrong_clock_does_not_change_a_message_s_age() {
             Some(age) => assert!(possible.contains(&age), "{pool:?}"),
             None => assert!(pool.warns("timestamp"), "{pool:?}"),
         }
+        // No job has finished, so there need not be a p95.
         assert!(pool.p95().is_none_or(|p95| p95 < 300.0), "{pool:?}");
     }
-    queuepace.until_pool("behind", "its age counts", |pool| pool.oldest_age > Some(10.0));
+    queuepace.until_pool("behind", "its age counts", |pool| {
+        pool.oldest_age.is_some_and(|age| age > 10.0)
+    });
 }

@@ -12,7 +12,7 @@ fn workers_outlive_a_stop_or_a_kill_and_are_adopted_at_the_next_start() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
     let flags = "--sla 5s --max 3";
-    queue.send(150, secs(1));
+    queue.send(900, secs(1));
     let mut queuepace = rig.run(&queue, flags);
     eventually("three workers consume", || queue.consumers() == 3);
     let workers = rig.workers();
@@ -25,8 +25,10 @@ fn workers_outlive_a_stop_or_a_kill_and_are_adopted_at_the_next_start() {
         throughout(secs(3), "none is added or replaced", || rig.workers() == workers);
     }
 
-    queue.all_done_once();
-    eventually("the adopted workers are drained", || rig.workers().is_empty());
+    rig.scale_to_zero(&queuepace, "orders");
+    let done = queue.records();
+    assert!(done.iter().all(|job| !job.redelivered), "{done:?}");
+    assert_eq!(done.len() + queue.ready() as usize, 900, "a job was lost or done twice");
 }
 
 #[test]

@@ -9,7 +9,8 @@ use crate::support::*;
 
 #[test]
 fn a_pattern_counts_seven_hundred_queues_and_one_that_appears_later() {
-    let rig = Rig::new();
+    // So many queues would slow down the shared broker's APIs for every other test.
+    let rig = Rig::on(Broker::start());
     let other = rig.queue("ordersX");
     other.send(5, ms(1));
     for name in (0..700).map(|number| format!("orders.{number}")) {
@@ -35,14 +36,14 @@ fn a_pattern_counts_seven_hundred_queues_and_one_that_appears_later() {
 fn a_pattern_s_pool_wakes_for_any_of_its_queues_and_needs_the_management_api() {
     let rig = Rig::new();
     let (_idle, queue) = (rig.queue("orders.eu"), rig.queue("orders.us"));
-    let queuepace = rig.run_file(&rig.pool(&queue, "queue = 'orders.*'\nsla = '10s'", ""));
+    let queuepace = rig.run_file(&rig.pool(&queue, "queue = 'orders.*'\nsla = '10s'\nmax = 2", ""));
     queuepace.until_idle();
 
     queue.send(20, ms(500));
 
     queue.all_done_once();
     queuepace.until("it is measured", |pool| pool.p95().is_some() && pool.backlog == Some(0.0));
-    eventually("the pool is back at zero", || rig.workers().is_empty());
+    rig.scale_to_zero(&queuepace, &queue.name);
     let outcome = rig.queuepace("check", &["--management-url=off"]);
     assert!(outcome.code == Some(1) && outcome.stderr.contains("match `orders.*`"), "{outcome:?}");
 }

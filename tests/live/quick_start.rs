@@ -31,6 +31,7 @@ fn the_readme_s_lines_add_queuepace_to_a_compose_file() {
     eventually("the service grows", || compose.running("worker").len() >= 3);
     queue.all_done_once();
     assert!(compose.run("exec -T queuepace queuepace status").contains("worker"));
+    compose.run("exec -T queuepace queuepace scale worker 1 --for 1h");
     eventually("the service shrinks", || compose.running("worker").len() <= 1);
 }
 

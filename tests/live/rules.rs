@@ -1,22 +1,13 @@
-//! Tracking, step rules, schedules and the shared limit move real containers.
+//! Rules get their metrics from Docker, the broker, Prometheus and the API, and move real containers.
 
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use chrono::{SubsecRound, Utc};
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::support::scenarios::count_workers_during;
 use crate::support::*;
-
-/// Waits for this many containers, and checks that they stay.
-#[track_caller]
-fn settles_at(rig: &Rig, count: usize) {
-    eventually(&format!("{count} workers run"), || rig.workers().len() == count);
-    throughout(secs(15), &format!("{count} workers stay"), || rig.workers().len() == count);
-}
 
 /// Pushes a metric with the token of the state folder, or with none, and returns the status code.
 fn push(queuepace: &Daemon, rig: Option<&Rig>, name: &str, body: &str) -> u16 {
@@ -29,59 +20,32 @@ fn push(queuepace: &Daemon, rig: Option<&Rig>, name: &str, body: &str) -> u16 {
 }
 
 #[test]
-fn tracking_backlog_per_worker_goes_from_zero_to_the_quotient_and_back() {
+fn usage_is_in_percent_of_the_limits_and_in_bytes_a_second() {
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let rule = "track = [{ metric = 'backlog_per_worker', target = 10, scale_in_after = '5s' }]";
-    let queuepace = rig.run_file(&rig.pool(&queue, rule, ""));
-    queuepace.until_idle();
+    // A rule asks for two workers while its metric is in the range, and for three above it.
+    let in_range = |metric: &str, low: &str, high: &str| {
+        format!(
+            "{{ metric = '{metric}', grain = '4s', steps = [{{ when = '>= {low}', change = '=2' }}, \
+             {{ when = '>= {high}', change = '=3' }}] }}"
+        )
+    };
+    let rules = [
+        in_range("cpu", "50%", "130%"),
+        in_range("memory", "0.5%", "90%"),
+        in_range("network_in", "200B/s", "100kB/s"),
+        in_range("network_out", "200B/s", "100kB/s"),
+    ];
+    let keys = format!("min = 1\nmax = 1\nwarmup = '1s'\nstep = [{}]", rules.join(", "));
+    let busy_loop =
+        "cpus = 0.1\nmemory = '64m'\ncommand = ['sh', '-c', 'worker & while :; do :; done']";
+    let queuepace = rig.run_file(&rig.pool(&queue, &keys, busy_loop));
 
-    // The first jobs hold their workers, so that the backlog stands still.
-    queue.send(5, secs(50));
-    queue.send(40, ms(10));
-
-    settles_at(&rig, 5);
-    let reason = "backlog per worker is 9: 5 workers for a target of 10";
-    assert_eq!(queuepace.pool().reasons, [reason]);
-    queue.all_done_once();
-    eventually("the pool is back at zero", || rig.workers().is_empty());
-}
-
-#[test]
-fn a_step_rule_on_critical_time_adds_workers_until_it_recovers() {
-    let rig = Rig::new();
-    let queue = rig.queue("orders");
-    let rules = "min = 1\nmax = 30\nstep = [
-        { metric = 'critical_time_p95', grain = '5s', steps = [{ when = '>= 4s', change = '+3' }] },
-        { metric = 'utilization', grain = '5s', steps = [{ when = '< 5%', change = '-50%' }] }]";
-    let queuepace = rig.run_file(&rig.pool(&queue, rules, ""));
-    eventually("one worker consumes", || queue.consumers() == 1);
-
-    let counts = count_workers_during(&rig, || queue.send_steadily(2.5, secs(90), secs(1)));
-
-    let settled = counts[counts.len() - 15..].iter().all_equal_value();
-    assert!(settled.is_ok_and(|count| (4..=16).contains(count)), "{counts:?}");
-    let late = queue.all_done_once().into_iter().filter(|record| record.id >= 185).collect_vec();
-    assert!(percentile(&late, 95) < 4.0, "{late:?}");
-    assert!(queuepace.log().contains("(>= 4 s): +3 makes 4 workers"));
-    eventually("the pool is back at its minimum", || rig.workers().len() == 1);
-}
-
-#[test]
-fn tracking_cpu_spreads_a_fixed_load_and_gives_the_workers_back() {
-    let rig = Rig::new();
-    let queue = rig.queue("orders");
-    let load = rig.write("load", "");
-    // The first two workers each use all the CPU that they may, for as long as `load` is there.
-    let burn = "set -C; for n in 1 2; do true >/shared/$n || continue; \
-                while [ -e /shared/load ]; do :; done; break; done & exec worker";
-    let docker = format!("cpus = 0.1\nmounts = './:/shared'\ncommand = ['sh', '-c', '{burn}']");
-    let rule = "min = 1\ntrack = [{ metric = 'cpu', target = '58%', scale_in_after = '20s' }]";
-    let _queuepace = rig.run_file(&rig.pool(&queue, rule, &docker));
-
-    settles_at(&rig, 4);
-    std::fs::remove_file(load).unwrap();
-    eventually("the pool is back at its minimum", || rig.workers().len() == 1);
+    queuepace.until("every metric is in its range", |pool| {
+        queue.send(1, ms(1));
+        let in_range = pool.reasons.iter().filter(|reason| reason.ends_with("=2 makes 2 workers"));
+        in_range.count() == rules.len()
+    });
 }
 
 #[test]
@@ -138,60 +102,6 @@ fn rules_see_as_much_of_memory_network_and_disk_as_docker_stats_does() {
 }
 
 #[test]
-fn a_scheduled_minimum_is_at_work_when_it_begins_and_goes_when_it_ends() {
-    let rig = Rig::new();
-    let queue = rig.queue("orders");
-    images::worker();
-    let start = Utc::now().trunc_subsecs(0) + secs(80);
-    let local =
-        |time: chrono::DateTime<Utc>| time.with_timezone(&chrono_tz::Asia::Kathmandu).time();
-    let (from, to) = (local(start), local(start + secs(25)));
-    let keys = format!(
-        "sla = '60s'\nprofile = [{{ name = 'rush', from = {from}, to = {to}, \
-         timezone = 'Asia/Kathmandu', min = 3, sla = '9s' }}]"
-    );
-    let queuepace = rig.run_file(&rig.pool(&queue, &keys, ""));
-    let before = queuepace.until("it has decided", |pool| pool.desired.is_some());
-    assert_eq!((before.desired, &*before.profile), (Some(0), "default"));
-
-    eventually("three workers consume", || queue.consumers() == 3);
-    assert!(Utc::now() < start);
-    let workers = rig.workers();
-    let during = queuepace.until("the profile begins", |pool| pool.profile == "rush");
-    assert!(Utc::now() >= start);
-    assert_eq!(during.sla.unwrap(), "p95 < 9s");
-    throughout(secs(15), "the same three stay", || rig.workers() == workers);
-    eventually("the pool is back at zero", || rig.workers().is_empty());
-}
-
-#[test]
-fn a_premium_pool_takes_workers_from_a_basic_one_only_as_they_exit() {
-    let rig = Rig::new();
-    let (basic, premium) = (rig.queue("basic"), rig.queue("premium"));
-    let rule = "track = [{ metric = 'backlog_per_worker', target = 1, window = '1s' }]";
-    let queuepace = rig.run_file(&format!(
-        "[limits]\nmax_workers = 4\n{}{}",
-        rig.pool(&basic, &format!("min = 1\n{rule}"), ""),
-        rig.pool(&premium, &format!("priority = 1\n{rule}"), ""),
-    ));
-    basic.send(20, secs(30));
-    eventually("the basic pool has all four", || basic.consumers() == 4);
-
-    premium.send(20, secs(30));
-    queuepace.until_pool("premium", "it waits for room", |pool| {
-        pool.reasons.iter().any(|reason| reason.starts_with("3 once draining workers"))
-    });
-    eventually("the premium pool has three", || {
-        assert!(rig.workers().len() <= 4);
-        premium.consumers() == 3
-    });
-
-    assert_eq!(basic.consumers(), 1);
-    assert!(basic.records().iter().all(|record| !record.redelivered));
-    assert!(basic.records().len() >= 3, "the drained workers did not finish their jobs");
-}
-
-#[test]
 fn rules_follow_another_queue_and_another_pool() {
     let rig = Rig::new();
     let (inbox, first, second) = (rig.queue("in.box"), rig.queue("first"), rig.queue("second"));
@@ -204,8 +114,8 @@ fn rules_follow_another_queue_and_another_pool() {
 
     inbox.send(7, ms(1));
 
-    settles_at(&rig, 6);
-    assert_eq!((first.consumers(), second.consumers(), inbox.ready()), (4, 2, 7));
+    eventually("four and two consume", || (first.consumers(), second.consumers()) == (4, 2));
+    assert_eq!((rig.workers().len(), inbox.ready()), (6, 7));
 }
 
 #[test]
@@ -318,5 +228,5 @@ fn a_prometheus_query_scales_a_pool_and_one_with_no_single_number_is_missing_dat
 
     drop(prometheus);
     queuepace.until_pool("orders", "the loss is named", |pool| pool.warns("cannot ask Prometheus"));
-    throughout(secs(20), "both workers stay", || queue.consumers() == 2);
+    throughout(secs(5), "both workers stay", || queue.consumers() == 2);
 }

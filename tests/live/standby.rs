@@ -66,7 +66,7 @@ fn a_standby_passes_a_pushed_value_on_and_warns_of_a_pool_that_the_leader_lacks(
     let answer = block_on(async { push().bearer_auth("a-token-for-both").send().await });
     assert_eq!(answer.unwrap().status(), 204);
 
-    leader.until("it scales on the value", |pool| pool.desired > Some(0));
+    leader.until("it scales on the value", |pool| pool.desires_at_least(1));
 }
 
 #[test]

@@ -126,7 +126,9 @@ fn with_the_node_of_the_lock_and_of_two_queues_killed_no_work_is_lost_and_scalin
         docker(&["kill", &nodes[0].container.0]);
         for instance in &instances {
             instance.until_pool("classic", "it is unknown", |it| it.warns("node seems to be down"));
-            instance.until_pool("quorum", "it is seen", |pool| pool.completion_rate > Some(1.0));
+            instance.until_pool("quorum", "it is seen", |pool| {
+                pool.completion_rate.is_some_and(|value| value > 1.0)
+            });
         }
         eventually("one of them leads", || roles() == ONE_LEADS);
     });
@@ -141,7 +143,9 @@ fn with_the_node_of_the_lock_and_of_two_queues_killed_no_work_is_lost_and_scalin
     // The node frees the first lock as it starts, and the job that was in hand is there again.
     docker(&["start", &nodes[0].container.0]);
     for instance in &instances {
-        instance.until_pool("classic", "it is seen again", |pool| pool.backlog > Some(0.0));
+        instance.until_pool("classic", "it is seen again", |pool| {
+            pool.backlog.is_some_and(|value| value > 0.0)
+        });
     }
     eventually("one of them leads", || roles() == ONE_LEADS);
     throughout(secs(3), "and only one", || roles() == ONE_LEADS);

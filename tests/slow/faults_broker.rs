@@ -66,7 +66,7 @@ fn the_broker_is_cut_off_without_a_reset() {
     checker.under_load(|| {
         proxies.iter().for_each(|proxy| proxy.fail(Fault::Silence));
         holds_its_workers(&queuepace, &checker);
-        proxies.iter().for_each(Proxy::mend);
+        proxies.iter().for_each(Proxy::clear_fault);
         sees_again(&queuepace);
     });
 
@@ -81,9 +81,10 @@ fn the_queue_is_purged_and_then_deleted_and_declared_again() {
     let queuepace = rig.run_file(&rig.pool(&queue, &format!("sla = '5s'\nmax = {MAX}"), ""));
     let with_a_backlog = |lose: &dyn Fn()| {
         checker.send(200, secs(1));
-        queuepace.until("the backlog is seen", |pool| pool.backlog > Some(100.0));
+        queuepace
+            .until("the backlog is seen", |pool| pool.backlog.is_some_and(|value| value > 100.0));
         lose();
-        checker.write_off();
+        checker.forget_sent_jobs();
         queuepace.until("the backlog is gone", |pool| pool.backlog.is_some_and(|it| it < 20.0));
     };
 
@@ -98,7 +99,7 @@ fn the_queue_is_purged_and_then_deleted_and_declared_again() {
     });
 
     checker.finish();
-    assert!(queuepace.pool().oldest_age.is_none_or(|age| age < 5.0), "a lost job still waits");
+    assert!(queuepace.pool().oldest_age.is_some_and(|age| age < 5.0), "a lost job still waits");
 }
 
 /// Has the APIs at these places among the proxies fail in every way, one way after the other.
@@ -122,7 +123,7 @@ fn each_way(apis: &[usize]) {
             checker.send(3 * MAX as u64, ms(900));
             eventually("it scales out meanwhile", || checker.running().len() == MAX);
         }
-        proxies.iter().for_each(Proxy::mend);
+        proxies.iter().for_each(Proxy::clear_fault);
     });
 
     checker.finish();

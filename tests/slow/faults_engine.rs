@@ -20,7 +20,7 @@ fn the_socket_is_gone_and_then_hangs() {
             checker.send(3 * MAX as u64, ms(900));
             queuepace
                 .until("it warns, and measures on", |it| it.warns(words) && it.ready.is_some());
-            engine.mend();
+            engine.clear_fault();
             queuepace.until("the warning ends", |pool| !pool.warns("Docker"));
         }
     });
@@ -41,7 +41,7 @@ fn the_api_version_is_agreed_anew_with_an_engine_that_comes_back_upgraded() {
 
     engine.fail(Fault::Gone);
     queuepace.until("it warns", |pool| pool.warns("Docker"));
-    engine.mend();
+    engine.clear_fault();
     engine.fail_at("/v1.40/", Fault::Gone);
 
     queue.send(1, ms(10));
@@ -66,7 +66,7 @@ fn starts_that_were_queued_while_the_engine_hung_do_not_outlive_their_order() {
         sleep(secs(3));
         rig.ask(&queuepace, second_thought);
         sleep(secs(2));
-        engine.mend();
+        engine.clear_fault();
 
         throughout(secs(6), "no worker is started", || engine.count("/start") == 0);
     }
@@ -88,7 +88,7 @@ fn a_silent_event_stream_is_opened_anew_and_what_it_missed_is_made_up_for() {
         engine.catch("/events", Fault::Silence, || checker.send(3 * MAX as u64, ms(900)));
     });
     checker.settle();
-    engine.mend();
+    engine.clear_fault();
 
     checker.finish();
 }
@@ -106,7 +106,7 @@ fn queuepace_is_killed_during_starts_that_the_engine_carries_out_later() {
         engine.catch(call, Fault::Hang, || checker.send(5 * MAX as u64, ms(900)));
         first.stop("KILL");
         let _second = rig.run_through(&engine);
-        engine.mend();
+        engine.clear_fault();
         checker.settle();
     }
 
@@ -137,7 +137,7 @@ fn queuepace_is_killed_before_and_after_the_signal_of_a_drain() {
             }
         }
         first.stop("KILL");
-        engine.mend();
+        engine.clear_fault();
 
         // An unsignalled worker that was taken for draining would be killed.
         settings(&format!("{}\ndrain_timeout = '25s'", Checker::keys(MAX)));
@@ -164,7 +164,7 @@ fn a_stop_signal_that_is_lost_on_its_way_is_sent_again() {
 
     engine.catch("/stop", Fault::Silence, || checker.send(2, ms(900)));
     sleep(secs(1));
-    engine.mend();
+    engine.clear_fault();
 
     checker.finish();
 }
@@ -213,7 +213,7 @@ fn many_pools_share_one_listing_and_one_pull_and_take_turns_at_starting() {
     engine.catch("/start", Fault::Hang, || drop(rig.ask(&queuepace, "scale busy 20 --for 1h")));
     rig.ask(&queuepace, "scale small 1 --for 1h");
     queuepace.until_pool("small", "its start is queued", |pool| pool.workers.starting == 1);
-    engine.mend();
+    engine.clear_fault();
     eventually("all run", || rig.workers().len() == 21);
     let label = format!("label=queuepace.project={}", rig.project);
     let newest_first = docker(&["ps", "--filter", &label, "--format={{.Names}}"]);

@@ -30,7 +30,7 @@ fn a_worker_is_killed_runs_out_of_memory_and_is_removed_by_hand() {
         });
     }
 
-    assert!(!checker.that_had("oom").is_empty());
+    assert!(!checker.with_event("oom").is_empty());
     checker.finish();
 }
 
@@ -85,8 +85,8 @@ fn the_wall_clock_jumps_an_hour_either_way() {
             jump_to(hours);
             throughout(secs(6), "the override and the measurements go on", || {
                 let pool = queuepace.pool();
-                let sane = pool.p95() < Some(600.0) && pool.oldest_age < Some(600.0);
-                sane && pool.desired == Some(3)
+                let unmoved = |seconds: Option<f64>| seconds.is_some_and(|seconds| seconds < 600.0);
+                unmoved(pool.p95()) && unmoved(pool.oldest_age) && pool.desired == Some(3)
             });
         }
         // A jump past drain_timeout, with the long job in a drain.

@@ -24,7 +24,7 @@ fn main_flow(rig: &Rig) {
 
     for queue in &queues {
         queuepace.until_pool(&queue.name, "it grows", |pool| {
-            pool.workers.running > 1 && pool.completion_rate > Some(0.0)
+            pool.workers.running > 1 && pool.completion_rate.is_some_and(|value| value > 0.0)
         });
     }
     queues.iter().for_each(|queue| drop(queue.all_done_once()));

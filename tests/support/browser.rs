@@ -23,13 +23,13 @@ impl Browser {
         let started = lines.find(|line| line.contains("started successfully")).unwrap();
         let port = started.trim_end_matches('.').rsplit(' ').next().unwrap();
         let mut browser = Self { driver, session: format!("http://127.0.0.1:{port}/session") };
-        // It finds no host but loopback.
+        // The browser resolves no host name, so it reaches only loopback.
         let hosts = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.*";
         let args = ["--headless", "--no-sandbox", "--no-proxy-server", "--hide-scrollbars", hosts];
         let wanted = json!({ "goog:chromeOptions": { "args": args }, "goog:loggingPrefs": { "browser": "SEVERE" } });
         let session = browser.post("", json!({ "capabilities": { "alwaysMatch": wanted } }));
         browser.session += &format!("/{}", session["sessionId"].as_str().unwrap());
-        browser.become_screen(1280, "light");
+        browser.emulate_screen(1280, "light");
         browser
     }
 
@@ -41,12 +41,16 @@ impl Browser {
         eventually("the page loads whole", || {
             let (requests, errors) = self.log();
             assert_eq!(errors, [""; 0]);
-            let cut = requests.iter().any(|line| line.to_string().contains("ERR_NETWORK_CHANGED"));
-            cut.then(|| self.post("/refresh", json!({}))).is_none()
+            let dropped =
+                requests.iter().any(|line| line.to_string().contains("ERR_NETWORK_CHANGED"));
+            if dropped {
+                self.post("/refresh", json!({}));
+            }
+            !dropped
         });
     }
 
-    pub fn become_screen(&self, width: u32, scheme: &str) {
+    pub fn emulate_screen(&self, width: u32, scheme: &str) {
         let size =
             json!({ "width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": false });
         self.devtools("Emulation.setDeviceMetricsOverride", size);
@@ -121,7 +125,7 @@ impl Browser {
     fn post(&self, path: &str, body: Value) -> Value {
         let mut answer: Value = block_on(async {
             let request = http().post(format!("{}{path}", self.session)).json(&body);
-            request.timeout(super::PATIENCE).send().await.unwrap().json().await.unwrap()
+            request.timeout(super::TIMEOUT).send().await.unwrap().json().await.unwrap()
         });
         assert!(
             answer["value"]["error"].is_null(),

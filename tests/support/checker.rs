@@ -19,25 +19,26 @@ use serde_json::Value;
 use super::{Container, Queue, Rig, docker, eventually, images, ms, wait_for};
 
 /// The load keeps two workers busy, so at any moment there is a job to cut short.
-const EVERY: Duration = ms(500);
+const JOB_INTERVAL: Duration = ms(500);
 const WORK: Duration = ms(900);
 
 pub struct Checker<'a> {
     rig: &'a Rig,
     queue: &'a Queue,
     max: usize,
+    /// Containers with similar labels, which queuepace must not touch.
     bystanders: Vec<Container>,
     listener: Child,
     events: Arc<Mutex<Vec<Event>>>,
-    terms: Mutex<Terms>,
+    expected: Mutex<Expectations>,
 }
 
 #[derive(Default)]
-struct Terms {
+struct Expectations {
     /// The jobs that the broker has confirmed.
-    owed: HashSet<u64>,
-    redeliveries: bool,
-    kills: bool,
+    confirmed: HashSet<u64>,
+    allow_redeliveries: bool,
+    allow_kills: bool,
     victims: Vec<Container>,
 }
 
@@ -47,6 +48,13 @@ struct Event {
     container: Container,
     /// Its labels, and `name`, `signal` and `exitCode`.
     attributes: HashMap<String, String>,
+}
+
+/// What the engine's events say of the pool's workers.
+struct Replayed {
+    running: Vec<Container>,
+    /// The most that ever ran at once.
+    peak: usize,
 }
 
 impl<'a> Checker<'a> {
@@ -88,47 +96,48 @@ impl<'a> Checker<'a> {
         thread::spawn(move || {
             lines.map_while(Result::ok).for_each(|line| all.lock().unwrap().push(Event::new(&line)))
         });
-        let (bystanders, terms) = (bystanders.into(), Mutex::default());
-        Self { rig, queue, max, bystanders, listener, events, terms }
+        let (bystanders, expected) = (bystanders.into(), Mutex::default());
+        Self { rig, queue, max, bystanders, listener, events, expected }
     }
 
     /// Sends jobs all through `fault`, which begins when two workers run and a job is done.
     pub fn under_load<T>(&self, fault: impl FnOnce() -> T) -> T {
-        let (going, stop) = channel::<()>();
+        let (keep_sending, stop) = channel::<()>();
         thread::scope(|scope| {
             scope.spawn(move || {
-                while stop.recv_timeout(EVERY) == Err(RecvTimeoutError::Timeout) {
+                while stop.recv_timeout(JOB_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                     self.send(1, WORK);
                 }
             });
-            let _going = going;
+            // The load ends when this is dropped, even if `fault` panics.
+            let _keep_sending = keep_sending;
             let done = self.queue.records().len();
-            eventually("the pool is at work", || {
+            eventually("the pool is finishing jobs", || {
                 self.running().len() >= self.max.min(2) && self.queue.records().len() > done
             });
             fault()
         })
     }
 
-    /// Those that the broker does not confirm may be lost.
+    /// Sends jobs. Only those that the broker confirms must be finished.
     pub fn send(&self, count: u64, work: Duration) {
         let confirmed = self.queue.try_send(count, work);
-        self.terms.lock().unwrap().owed.extend(confirmed.into_iter().flatten());
+        self.expected.lock().unwrap().confirmed.extend(confirmed.into_iter().flatten());
     }
 
     /// The pool's running workers by the engine's events, oldest first.
     pub fn running(&self) -> Vec<Container> {
-        self.replay().0
+        self.replay().running
     }
 
     /// The same, without those that have had a signal.
     pub fn unsignalled(&self) -> Vec<Container> {
-        let signalled = self.that_had("kill");
+        let signalled = self.with_event("kill");
         self.running().into_iter().filter(|worker| !signalled.contains(worker)).collect()
     }
 
     /// The pool's workers that have had an event of this kind.
-    pub fn that_had(&self, action: &str) -> Vec<Container> {
+    pub fn with_event(&self, action: &str) -> Vec<Container> {
         let events = self.events.lock().unwrap();
         let found = events.iter().filter(|event| event.action == action && self.owns(event));
         found.map(|event| event.container.clone()).collect()
@@ -143,30 +152,30 @@ impl<'a> Checker<'a> {
 
     /// The fault ends connections, so the broker hands their jobs out again.
     pub fn allow_redeliveries(&self) {
-        self.terms.lock().unwrap().redeliveries = true;
+        self.expected.lock().unwrap().allow_redeliveries = true;
     }
 
     /// The workers ignore their signal, so they are killed, but still not in mid-job.
     pub fn allow_kills(&self) {
-        self.terms.lock().unwrap().kills = true;
+        self.expected.lock().unwrap().allow_kills = true;
     }
 
     /// A running worker that the test is about to end. One job may be delivered again for it.
     pub fn victim(&self) -> Container {
-        let victim = wait_for("a worker is left to harm", || {
+        let victim = wait_for("a worker is running and has had no signal", || {
             self.unsignalled()
                 .into_iter()
-                .find(|it| !self.terms.lock().unwrap().victims.contains(it))
+                .find(|it| !self.expected.lock().unwrap().victims.contains(it))
         });
-        self.terms.lock().unwrap().victims.push(victim.clone());
+        self.expected.lock().unwrap().victims.push(victim.clone());
         victim
     }
 
     /// The test has just thrown away the jobs that were waiting.
-    pub fn write_off(&self) {
+    pub fn forget_sent_jobs(&self) {
         // A job that is on its way now may have gone with them.
-        thread::sleep(EVERY);
-        self.terms.lock().unwrap().owed.clear();
+        thread::sleep(JOB_INTERVAL);
+        self.expected.lock().unwrap().confirmed.clear();
     }
 
     /// Waits until all jobs are done and the pool is back at zero.
@@ -174,7 +183,7 @@ impl<'a> Checker<'a> {
     pub fn settle(&self) {
         eventually("every job is finished", || {
             let done: HashSet<_> = self.queue.records().iter().map(|record| record.id).collect();
-            self.terms.lock().unwrap().owed.is_subset(&done)
+            self.expected.lock().unwrap().confirmed.is_subset(&done)
         });
         eventually("the pool is back at zero", || self.running().is_empty());
     }
@@ -203,15 +212,17 @@ impl<'a> Checker<'a> {
         self.check_workers();
     }
 
-    /// The same without the bystanders. One is of another pool of the project, which `down` removes.
+    /// Like [`check`](Self::check), but ignores the bystanders. One of them belongs to another pool
+    /// of the project, so `down` removes it.
     #[track_caller]
     pub fn check_workers(&self) {
-        let (events, terms) = (self.events.lock().unwrap().clone(), self.terms.lock().unwrap());
-        let most = self.replay().1;
+        let (events, expected) =
+            (self.events.lock().unwrap().clone(), self.expected.lock().unwrap());
+        let most = self.replay().peak;
         assert!(most <= self.max, "{most} workers ran at once");
 
         let own =
-            events.iter().filter(|it| self.owns(it) && !terms.victims.contains(&it.container));
+            events.iter().filter(|it| self.owns(it) && !expected.victims.contains(&it.container));
         for (worker, events) in own.into_group_map_by(|event| &event.container) {
             let ends = events.iter().filter_map(|event| match event.action.as_str() {
                 "kill" => Some(format!("signal {}", event.attributes["signal"])),
@@ -221,13 +232,13 @@ impl<'a> Checker<'a> {
             // The example worker exits 0 only when it has finished what it holds.
             let ends = ends.collect_vec().join(", ");
             let fine = ["", "signal 15", "signal 15, exit 0"].contains(&ends.as_str())
-                || terms.kills && ends == "signal 15, signal 9, exit 137";
+                || expected.allow_kills && ends == "signal 15, signal 9, exit 137";
             assert!(fine, "{worker:?} did not get one signal and end by itself: {ends}");
         }
 
         let records = self.queue.records();
         let again = records.iter().filter(|record| record.redelivered).collect_vec();
-        let excused = terms.redeliveries || again.len() <= terms.victims.len();
+        let excused = expected.allow_redeliveries || again.len() <= expected.victims.len();
         assert!(excused, "these jobs were cut short: {again:?}");
     }
 
@@ -236,18 +247,18 @@ impl<'a> Checker<'a> {
             && event.attributes["queuepace.pool"] == self.queue.name
     }
 
-    /// The workers that run now, and the most that ever did at once.
-    fn replay(&self) -> (Vec<Container>, usize) {
-        let (mut running, mut most) = (Vec::new(), 0);
+    fn replay(&self) -> Replayed {
+        let mut running = Vec::new();
+        let mut peak = 0;
         for event in self.events.lock().unwrap().iter().filter(|event| self.owns(event)) {
             match event.action.as_str() {
                 "start" => running.push(event.container.clone()),
                 "die" => running.retain(|container| *container != event.container),
                 _ => {}
             }
-            most = most.max(running.len());
+            peak = peak.max(running.len());
         }
-        (running, most)
+        Replayed { running, peak }
     }
 }
 

@@ -83,6 +83,21 @@ impl Pool {
         self.critical_time.as_ref()?.p95
     }
 
+    /// Whether the desired count is known and no higher than `limit`.
+    pub fn desires_at_most(&self, limit: u32) -> bool {
+        self.desired.is_some_and(|desired| desired <= limit)
+    }
+
+    /// Whether the desired count is known and no lower than `limit`.
+    pub fn desires_at_least(&self, limit: u32) -> bool {
+        self.desired.is_some_and(|desired| desired >= limit)
+    }
+
+    /// Whether a reason for the desired count has these words.
+    pub fn has_reason(&self, words: &str) -> bool {
+        self.reasons.iter().any(|reason| reason.contains(words))
+    }
+
     /// Whether a warning has these words, in any case.
     pub fn warns(&self, words: &str) -> bool {
         self.warnings.iter().any(|warning| warning.to_lowercase().contains(&words.to_lowercase()))
@@ -136,7 +151,7 @@ impl Daemon {
 
     #[track_caller]
     pub fn until_role(&self, role: &str) {
-        super::wait_pausing(super::ms(50), role, || (self.status()["role"] == role).then_some(()));
+        super::poll_every(super::ms(50), role, || (self.status()["role"] == role).then_some(()));
     }
 
     /// The only pool, as it is now.

@@ -1,17 +1,25 @@
-//! The Docker CLI, and the removal of whatever a test made.
+//! The Docker CLI and API, and the removal of whatever a test made.
+//!
+//! Anything that is polled goes through the API, because each run of the CLI costs far more CPU.
 
 use std::io::Write;
 use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, Mutex};
 
-use serde_json::Value;
+use itertools::Itertools;
+use reqwest::Method;
+use serde_json::{Value, json};
 
-use super::{Outcome, output};
+use super::{TIMEOUT, block_on, output};
+
+/// Each frame of a container's log begins with its stream (4 bytes) and its length (4 bytes).
+const LOG_HEADER_BYTES: usize = 8;
 
 /// Reads filters to the end of its input, then removes all that they match.
-const SWEEP: &str = r#"
+const CLEANUP_SCRIPT: &str = r#"
     filters=$(cat)
     for filter in $filters; do docker ps -aqf "$filter" | xargs -r docker rm -fv; done
     for filter in $filters; do
@@ -25,28 +33,69 @@ pub fn docker(arguments: &[&str]) -> String {
     output(Command::new("docker").args(arguments))
 }
 
+/// The socket of the engine that the CLI uses.
+pub(super) fn engine_socket() -> &'static Path {
+    static SOCKET: LazyLock<PathBuf> = LazyLock::new(|| {
+        let host = docker(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
+        host.trim_start_matches("unix://").into()
+    });
+    &SOCKET
+}
+
+/// Calls the engine's API. Returns the body, or `None` if the engine answers with an error.
+fn call_engine(method: Method, path: &str, query: &[(&str, &str)]) -> Option<Vec<u8>> {
+    static CLIENT: LazyLock<reqwest::Client> = LazyLock::new(|| {
+        reqwest::Client::builder().unix_socket(engine_socket()).timeout(TIMEOUT).build().unwrap()
+    });
+    block_on(async {
+        let request = CLIENT.request(method, format!("http://docker/{path}")).query(query);
+        let response = request.send().await.expect("the Docker engine does not answer");
+        Some(response.error_for_status().ok()?.bytes().await.ok()?.into())
+    })
+}
+
+fn get_json(path: &str, query: &[(&str, &str)]) -> Option<Value> {
+    let body = call_engine(Method::GET, path, query)?;
+    Some(serde_json::from_slice(&body).unwrap())
+}
+
+/// One text field of each object in a list. The engine sends `null` for some empty lists.
+fn field_of_each(list: &Value, field: &str) -> Vec<String> {
+    let objects = list.as_array().into_iter().flatten();
+    objects.map(|object| object[field].as_str().unwrap().to_owned()).collect()
+}
+
 /// Removes the containers, networks and volumes with this `key=value` label once this process
-/// has ended, however it ends: the sweeper's input closes with it.
+/// has ended, however it ends: the input of the cleanup script closes with it.
 pub fn remove_at_exit(label: &str) {
-    static AT_EXIT: LazyLock<Mutex<Child>> = LazyLock::new(|| Mutex::new(sweeper()));
-    tell(&mut AT_EXIT.lock().unwrap(), label);
+    static CLEANUP: LazyLock<Mutex<Child>> = LazyLock::new(|| {
+        let mut command = Command::new("sh");
+        command.args(["-c", CLEANUP_SCRIPT]);
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        // In a process group of its own, Ctrl-C does not reach the script.
+        Mutex::new(command.process_group(0).spawn().unwrap())
+    });
+    writeln!(CLEANUP.lock().unwrap().stdin.as_mut().unwrap(), "label={label}").unwrap();
 }
 
+/// Removes the containers, networks and volumes that have one of these `key=value` labels.
 pub(super) fn remove_now(labels: &[String]) {
-    let mut sweeper = sweeper();
-    labels.iter().for_each(|label| tell(&mut sweeper, label));
-    sweeper.wait().unwrap();
-}
-
-fn sweeper() -> Child {
-    let mut command = Command::new("sh");
-    command.args(["-c", SWEEP]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-    // In a group of its own, Ctrl-C does not reach it.
-    command.process_group(0).spawn().unwrap()
-}
-
-fn tell(sweeper: &mut Child, label: &str) {
-    writeln!(sweeper.stdin.as_mut().unwrap(), "label={label}").unwrap();
+    for label in labels {
+        for Container(id) in Container::all(&[&format!("label={label}")]) {
+            call_engine(Method::DELETE, &format!("containers/{id}"), &[("force", "1"), ("v", "1")]);
+        }
+    }
+    for label in labels {
+        let filters = json!({ "label": [label] }).to_string();
+        let networks = get_json("networks", &[("filters", &filters)]).unwrap_or_default();
+        for id in field_of_each(&networks, "Id") {
+            call_engine(Method::DELETE, &format!("networks/{id}"), &[]);
+        }
+        let volumes = get_json("volumes", &[("filters", &filters)]).unwrap_or_default();
+        for name in field_of_each(&volumes["Volumes"], "Name") {
+            call_engine(Method::DELETE, &format!("volumes/{name}"), &[]);
+        }
+    }
 }
 
 /// A name that no other test, here or in another process, has.
@@ -61,32 +110,58 @@ pub struct Container(pub String);
 impl Container {
     /// The running containers that pass all `filters` of `docker ps`, in a stable order.
     pub fn running(filters: &[&str]) -> Vec<Self> {
-        Self::list(&[], filters)
+        Self::list(filters, false)
     }
 
     /// The same, stopped ones included.
     pub fn all(filters: &[&str]) -> Vec<Self> {
-        Self::list(&["--all"], filters)
+        Self::list(filters, true)
     }
 
-    fn list(flags: &[&str], filters: &[&str]) -> Vec<Self> {
-        let mut arguments = [&["ps", "--quiet", "--no-trunc"], flags].concat();
-        arguments.extend(filters.iter().flat_map(|filter| ["--filter", filter]));
-        let mut found: Vec<_> = docker(&arguments).lines().map(|id| Self(id.into())).collect();
-        found.sort();
-        found
+    fn list(filters: &[&str], with_stopped: bool) -> Vec<Self> {
+        let by_key = filters.iter().map(|filter| filter.split_once('=').unwrap()).into_group_map();
+        let filters = json!(by_key).to_string();
+        let query = [("all", &*with_stopped.to_string()), ("filters", &filters)];
+        let list = get_json("containers/json", &query).expect("the engine lists no containers");
+        field_of_each(&list, "Id").into_iter().map(Self).sorted().collect()
     }
 
+    #[track_caller]
     pub fn inspect(&self) -> Value {
-        serde_json::from_str(&docker(&["inspect", "--format", "{{json .}}", &self.0])).unwrap()
+        self.try_inspect().expect("the container does not exist")
     }
 
+    /// `None` if the container has been removed.
+    pub fn try_inspect(&self) -> Option<Value> {
+        get_json(&format!("containers/{}/json", self.0), &[])
+    }
+
+    /// Whether the container exists and has this `KEY=VALUE` in its environment.
+    pub fn has_env(&self, variable: &str) -> bool {
+        self.try_inspect().is_some_and(|details| {
+            details["Config"]["Env"].as_array().unwrap().contains(&json!(variable))
+        })
+    }
+
+    /// The address of a container that is on one network.
     pub fn address(&self) -> IpAddr {
-        let format = "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}";
-        docker(&["inspect", "--format", format, &self.0]).parse().unwrap()
+        let details = self.inspect();
+        let networks = details["NetworkSettings"]["Networks"].as_object().unwrap();
+        networks.values().next().unwrap()["IPAddress"].as_str().unwrap().parse().unwrap()
     }
 
+    /// Standard output and standard error together. Empty if the container has been removed.
     pub fn logs(&self) -> String {
-        Outcome::of(Command::new("docker").args(["logs", &self.0])).text()
+        let path = format!("containers/{}/logs", self.0);
+        let query = [("stdout", "1"), ("stderr", "1")];
+        let frames = call_engine(Method::GET, &path, &query).unwrap_or_default();
+        let mut rest = frames.as_slice();
+        let mut text = Vec::new();
+        while let Some((header, after)) = rest.split_at_checked(LOG_HEADER_BYTES) {
+            let length = u32::from_be_bytes(header[4..].try_into().unwrap()) as usize;
+            text.extend(&after[..length]);
+            rest = &after[length..];
+        }
+        String::from_utf8_lossy(&text).into_owned()
     }
 }

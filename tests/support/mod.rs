@@ -12,6 +12,7 @@ mod compose;
 mod daemon;
 mod docker;
 pub mod images;
+mod machine;
 mod pki;
 mod proxy;
 mod queue;
@@ -32,6 +33,7 @@ pub use cluster::{Kubernetes, Namespace, Swarm, example};
 pub use compose::Compose;
 pub use daemon::{Daemon, Outcome, Pool};
 pub use docker::{Container, docker, remove_at_exit};
+pub use machine::run_alone;
 pub use pki::Pki;
 pub use proxy::{Fault, Proxy};
 pub use queue::{Queue, Record, percentile};
@@ -40,7 +42,7 @@ pub use rig::Rig;
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Only a failing test waits this long, so it can allow for a very busy machine.
-const PATIENCE: Duration = Duration::from_secs(150);
+const TIMEOUT: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(200);
 
 pub const fn ms(milliseconds: u64) -> Duration {
@@ -60,24 +62,24 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// Waits until `find` has a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, find: impl FnMut() -> Option<T>) -> T {
-    wait_pausing(POLL, what, find)
+    poll_every(POLL, what, find)
 }
 
-/// The same for what is cheap to ask, or is being timed.
+/// Like [`eventually`], but polls often: for a condition that is cheap or is being timed.
 #[track_caller]
 pub fn promptly(what: &str, mut condition: impl FnMut() -> bool) {
-    wait_pausing(ms(10), what, || condition().then_some(()));
+    poll_every(ms(10), what, || condition().then_some(()));
 }
 
 #[track_caller]
-fn wait_pausing<T>(pause: Duration, what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+fn poll_every<T>(interval: Duration, what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = find() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain for: {what}");
-        sleep(pause);
+        assert!(start.elapsed() < TIMEOUT, "timed out after {TIMEOUT:?} waiting until {what}");
+        sleep(interval);
     }
 }
 

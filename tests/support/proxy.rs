@@ -1,4 +1,4 @@
-//! A way to the Docker engine or to a port of the broker, on which things can go wrong.
+//! A proxy for the Docker engine or for a port of the broker, which injects faults.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -10,7 +10,8 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
-use super::{Rig, block_on, docker, eventually};
+use super::docker::engine_socket;
+use super::{Rig, block_on, eventually};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Fault {
@@ -28,7 +29,7 @@ pub enum Fault {
     Rewrite(String, String),
 }
 
-/// It stops when dropped.
+/// The proxy stops when it is dropped.
 pub struct Proxy {
     /// `unix://PATH`, or `HOST:PORT`.
     pub address: String,
@@ -39,16 +40,14 @@ pub struct Proxy {
 
 #[derive(Default)]
 struct State {
-    /// With the text by which the connections that it concerns are known.
+    /// The fault, and the text that a connection's first line must have for it to apply.
     fault: watch::Sender<Option<(String, Fault)>>,
     requests: Mutex<Vec<String>>,
 }
 
 impl Proxy {
-    /// Its address is for `DOCKER_HOST`.
+    /// A proxy for the Docker engine. Its address is a value for `DOCKER_HOST`.
     pub fn of_engine(rig: &Rig) -> Self {
-        let host = docker(&["context", "inspect", "--format", "{{.Endpoints.docker.Host}}"]);
-        let engine = PathBuf::from(host.trim_start_matches("unix://"));
         let socket = rig.folder().join("docker.sock");
         let listener = block_on(async { UnixListener::bind(&socket) }).unwrap();
         let address = format!("unix://{}", socket.display());
@@ -56,7 +55,8 @@ impl Proxy {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 while connections.try_join_next().is_some() {}
-                connections.spawn(state.clone().relay(client, UnixStream::connect(engine.clone())));
+                connections
+                    .spawn(state.clone().relay(client, UnixStream::connect(engine_socket())));
             }
         })
     }
@@ -96,12 +96,12 @@ impl Proxy {
         self.fail_at("", fault);
     }
 
-    /// The same, only for the connections whose first line has this text, such as `/start`.
+    /// Injects a fault only into the connections whose first line has this text, such as `/start`.
     pub fn fail_at(&self, text: &str, fault: Fault) {
         self.state.fault.send_replace(Some((text.into(), fault)));
     }
 
-    pub fn mend(&self) {
+    pub fn clear_fault(&self) {
         self.state.fault.send_replace(None);
         if let Some(socket) = &self.socket {
             std::fs::rename(socket.with_extension("gone"), socket).ok();

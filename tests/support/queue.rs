@@ -17,8 +17,8 @@ use tokio::time::timeout;
 
 use super::{block_on, secs, wait_for};
 
-/// How long a broker that may be away is waited for.
-const ANSWER: Duration = secs(10);
+/// How long to wait for a broker that may be down.
+const BROKER_TIMEOUT: Duration = secs(10);
 
 /// One finished job, as its worker saw it. Times are milliseconds since 1970.
 #[derive(Clone, Debug, Deserialize)]
@@ -40,16 +40,21 @@ pub fn percentile(records: &[Record], percent: usize) -> f64 {
 pub struct Queue {
     pub name: String,
     url: String,
-    link: Mutex<Option<(Connection, Channel)>>,
+    connection: Mutex<Option<(Connection, Channel)>>,
     sent: AtomicU64,
     records: Mutex<Vec<Record>>,
 }
 
 impl Queue {
-    /// Declares only the queue for the record.
+    /// Declares the queue that workers write their record to, but not the queue of jobs.
     pub(super) fn new(url: String, name: &str) -> Self {
-        let (link, sent, records) = Default::default();
-        let queue = Self { name: name.into(), url, link, sent, records };
+        let queue = Self {
+            name: name.into(),
+            url,
+            connection: Mutex::default(),
+            sent: AtomicU64::default(),
+            records: Mutex::default(),
+        };
         queue.declare(&queue.record_queue(), "classic");
         queue
     }
@@ -84,18 +89,20 @@ impl Queue {
 
     /// The same, with this value as the AMQP timestamp.
     pub fn send_stamped(&self, count: u64, work: Duration, timestamp: u64) {
-        block_on(self.confirmed(self.channel(), count, work, timestamp)).unwrap();
+        block_on(self.send_confirmed(self.channel(), count, work, timestamp)).unwrap();
     }
 
-    /// The same while the broker may be away. Returns the jobs' ids if it has confirmed them.
+    /// The same while the broker may be down. Returns the jobs' ids if it has confirmed them.
     pub fn try_send(&self, count: u64, work: Duration) -> Option<Range<u64>> {
         let (channel, now) = (self.try_channel().ok()?, Utc::now().timestamp() as u64);
-        block_on(async { timeout(ANSWER, self.confirmed(channel, count, work, now)).await })
-            .ok()?
-            .ok()
+        block_on(async {
+            timeout(BROKER_TIMEOUT, self.send_confirmed(channel, count, work, now)).await
+        })
+        .ok()?
+        .ok()
     }
 
-    async fn confirmed(
+    async fn send_confirmed(
         &self,
         channel: Channel,
         count: u64,
@@ -130,11 +137,11 @@ impl Queue {
     }
 
     pub fn ready(&self) -> u32 {
-        self.look().message_count()
+        self.declare_passively().message_count()
     }
 
     pub fn consumers(&self) -> u32 {
-        self.look().consumer_count()
+        self.declare_passively().consumer_count()
     }
 
     /// All that the workers have finished so far.
@@ -172,7 +179,7 @@ impl Queue {
         format!("record of {}", self.name)
     }
 
-    fn look(&self) -> lapin::Queue {
+    fn declare_passively(&self) -> lapin::Queue {
         let (name, passive) = (self.name.as_str().into(), QueueDeclareOptions::default().passive());
         block_on(self.channel().queue_declare(name, passive, Default::default())).unwrap()
     }
@@ -183,17 +190,17 @@ impl Queue {
     }
 
     fn try_channel(&self) -> anyhow::Result<Channel> {
-        let mut link = self.link.lock().unwrap();
+        let mut current = self.connection.lock().unwrap();
         let connect = async {
             let connection = Connection::connect(&self.url, Default::default()).await?;
             let channel = connection.create_channel().await?;
             channel.confirm_select(Default::default()).await?;
             anyhow::Ok((connection, channel))
         };
-        let open = match link.take().filter(|(_, channel)| channel.status().connected()) {
+        let open = match current.take().filter(|(_, channel)| channel.status().connected()) {
             Some(open) => open,
-            None => block_on(async { timeout(3 * ANSWER, connect).await })??,
+            None => block_on(async { timeout(3 * BROKER_TIMEOUT, connect).await })??,
         };
-        Ok(link.insert(open).1.clone())
+        Ok(current.insert(open).1.clone())
     }
 }

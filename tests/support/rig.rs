@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::docker::{remove_now, unique_name};
+use super::machine::{self, SharedUse};
 use super::{Broker, Container, Daemon, Outcome, PASSWORD, Proxy, Queue, USER};
-use super::{docker, images, remove_at_exit};
+use super::{docker, eventually, images, remove_at_exit};
 
 /// When dropped, it removes its vhost and all that carries one of its [`labels`](Self::labels).
 pub struct Rig {
@@ -23,6 +24,7 @@ pub struct Rig {
     pub project: String,
     pub vhost: String,
     folder: TempDir,
+    _machine: SharedUse,
 }
 
 impl Rig {
@@ -36,8 +38,16 @@ impl Rig {
 
     pub fn in_vhost(broker: Arc<Broker>, vhost: &str) -> Self {
         let folder = TempDir::new().unwrap();
-        let rig = Self { broker, project: unique_name(), vhost: vhost.into(), folder };
-        rig.labels().iter().for_each(|label| remove_at_exit(label));
+        let rig = Self {
+            broker,
+            project: unique_name(),
+            vhost: vhost.into(),
+            folder,
+            _machine: machine::share(),
+        };
+        for label in rig.labels() {
+            remove_at_exit(&label);
+        }
         rig.broker.put(&format!("vhosts/{}", rig.escaped_vhost()), json!({}));
         rig.permit(USER);
         rig
@@ -138,7 +148,7 @@ impl Rig {
         self.queuepace(&words[0], &words[1..])
     }
 
-    /// The same for one that must succeed, with `--json`.
+    /// Like [`tell`](Self::tell), with `--json`. Returns the output, which must be JSON.
     #[track_caller]
     pub fn ask(&self, daemon: &Daemon, line: &str) -> Value {
         let outcome = self.tell(daemon, &format!("{line} --json"));
@@ -167,7 +177,7 @@ impl Rig {
         self.start(command)
     }
 
-    /// Starts `queuepace run` with the settings file that is there, on this way to the engine.
+    /// Starts `queuepace run` with the settings file that is there, and this proxy as its engine.
     pub fn run_through(&self, engine: &Proxy) -> Daemon {
         let mut command = self.command("run");
         command.env_remove("QUEUEPACE_BROKER").env("DOCKER_HOST", &engine.address);
@@ -184,6 +194,18 @@ impl Rig {
         Container::running(&[&format!("label=queuepace.project={}", self.project)])
     }
 
+    /// The containers that queuepace made for this project, stopped ones included.
+    pub fn containers(&self) -> Vec<Container> {
+        Container::all(&[&format!("label=queuepace.project={}", self.project)])
+    }
+
+    /// Drains a pool with an override, which saves waiting for the controller's idle timer.
+    #[track_caller]
+    pub fn scale_to_zero(&self, daemon: &Daemon, pool: &str) {
+        self.ask(daemon, &format!("scale {pool} 0 --for 1h"));
+        eventually("the pool is at zero", || self.workers().is_empty());
+    }
+
     /// Starts an example worker that is not queuepace's, with these further `docker run` options.
     pub fn start_worker(&self, queue: &Queue, options: &[&str]) -> Container {
         let ([label, ..], env) = (self.labels(), queue.worker_env());
@@ -192,7 +214,7 @@ impl Rig {
         Container(docker(&[&run, options, &[images::worker()]].concat()))
     }
 
-    /// The first is for whatever the test makes by hand.
+    /// The labels that mark this rig's containers. A test gives the first to what it makes itself.
     pub fn labels(&self) -> [String; 3] {
         ["queuepace.test", "queuepace.project", "com.docker.compose.project"]
             .map(|key| format!("{key}={}", self.project))

@@ -1,11 +1,12 @@
 //! Loads and measurements that the tests judge and the benchmarks report.
 
+use std::net::IpAddr;
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use chrono::DateTime;
 
-use super::{Container, Queue, Rig, eventually, ms, percentile, secs};
+use super::{Container, Daemon, Queue, Rig, eventually, ms, percentile, secs, serve};
 
 /// A job every two seconds, and after the first ten seconds `bursts` of `size` jobs, 30 s apart.
 pub fn trickle_with_bursts(queue: &Queue, bursts: u32, size: u64, work: Duration) {
@@ -26,6 +27,51 @@ pub fn count_workers_during(rig: &Rig, load: impl FnOnce() + Send) -> Vec<usize>
         }
         counts
     })
+}
+
+/// Starts `queuepace run` through a relay that has only these `PORT:BROKER_PORT` open.
+pub fn run_through_relay(rig: &Rig, queue: &Queue, flags: &str, ports: &[&str]) -> Daemon {
+    let url = rig.url_at("amqp", rig.broker.relay(ms(0), ports));
+    rig.run(queue, &format!("{flags} --broker {url}"))
+}
+
+/// A relay that is as far away as a managed broker in another region.
+pub fn distant_relay(rig: &Rig, ports: &[&str]) -> IpAddr {
+    rig.broker.relay(ms(80), ports)
+}
+
+/// Starts `queuepace run` with `amqps` to `address`. It trusts the shared broker's authority.
+pub fn run_over_tls(rig: &Rig, queue: &Queue, flags: &str, address: IpAddr) -> Daemon {
+    let mut command = rig.command("run");
+    command.args(rig.flags(queue, flags)).env("QUEUEPACE_BROKER", rig.url_at("amqps", address));
+    command.env("SSL_CERT_FILE", rig.write("ca.pem", rig.broker.ca_certificate.as_ref().unwrap()));
+    rig.start(command)
+}
+
+/// The `docker` key for an image in a registry on loopback that has no images.
+pub fn missing_image() -> String {
+    format!("image = '{}/acme/no-such-image'", serve(axum::Router::new()))
+}
+
+/// Starts `queuepace run` with `pool` and four pools that cannot work, each with jobs waiting.
+/// Returns when all four have a warning.
+pub fn run_beside_faulty_pools(rig: &Rig, pool: &str) -> Daemon {
+    let faulty = [
+        (rig.queue("a-image"), missing_image()),
+        (rig.queue("b-network"), "network = 'no-such-net'".into()),
+        (rig.queue("c-crash"), "command = ['sh', '-c', 'exit 3']".into()),
+        (rig.queue_of_type("d-stream", "stream"), String::new()),
+    ];
+    let mut pools = pool.to_owned();
+    for (queue, docker_keys) in &faulty {
+        queue.send(5, ms(10));
+        pools += &rig.pool(queue, "sla = '5s'", docker_keys);
+    }
+    let queuepace = rig.run_file(&pools);
+    for (queue, _) in &faulty {
+        queuepace.until_pool(&queue.name, "it warns", |pool| !pool.warnings.is_empty());
+    }
+    queuepace
 }
 
 /// Seconds from a message for a pool at zero to each step of its first worker.

@@ -1,10 +1,8 @@
-//! A worker whose troubles the example worker cannot be made to have. It reads the same jobs.
+//! A worker that handles the example's jobs, but rejects and requeues a poison message.
 //!
-//! With `POISON_MS` it rejects and requeues each job of that length for 40 s.
-//! With `TOKENS`, it works only
-//! while it holds a message of that queue, as if they were the connections of a database.
+//! A job is poison if it takes `POISON_MS` and the file `/shared/poison` exists.
 
-use std::{env::var, time::Duration};
+use std::{env::var, path::Path, time::Duration};
 
 use futures_util::StreamExt;
 use lapin::{Connection, options::BasicRejectOptions};
@@ -21,6 +19,7 @@ async fn main() -> anyhow::Result<()> {
     channel.basic_qos(1, Default::default()).await?;
     let (queue, options) = (var("QUEUE")?.as_str().into(), Default::default());
     let mut jobs = channel.basic_consume(queue, "".into(), options, Default::default()).await?;
+    let poison_ms = var("POISON_MS")?.parse()?;
     loop {
         let job = tokio::select! {
             biased;
@@ -29,21 +28,13 @@ async fn main() -> anyhow::Result<()> {
         };
         let body: serde_json::Value = serde_json::from_slice(&job.data)?;
         let work = body["work_ms"].as_u64();
-        let young = body["sent"].as_i64() > Some(chrono::Utc::now().timestamp_millis() - 40_000);
-        if young && work.map(|work| work.to_string()) == var("POISON_MS").ok() {
-            sleep(Duration::from_millis(10)).await;
+        let is_poison = work == Some(poison_ms) && Path::new("/shared/poison").exists();
+        if is_poison {
+            sleep(Duration::from_millis(50)).await;
             job.reject(REQUEUE).await?;
             continue;
         }
-        let mut token = None;
-        while let (Ok(tokens), None) = (var("TOKENS"), &token) {
-            sleep(Duration::from_millis(20)).await;
-            token = channel.basic_get(tokens.as_str().into(), Default::default()).await?;
-        }
         sleep(Duration::from_millis(work.unwrap_or(0))).await;
-        if let Some(token) = token {
-            token.reject(REQUEUE).await?;
-        }
         job.ack(Default::default()).await?;
     }
 }

@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 
 def now() -> int:
@@ -14,6 +15,7 @@ def now() -> int:
 
 def run(number: int, due: int, seconds: float) -> None:
     started = now()
+    Path(f"{os.environ['RECORD_FILE']}.started-{number}").touch()
     time.sleep(seconds)
     times = {"sent": due, "started": started, "finished": now()}
     record = {"id": number, **times, "redelivered": False, "host": socket.gethostname()}
