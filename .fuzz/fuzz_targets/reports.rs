@@ -2,16 +2,19 @@
 //! an audit copy as `NAME=VALUE|NAME=VALUE`. Any other line lets time pass.
 #![no_main]
 
-// The readers are private to queuepace, so they are compiled in here too.
-#[path = "../../src/broker/taps/audit.rs"]
+// The parsers are private to queuepace, so they are compiled in here too.
+#[path = "../../src/broker/timing/audit.rs"]
 mod audit;
-#[path = "../../src/broker/taps/celery.rs"]
+#[path = "../../src/broker/timing/celery.rs"]
 #[allow(dead_code)]
 mod celery;
-#[path = "../../src/broker/taps/inbox.rs"]
-mod inbox;
-#[path = "../../src/broker/taps/reports.rs"]
-mod reports;
+#[path = "../../src/broker/timing/parse.rs"]
+mod parse;
+#[path = "../../src/broker/timing/report_buffer.rs"]
+mod report_buffer;
+#[path = "../../src/broker/timing/worker_reports.rs"]
+#[allow(dead_code)]
+mod worker_reports;
 
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use queuepace::{broker, limits, model};
@@ -22,24 +25,29 @@ use queuepace::{
 use queuepace_fuzz::NOW;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut inbox, mut tasks) = (inbox::Inbox::default(), celery::Tasks::default());
-    inbox.queues = ["orders".into(), "mail.*".into()].into_iter().collect();
+    let mut buffer = report_buffer::ReportBuffer::default();
+    let mut tracker = celery::CeleryTracker::default();
+    buffer.queues = ["orders".into(), "mail.*".into()].into_iter().collect();
     let (mut meter, mut passed) = (Meter::default(), 0.0);
     for line in bytes.split(|byte| *byte == b'\n') {
-        let now = inbox::seconds(NOW) + passed;
+        let now = parse::unix_seconds(NOW) + passed;
         match line {
-            [b'r', body @ ..] => reports::read("queuepace.report.orders", body, now, &mut inbox),
-            [b'c', body @ ..] => tasks.read(body, now, &mut inbox),
-            [b'a', text @ ..] => audit::read(Some(&headers(text)), now, &mut inbox),
+            [b'r', body @ ..] => {
+                worker_reports::ingest("queuepace.report.orders", body, now, &mut buffer);
+            }
+            [b'c', body @ ..] => tracker.ingest(body, now, &mut buffer),
+            [b'a', text @ ..] => audit::ingest(Some(&headers(text)), now, &mut buffer),
             _ => passed += line.len() as f64,
         }
         let mut reading = QueueReading { ready: 2, consumers: 1, ..QueueReading::default() };
-        tasks.held(now).values().for_each(|held| held.amend(&mut reading));
-        let reports = Vec::from_iter(inbox.take().into_values().flatten());
+        for tasks in tracker.unfinished_tasks(now).values() {
+            tasks.apply_to(&mut reading);
+        }
+        let reports = Vec::from_iter(buffer.take_reports().into_values().flatten());
         assert!(reports.iter().all(|it| (0.0..model::OLDEST_MESSAGE).contains(&it.critical_time)));
         let moment = Now { time: Time::START + passed, wall: NOW };
         meter.read(moment, &reading, Fleet { running: 1, ..Fleet::default() }, &reports);
-        inbox.warnings(now).for_each(|(_, warning)| drop(warning.to_string()));
+        buffer.warnings(now).for_each(|(_, warning)| drop(warning.to_string()));
     }
     assert!(meter.critical_time([50.0, 99.0]).into_iter().flatten().all(f64::is_finite));
 });
