@@ -1,100 +1,79 @@
-//! The calls to the API server, each with a deadline, and with errors fit to show.
+//! Calls to the API server, each with a timeout and with errors that suit a user.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use kube::{
-    Client, Config, Error,
-    api::{ApiResource, DynamicObject, GroupVersionKind},
-};
+use kube::{Client, Config, Error, api::PatchParams, core::Status};
+use reqwest::StatusCode;
 use tokio::{task::spawn_blocking, time::timeout};
 
-use crate::config::WorkloadKind;
-
-pub const DEADLINE: Duration = Duration::from_secs(15);
-pub const TOO_SLOW: &str =
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+pub const REQUEST_TIMED_OUT: &str =
     "Kubernetes does not answer in time: check it with `kubectl get --raw /readyz`";
-pub const GRANT: &str = "grant it, as the Role in examples/kubernetes/queuepace.yaml does";
+/// The remedy for a missing permission.
+pub const GRANT_ADVICE: &str = "grant it, as the Role in examples/kubernetes/queuepace.yaml does";
+/// The name of queuepace as a field manager and as the source of Events.
+pub const COMPONENT_NAME: &str = "queuepace";
 
-/// Objects are read as plain JSON. That keeps the program small, and works with any version.
-pub type Api = kube::Api<DynamicObject>;
-
-/// A kind of object: its group, version, name and plural.
-#[derive(Clone, Copy)]
-pub struct Kind(pub &'static str, pub &'static str, pub &'static str, pub &'static str);
-
-pub const PODS: Kind = Kind("", "v1", "Pod", "pods");
-pub const EVENTS: Kind = Kind("", "v1", "Event", "events");
-pub const CONFIG_MAPS: Kind = Kind("", "v1", "ConfigMap", "configmaps");
-pub const HPAS: Kind =
-    Kind("autoscaling", "v2", "HorizontalPodAutoscaler", "horizontalpodautoscalers");
-pub const SCALED_OBJECTS: Kind = Kind("keda.sh", "v1alpha1", "ScaledObject", "scaledobjects");
-pub const POD_METRICS: Kind = Kind("metrics.k8s.io", "v1beta1", "PodMetrics", "pods");
-pub const REVIEWS: Kind =
-    Kind("authorization.k8s.io", "v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews");
-
-impl Kind {
-    pub fn of(kind: WorkloadKind) -> Self {
-        match kind {
-            WorkloadKind::Deployment => Self("apps", "v1", "Deployment", "deployments"),
-            WorkloadKind::StatefulSet => Self("apps", "v1", "StatefulSet", "statefulsets"),
-        }
-    }
-
-    pub fn resource(self) -> ApiResource {
-        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(self.0, self.1, self.2), self.3)
-    }
-
-    /// An object to create, with `data` beside its metadata.
-    pub fn object(self, name: &str, data: serde_json::Value) -> DynamicObject {
-        DynamicObject::new(name, &self.resource()).data(data)
-    }
-}
-
-/// Finds the cluster as `kubectl` does. The causes are left out, as they may quote a token.
+/// Finds the cluster as `kubectl` does. Errors omit their causes, which may quote a token.
 pub async fn connect() -> Result<Client> {
     let config = Config::infer().await.ok().context(
         "there is no usable kubeconfig, and no service account of a pod: set KUBECONFIG and try \
          it with `kubectl get pods`, or let the pod mount its token",
     )?;
-    // It may run a program that fetches the credentials.
-    call(async {
-        spawn_blocking(|| Client::try_from(config)).await.map_err(|it| Error::Service(it.into()))?
-    })
-    .await
+    // Creating the client blocks if the kubeconfig runs a program to fetch the credentials.
+    let creation = spawn_blocking(|| Client::try_from(config));
+    call(async { creation.await.map_err(|panic| Error::Service(panic.into()))? }).await
 }
 
 pub async fn call<T>(request: impl Future<Output = Result<T, Error>>) -> Result<T> {
-    timeout(DEADLINE, Box::pin(request)).await.ok().context(TOO_SLOW)?.map_err(explain)
+    let response = timeout(REQUEST_TIMEOUT, Box::pin(request)).await;
+    response.ok().context(REQUEST_TIMED_OUT)?.map_err(explain)
 }
 
-/// `None` if the object is gone, or has changed since it was read.
-pub async fn unless_overtaken<T>(
+/// Like [`call`], but returns `None` if the server responds with one of the `tolerated` statuses.
+pub async fn call_tolerating<T>(
+    tolerated: &[StatusCode],
     request: impl Future<Output = Result<T, Error>>,
 ) -> Result<Option<T>> {
     call(async {
         match request.await {
-            Err(Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(None),
-            outcome => outcome.map(Some),
+            Ok(response) => Ok(Some(response)),
+            Err(Error::Api(status)) if tolerated.iter().any(|code| *code == status.code) => {
+                Ok(None)
+            }
+            Err(error) => Err(error),
         }
     })
     .await
 }
 
+/// Like [`call`], but returns `None` if the object is missing or has changed since it was read.
+pub async fn call_unless_stale<T>(
+    request: impl Future<Output = Result<T, Error>>,
+) -> Result<Option<T>> {
+    call_tolerating(&[StatusCode::NOT_FOUND, StatusCode::CONFLICT], request).await
+}
+
+pub fn patch_params() -> PatchParams {
+    PatchParams { field_manager: Some(COMPONENT_NAME.into()), ..PatchParams::default() }
+}
+
+/// Rewrites an error of the client so that it names the cause and the remedy.
 pub fn explain(error: Error) -> anyhow::Error {
-    const NO_LOGIN: &str = "the kubeconfig's credentials cannot be had: \
-                            `kubectl get pods` shows why; log in again";
+    const NO_CREDENTIALS: &str = "the kubeconfig's credentials cannot be had: \
+                                  `kubectl get pods` shows why; log in again";
     match error {
-        Error::Api(status) if status.code == 401 => anyhow!(
+        Error::Api(status) if status.code == StatusCode::UNAUTHORIZED => anyhow!(
             "Kubernetes refuses the credentials, which may have expired: \
              renew the kubeconfig's token or certificate, and restart queuepace"
         ),
-        Error::Api(status) if status.code == 403 && status.message.contains(" cannot ") => {
-            anyhow!("Kubernetes says: {}: {GRANT}", status.message)
+        Error::Api(status) if is_missing_permission(&status) => {
+            anyhow!("Kubernetes says: {}: {GRANT_ADVICE}", status.message)
         }
         Error::Api(status) => anyhow!("Kubernetes says: {}", status.message.trim()),
-        Error::Auth(_) => anyhow!(NO_LOGIN),
-        Error::Service(cause) if cause.is::<kube::client::AuthError>() => anyhow!(NO_LOGIN),
+        Error::Auth(_) => anyhow!(NO_CREDENTIALS),
+        Error::Service(cause) if cause.is::<kube::client::AuthError>() => anyhow!(NO_CREDENTIALS),
         error => anyhow!(
             "cannot talk to Kubernetes ({}): check that it runs, and KUBECONFIG or \
              `kubectl config current-context`",
@@ -103,10 +82,7 @@ pub fn explain(error: Error) -> anyhow::Error {
     }
 }
 
-pub fn text(value: &serde_json::Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-pub fn items(value: &serde_json::Value) -> impl Iterator<Item = &serde_json::Value> + Clone {
-    value.as_array().into_iter().flatten()
+/// Status 403 has other causes too. The authorizer's message reads `User "x" cannot patch ...`.
+fn is_missing_permission(status: &Status) -> bool {
+    status.code == StatusCode::FORBIDDEN && status.message.contains(" cannot ")
 }

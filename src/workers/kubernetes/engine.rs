@@ -7,14 +7,17 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio::sync::OnceCell;
 
-use super::Kubernetes;
+use super::{
+    check::check_workload, cluster::KubernetesCluster, namespace::NamespaceCache,
+    scale::WorkloadScaleClient,
+};
 use crate::{
     config::{PoolSettings, ServiceRef, Settings, Workload, WorkloadKind},
     model::{Resource, ResourceUsage},
     workers::{
         ConsumerLookup, Discovery, Engine, LabelledService, LeaderFence, ProgressFn, Reconciler,
         labelled::ServiceSearch,
-        replicas::{self, CadvisorQuery, ReplicaPool},
+        replicas::{self, CadvisorQuery, ReplicaReconciler},
     },
 };
 
@@ -25,15 +28,26 @@ const NO_START_TIMEOUT: Duration = Duration::MAX;
 
 #[derive(Default)]
 pub struct KubernetesEngine {
-    cluster: OnceCell<Kubernetes>,
+    cluster: OnceCell<KubernetesCluster>,
     // Each kind has a search of its own, because a Role may grant access to only one of them.
     deployment_search: ServiceSearch,
     stateful_set_search: ServiceSearch,
 }
 
 impl KubernetesEngine {
-    async fn cluster(&self) -> Result<&Kubernetes> {
-        self.cluster.get_or_try_init(|| Box::pin(Kubernetes::connect())).await
+    /// Connects on first use. `None` selects the namespace of the kubeconfig's context.
+    async fn namespace(&self, name: Option<&str>) -> Result<Arc<NamespaceCache>> {
+        let cluster = self.cluster.get_or_try_init(|| Box::pin(KubernetesCluster::connect()));
+        Ok(cluster.await?.namespace(name))
+    }
+
+    async fn scale_client(
+        &self,
+        workload: &Workload,
+        start_timeout: Duration,
+    ) -> Result<WorkloadScaleClient> {
+        let namespace = self.namespace(workload.namespace.as_deref()).await?;
+        Ok(WorkloadScaleClient::new(namespace, workload.clone(), start_timeout))
     }
 
     async fn annotated_workloads(
@@ -42,7 +56,7 @@ impl KubernetesEngine {
         kind: WorkloadKind,
     ) -> Result<Vec<LabelledService>> {
         let Some(namespace) = &settings.namespace else { return Ok(Vec::new()) };
-        self.cluster().await?.annotated(namespace, kind).await
+        self.namespace(Some(namespace)).await?.annotated_workloads(kind).await
     }
 
     async fn release_workload(
@@ -51,9 +65,9 @@ impl KubernetesEngine {
         drain_timeout: Duration,
         progress: ProgressFn,
     ) -> Result<u32> {
-        let mut client = self.cluster().await?.workload(&workload, NO_START_TIMEOUT);
+        let mut client = self.scale_client(&workload, NO_START_TIMEOUT).await?;
         let service = ServiceRef::Kubernetes(workload);
-        replicas::release(&mut *client, &service, drain_timeout, progress).await
+        replicas::release(&mut client, &service, drain_timeout, progress).await
     }
 }
 
@@ -81,16 +95,16 @@ impl Engine for KubernetesEngine {
         fence: Arc<dyn LeaderFence>,
         consumers: Arc<dyn ConsumerLookup>,
     ) -> Result<Box<dyn Reconciler>> {
-        let client = self.cluster().await?.workload(&pool_workload(pool)?, pool.start_timeout);
-        Ok(Box::new(ReplicaPool::new(client, pool, fence, consumers)))
+        let client = self.scale_client(&pool_workload(pool)?, pool.start_timeout).await?;
+        Ok(Box::new(ReplicaReconciler::new(Box::new(client), pool, fence, consumers)))
     }
 
     async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
         let workload = pool_workload(pool)?;
-        let cluster = self.cluster().await?;
-        let mut client = cluster.workload(&workload, pool.start_timeout);
-        let mut warnings = replicas::check(&mut *client, pool).await?;
-        warnings.extend(cluster.check(&workload).await?);
+        let mut client = self.scale_client(&workload, pool.start_timeout).await?;
+        let mut warnings = replicas::check(&mut client, pool).await?;
+        let namespace = self.namespace(workload.namespace.as_deref()).await?;
+        warnings.extend(check_workload(&namespace, &workload).await?);
         Ok(warnings)
     }
 
@@ -118,7 +132,10 @@ impl Engine for KubernetesEngine {
     }
 
     async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
-        self.cluster().await?.usage(&pool_workload(pool)?).await
+        let workload = pool_workload(pool)?;
+        let namespace = self.namespace(workload.namespace.as_deref()).await?;
+        let pods = namespace.pods_of(&workload).await?;
+        namespace.metrics.usage_of(&pods).await
     }
 
     async fn release(
@@ -133,8 +150,8 @@ impl Engine for KubernetesEngine {
 
     async fn remaining(&self, _: &str, service: Option<&ServiceRef>) -> Result<u32> {
         let workload = service_workload(service)?;
-        let mut client = self.cluster().await?.workload(&workload, NO_START_TIMEOUT);
-        replicas::remaining(&mut *client).await
+        let mut client = self.scale_client(&workload, NO_START_TIMEOUT).await?;
+        replicas::remaining(&mut client).await
     }
 
     async fn down(

@@ -1,246 +1,196 @@
-//! Reads and writes one workload's scale.
+//! Reads and writes the replica count of one workload.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use chrono::{SecondsFormat, Utc};
+use chrono::Utc;
 use futures_util::future::try_join_all;
-use kube::api::{Patch, PatchParams, PostParams};
-use serde_json::{Map, Value, json};
+use kube::api::Patch;
+use serde_json::json;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
 
 use super::{
-    Kubernetes, MARKS, Namespace,
-    api::{CONFIG_MAPS, EVENTS, Kind, PODS, call, unless_overtaken},
-    mirror::Objects,
-    objects::{self, COST, Entry},
-    survey,
+    api::{call_unless_stale, patch_params},
+    event::record_scaling_event,
+    namespace::NamespaceCache,
+    observe::observe_workload,
+    pod::{DELETION_COST_ANNOTATION, PodSummary},
+    reflector::ByName,
+    workload::WorkloadSummary,
 };
 use crate::{
     config::Workload,
-    workers::replicas::{Mark, Permit, Removal, Replicated, Step, Unfit, View},
+    workers::replicas::{
+        FenceCheck, NotScalable, ObservedReplicas, RemovalOrder, ScaleClient, ScaleRecord,
+        ScaleUpdate,
+    },
 };
 
-const US: &str = "queuepace";
-/// The longest time between two looks.
-const TICK: Duration = Duration::from_secs(2);
-/// Events come in flurries, and wake every pool of the namespace.
-const GATHER: Duration = Duration::from_millis(50);
+/// The longest time between two observations.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(2);
+/// Watch events come in bursts, and each wakes every pool of the namespace. This delay lets one
+/// observation cover a whole burst.
+const DEBOUNCE_DELAY: Duration = Duration::from_millis(50);
+/// Conflicts are common, because every change of a workload's status also changes its version.
+const MAX_SCALE_ATTEMPTS: usize = 5;
 
-struct Scale {
-    namespace: Arc<Namespace>,
+pub struct WorkloadScaleClient {
+    namespace: Arc<NamespaceCache>,
     workload: Workload,
     start_timeout: Duration,
-    wake: watch::Receiver<()>,
-    /// The workload's, as last seen.
+    changes: watch::Receiver<()>,
+    /// The workload's uid at the last observation.
     uid: String,
 }
 
-impl Kubernetes {
-    pub fn workload(&self, workload: &Workload, start_timeout: Duration) -> Box<dyn Replicated> {
-        let namespace = self.namespace(workload.namespace.as_deref());
-        let (wake, workload) = (namespace.wake.subscribe(), workload.clone());
-        Box::new(Scale { namespace, workload, start_timeout, wake, uid: String::new() })
-    }
-}
-
 #[async_trait]
-impl Replicated for Scale {
-    async fn look(&mut self) -> Result<View> {
-        self.wake.mark_unchanged();
-        let (place, workload, key) = (&self.namespace, &self.workload, self.key());
-        let controller =
-            place.controllers(workload.kind).read(|all| all.get(&workload.name).cloned());
-        let controller = controller.await?.ok_or_else(|| {
-            Unfit(format!(
+impl ScaleClient for WorkloadScaleClient {
+    async fn observe(&mut self) -> Result<ObservedReplicas> {
+        self.changes.mark_unchanged();
+        let Self { namespace, workload, .. } = &*self;
+        let summary = namespace.find_workload(workload).await?.ok_or_else(|| {
+            NotScalable(format!(
                 "namespace `{0}` has no {workload}: apply it, or take its name from \
                  `kubectl -n {0} get {1}`",
-                place.name,
+                namespace.name,
                 workload.kind.key(),
             ))
         })?;
-        let pods = place.pods_of(workload).await?;
-        let entry = place.marks.read(|maps| maps.get(MARKS)?.get(&key).cloned()).await?;
-        let view = View {
-            mark: entry.filter(|entry| entry.uid == controller.uid).map(|entry| entry.mark),
-            obstacle: self.rival().await?,
-            ..survey::view(workload.kind, &controller, &pods, self.start_timeout, Utc::now())
+        let pods = namespace.pods_of(workload).await?;
+        let observed = ObservedReplicas {
+            record: namespace.records.get(workload, &summary.uid).await?,
+            blocked_by: namespace.competing_autoscaler(workload).await?,
+            ..observe_workload(workload.kind, &summary, &pods, self.start_timeout, Utc::now())
         };
-        self.uid = controller.uid;
-        Ok(view)
+        self.uid = summary.uid;
+        Ok(observed)
     }
 
-    /// The order is such that a zero of ours never passes for the operator's, wherever it breaks off.
-    async fn take(&mut self, seen: &View, step: &Step, permit: Permit<'_>) -> Result<()> {
-        if step.count > seen.count && !self.scale(seen.count, step.count, permit).await? {
-            return Ok(());
-        }
-        if step.mark != seen.mark && !self.mark(step.mark, permit).await? {
-            return Ok(());
-        }
-        if step.count < seen.count {
-            if seen.removal == Removal::Steered && step.count > 0 {
-                self.steer(&step.victims, permit).await?;
+    /// The count and the record cannot be written atomically. The count is raised before the record
+    /// is written, and lowered after it. So wherever the sequence is interrupted, a zero that
+    /// queuepace set is never mistaken for a stop by the operator.
+    async fn apply(
+        &mut self,
+        observed: &ObservedReplicas,
+        update: &ScaleUpdate,
+        fence: FenceCheck<'_>,
+    ) -> Result<()> {
+        if update.count > observed.count {
+            let scaled = self.set_count(observed.count, update.count, fence).await?;
+            if !scaled {
+                return Ok(());
             }
-            self.scale(seen.count, step.count, permit).await?;
+        }
+        if update.record != observed.record {
+            if !fence.passes().await {
+                return Ok(());
+            }
+            self.set_record(update.record).await?;
+        }
+        if update.count < observed.count {
+            if observed.removal_order == RemovalOrder::Selectable && update.count > 0 {
+                self.lower_deletion_cost(&update.victims, fence).await?;
+            }
+            self.set_count(observed.count, update.count, fence).await?;
         }
         Ok(())
     }
 
     async fn changed(&mut self) {
-        timeout(TICK, self.wake.changed()).await.ok();
-        sleep(GATHER).await;
+        timeout(RESYNC_INTERVAL, self.changes.changed()).await.ok();
+        sleep(DEBOUNCE_DELAY).await;
     }
 }
 
-impl Scale {
-    /// Its key in the ConfigMap.
-    fn key(&self) -> String {
-        format!("{}.{:.240}", self.workload.kind.key(), self.workload.name)
+impl WorkloadScaleClient {
+    /// A pod that is still pending after `start_timeout` is reported as stuck.
+    pub fn new(
+        namespace: Arc<NamespaceCache>,
+        workload: Workload,
+        start_timeout: Duration,
+    ) -> Self {
+        let changes = namespace.subscribe();
+        Self { namespace, workload, start_timeout, changes, uid: String::new() }
     }
 
-    /// A ScaledObject comes first, as it would make its HPA again.
-    async fn rival(&self) -> Result<Option<String>> {
-        let (place, workload) = (&self.namespace, &self.workload);
-        let target = (workload.kind.key().into(), workload.name.clone());
-        let find = |all: &Objects<_>| Some(all.iter().find(|(_, it)| **it == target)?.0.clone());
-        for (kind, rivals) in [("ScaledObject", &place.scaled_objects), ("HPA", &place.hpas)] {
-            if let Some(name) = rivals.read(find).await? {
-                return Ok(Some(format!(
-                    "the {kind} `{name}` scales {workload} too, so queuepace leaves it alone: \
-                     run `kubectl -n {} delete {} {name}`",
-                    place.name,
-                    kind.to_lowercase(),
-                )));
+    /// Changes the replica count only if it is still `from`. Returns whether it was changed.
+    async fn set_count(&self, from: u32, to: u32, fence: FenceCheck<'_>) -> Result<bool> {
+        let name = &self.workload.name;
+        let api = self.namespace.workload_api(self.workload.kind);
+        for _ in 0..MAX_SCALE_ATTEMPTS {
+            let Some(scale) = call_unless_stale(api.get_scale(name)).await? else {
+                return Ok(false);
+            };
+            // At zero, the scale has no `replicas` field.
+            let current_count = scale.spec.and_then(|spec| spec.replicas).unwrap_or(0);
+            if u32::try_from(current_count) != Ok(from) || !fence.passes().await {
+                return Ok(false);
             }
-        }
-        Ok(None)
-    }
-
-    /// Returns whether it was done.
-    async fn scale(&self, from: u32, to: u32, permit: Permit<'_>) -> Result<bool> {
-        let Workload { kind, name, .. } = &self.workload;
-        let api = self.namespace.api(Kind::of(*kind));
-        // Each change of the workload's status changes its version too.
-        for _ in 0..5 {
-            let now = unless_overtaken(api.get_subresource("scale", name)).await?;
-            let Some(now) = now.filter(|now| objects::count(now) == from) else { break };
-            if !permit.holds().await {
-                break;
-            }
-            let version = json!({ "resourceVersion": now.metadata.resource_version });
-            let patch = Patch::Merge(json!({ "metadata": version, "spec": { "replicas": to } }));
-            if unless_overtaken(api.patch_subresource("scale", name, &as_us(), &patch))
-                .await?
-                .is_some()
-            {
-                self.announce(from, to).await;
-                let shows = |all: &Objects<objects::Controller>| {
-                    all.get(name).is_none_or(|it| it.count != from)
-                };
-                self.namespace.controllers(*kind).catch_up(shows).await;
+            let patch = Patch::Merge(json!({
+                "metadata": { "resourceVersion": scale.metadata.resource_version },
+                "spec": { "replicas": to },
+            }));
+            if call_unless_stale(api.patch_scale(name, &patch_params(), &patch)).await?.is_some() {
+                self.after_scaling(from, to).await;
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Returns whether it was done.
-    async fn mark(&self, mark: Option<Mark>, permit: Permit<'_>) -> Result<bool> {
-        if !permit.holds().await {
-            return Ok(false);
-        }
-        let (api, key) = (self.namespace.api(CONFIG_MAPS), self.key());
-        let entry = mark.map(|mark| Entry { uid: self.uid.clone(), mark });
-        let value = entry.as_ref().map(|entry| json!(entry).to_string());
-        let mut data =
-            Map::from_iter(self.orphans().await?.into_iter().map(|key| (key, Value::Null)));
-        data.insert(key.clone(), value.into());
-        let (patch, params) = (Patch::Merge(json!({ "data": data })), as_us());
-        if unless_overtaken(api.patch(MARKS, &params, &patch)).await?.is_none() {
-            // Unlike a POST, this can be allowed for one name alone.
-            let empty = Patch::Apply(json!(CONFIG_MAPS.object(MARKS, json!({}))));
-            call(api.patch(MARKS, &params, &empty)).await?;
-            call(api.patch(MARKS, &params, &patch)).await?;
-        }
-        self.namespace
-            .marks
-            .catch_up(|maps| maps.get(MARKS).and_then(|it| it.get(&key)) == entry.as_ref())
-            .await;
-        Ok(true)
-    }
-
-    /// The keys of the workloads of this kind that have been deleted.
-    async fn orphans(&self) -> Result<Vec<String>> {
-        let (place, kind) = (&self.namespace, self.workload.kind);
-        let uids =
-            |all: &Objects<objects::Controller>| all.values().map(|it| it.uid.clone()).collect();
-        let uids: HashSet<_> = place.controllers(kind).read(uids).await?;
-        let orphaned = |(key, entry): (&String, &Entry)| {
-            (key.starts_with(kind.key()) && !uids.contains(&entry.uid)).then(|| key.clone())
-        };
-        place.marks.read(|maps| maps.values().flatten().filter_map(orphaned).collect()).await
-    }
-
-    /// Makes the victims cheaper to delete than any other pod, such as one that was once idle.
-    async fn steer(&self, victims: &[String], permit: Permit<'_>) -> Result<()> {
-        let pods = self.namespace.pods_of(&self.workload).await?;
-        let staying = pods.into_iter().filter(|(_, pod)| pod.deadline.is_none());
-        let (going, others): (Vec<_>, Vec<_>) =
-            staying.partition(|(name, _)| victims.contains(name));
-        let cost = others.iter().map(|(_, pod)| pod.cost).fold(0, i32::min).saturating_sub(1);
-        let patch = json!({ "metadata": { "annotations": { COST: cost.to_string() } } });
-        let (api, params, patch) = (self.namespace.api(PODS), as_us(), Patch::Merge(patch));
-        let dearer =
-            Vec::from_iter(going.into_iter().filter(|(_, pod)| pod.cost > cost).map(|it| it.0));
-        if dearer.is_empty() || !permit.holds().await {
-            return Ok(());
-        }
-        try_join_all(dearer.iter().map(|name| unless_overtaken(api.patch(name, &params, &patch))))
-            .await?;
-        let cheap = |pod: &objects::Pod| pod.cost <= cost;
-        self.namespace
-            .pods
-            .catch_up(|all| dearer.iter().all(|name| all.get(name).is_none_or(cheap)))
-            .await;
-        Ok(())
-    }
-
-    /// The change is made, so a failure to tell of it is only logged.
-    async fn announce(&self, from: u32, to: u32) {
-        let (workload, now) = (&self.workload, Utc::now());
-        let at = now.to_rfc3339_opts(SecondsFormat::Secs, true);
-        let subject = Kind::of(workload.kind).resource();
-        let event: Value = json!({
-            "involvedObject": {
-                "apiVersion": subject.api_version,
-                "kind": subject.kind,
-                "namespace": self.namespace.name,
-                "name": workload.name,
-                "uid": self.uid,
-            },
-            "type": "Normal",
-            "reason": if to > from { "ScaledOut" } else { "ScaledIn" },
-            "message": format!("Scaled from {from} to {to}"),
-            "source": { "component": US },
-            "firstTimestamp": at,
-            "lastTimestamp": at,
-            "count": 1,
-        });
-        let event =
-            EVENTS.object(&format!("{US}.{:x}", now.timestamp_nanos_opt().unwrap_or(0)), event);
-        if let Err(error) =
-            call(self.namespace.api(EVENTS).create(&PostParams::default(), &event)).await
-        {
+    async fn after_scaling(&self, from: u32, to: u32) {
+        let Self { namespace, workload, uid, .. } = self;
+        // The workload has been scaled, so a failure to record the Event is only logged.
+        if let Err(error) = record_scaling_event(namespace, workload, uid, from, to).await {
             tracing::warn!("cannot record an Event for {workload}: {error:#}");
         }
+        let count_has_changed = |workloads: &ByName<WorkloadSummary>| {
+            workloads.get(&workload.name).is_none_or(|summary| summary.replica_count != from)
+        };
+        namespace.workloads(workload.kind).wait_for_write(count_has_changed).await;
     }
-}
 
-fn as_us() -> PatchParams {
-    PatchParams { field_manager: Some(US.into()), ..PatchParams::default() }
+    async fn set_record(&self, record: Option<ScaleRecord>) -> Result<()> {
+        let Self { namespace, workload, uid, .. } = self;
+        let existing_uids = namespace
+            .workloads(workload.kind)
+            .read(|workloads| workloads.values().map(|summary| summary.uid.clone()).collect())
+            .await?;
+        namespace.records.set(workload, uid, record, &existing_uids).await
+    }
+
+    /// Gives the victims a lower deletion cost than any other pod, so that the ReplicaSet removes
+    /// them first. Another pod may still have a low cost from a time when it was idle.
+    async fn lower_deletion_cost(&self, victims: &[String], fence: FenceCheck<'_>) -> Result<()> {
+        let mut pods = self.namespace.pods_of(&self.workload).await?;
+        pods.retain(|pod| !pod.is_terminating());
+        let survivors = pods.iter().filter(|pod| !victims.contains(&pod.name));
+        // A pod without the annotation, such as any new pod, has a cost of zero.
+        let lowest_survivor_cost = survivors.map(|pod| pod.deletion_cost).fold(0, i32::min);
+        let victim_cost = lowest_survivor_cost.saturating_sub(1);
+        let needs_patch =
+            |pod: &PodSummary| victims.contains(&pod.name) && pod.deletion_cost > victim_cost;
+        pods.retain(needs_patch);
+        if pods.is_empty() || !fence.passes().await {
+            return Ok(());
+        }
+
+        let api = self.namespace.pod_api();
+        let params = patch_params();
+        let patch = Patch::Merge(json!({
+            "metadata": { "annotations": { DELETION_COST_ANNOTATION: victim_cost.to_string() } },
+        }));
+        let patches =
+            pods.iter().map(|pod| call_unless_stale(api.patch(&pod.name, &params, &patch)));
+        try_join_all(patches).await?;
+        let all_are_patched = |cached: &ByName<PodSummary>| {
+            !pods.iter().filter_map(|pod| cached.get(&pod.name)).any(needs_patch)
+        };
+        self.namespace.pods.wait_for_write(all_are_patched).await;
+        Ok(())
+    }
 }

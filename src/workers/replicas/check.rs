@@ -2,26 +2,26 @@
 
 use anyhow::{Result, bail};
 
-use super::{Replicated, View};
+use super::{ObservedReplicas, ScaleClient};
 use crate::{config::PoolSettings, model::Span};
 
 /// Fails if the service cannot be scaled, and otherwise returns warnings.
-pub async fn check(client: &mut dyn Replicated, pool: &PoolSettings) -> Result<Vec<String>> {
-    let observed = client.look().await?;
-    if let Some(reason) = &observed.obstacle {
+pub async fn check(client: &mut dyn ScaleClient, pool: &PoolSettings) -> Result<Vec<String>> {
+    let observed = client.observe().await?;
+    if let Some(reason) = &observed.blocked_by {
         bail!("{reason}");
     }
     let mut warnings = Vec::new();
-    if observed.grace < pool.drain_timeout {
+    if observed.grace_period < pool.drain_timeout {
         warnings.push(short_grace_period_warning(&observed, pool));
     }
-    warnings.extend(observed.listing().warnings.iter().map(ToString::to_string));
+    warnings.extend(observed.to_workers().warnings.iter().map(ToString::to_string));
     Ok(warnings)
 }
 
 /// No job has been measured yet, but the SLA and `drain_timeout` say how long a job may take.
-fn short_grace_period_warning(observed: &View, pool: &PoolSettings) -> String {
-    let grace_seconds = observed.grace.as_secs_f64();
+fn short_grace_period_warning(observed: &ObservedReplicas, pool: &PoolSettings) -> String {
+    let grace_seconds = observed.grace_period.as_secs_f64();
     let drain_timeout = Span(pool.drain_timeout.as_secs_f64());
     let sla_limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
     let allowed_job_time = match sla_limits.reduce(f64::max) {
@@ -33,6 +33,6 @@ fn short_grace_period_warning(observed: &View, pool: &PoolSettings) -> String {
          for idle workers and a redeploy may cut a job short: set {} and drain_timeout \
          ({drain_timeout}) to one time above the longest job",
         Span(grace_seconds),
-        observed.grace_key,
+        observed.grace_period_setting,
     )
 }

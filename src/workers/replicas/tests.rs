@@ -4,8 +4,8 @@ use itertools::Itertools;
 use proptest::{collection::vec, option, prelude::*, sample::select};
 
 use super::{
-    Mark, Removal, Replica, State, Step, View,
-    plan::{Plan, way_out},
+    ObservedReplicas, RemovalOrder, Replica, ReplicaState, ScaleRecord, ScaleUpdate,
+    planner::ScalePlanner,
 };
 use crate::model::{Consumer, DesiredState, JobStats, WorkerWarning};
 
@@ -13,48 +13,54 @@ const DRAIN_TIMEOUT: Duration = Duration::from_mins(30);
 
 /// A cluster with the default grace period, and which of its workers truly hold a job.
 #[derive(Clone, Debug)]
-struct World {
-    view: View,
+struct TestCluster {
+    observed: ObservedReplicas,
     busy: Vec<bool>,
 }
 
-impl World {
-    /// One letter for each replica: busy, idle, starting, unplaced or draining.
-    fn new(letters: &str, removal: Removal, rank: impl Fn(usize, char) -> i64) -> Self {
+impl TestCluster {
+    /// `letters` has one letter for each replica: busy, idle, starting, unplaced or draining.
+    fn new(letters: &str, removal_order: RemovalOrder, rank: impl Fn(usize, char) -> i64) -> Self {
         let replicas = letters.chars().enumerate().map(|(index, letter)| Replica {
             name: index.to_string(),
             state: match letter {
-                's' => State::Starting,
-                'u' => State::Stuck(WorkerWarning::Unplaced("no room".into())),
-                'd' => State::Draining,
-                _ => State::Running,
+                's' => ReplicaState::Starting,
+                'u' => ReplicaState::Stuck(WorkerWarning::Unplaced("no room".into())),
+                'd' => ReplicaState::Draining,
+                _ => ReplicaState::Running,
             },
             rank: rank(index, letter),
-            empty: letter == 'u',
+            has_no_process: letter == 'u',
             addresses: vec![IpAddr::from([10, 0, 0, index as u8])],
         });
-        let grace = Duration::from_secs(30);
-        let mut view = View { replicas: replicas.collect(), grace, removal, ..View::default() };
-        view.count = view.staying().count() as u32;
-        Self { view, busy: letters.chars().map(|letter| letter == 'b').collect() }
+        let grace_period = Duration::from_secs(30);
+        let mut observed = ObservedReplicas {
+            replicas: replicas.collect(),
+            grace_period,
+            removal_order,
+            ..ObservedReplicas::default()
+        };
+        observed.count = observed.active().count() as u32;
+        Self { observed, busy: letters.chars().map(|letter| letter == 'b').collect() }
     }
 
-    fn of(letters: &str, removal: Removal) -> Self {
-        Self::new(letters, removal, |_, letter| i64::from(letter != 'u'))
+    /// Unplaced replicas are removed first, and all others have the same rank.
+    fn of(letters: &str, removal_order: RemovalOrder) -> Self {
+        Self::new(letters, removal_order, |_, letter| i64::from(letter != 'u'))
     }
 
     fn consumers(&self) -> Vec<Consumer> {
-        let all = self.view.replicas.iter().zip(&self.busy);
-        (all.filter(|(replica, _)| replica.state == State::Running))
-            .map(|(it, busy)| Consumer {
-                address: it.addresses[0],
+        let all = self.observed.replicas.iter().zip(&self.busy);
+        (all.filter(|(replica, _)| replica.state == ReplicaState::Running))
+            .map(|(replica, busy)| Consumer {
+                address: replica.addresses[0],
                 unacked: Some(u64::from(*busy)),
             })
             .collect()
     }
 
-    /// With jobs that have all been short so far.
-    fn order(&self, count: u32) -> DesiredState {
+    /// The desired state of a pool whose jobs have all been short so far.
+    fn desired(&self, count: u32) -> DesiredState {
         let held = self.busy.iter().filter(|busy| **busy).count() as u64;
         let jobs = JobStats { held: Some(held), longest: Some(1.0), ..JobStats::default() };
         DesiredState {
@@ -66,31 +72,34 @@ impl World {
         }
     }
 
-    fn step(&self, order: DesiredState, consumers: &[Consumer]) -> Step {
-        Plan { view: &self.view, order, drain_timeout: DRAIN_TIMEOUT }.step(Some(consumers))
+    fn plan(&self, desired: DesiredState, consumers: &[Consumer]) -> ScaleUpdate {
+        ScalePlanner { observed: &self.observed, desired, drain_timeout: DRAIN_TIMEOUT }
+            .plan(consumers)
     }
 
-    fn count_after(&self, order: DesiredState) -> u32 {
-        self.step(order, &self.consumers()).count
+    fn count_after(&self, desired: DesiredState) -> u32 {
+        self.plan(desired, &self.consumers()).count
     }
 
-    /// Whether the engine would stop a busy worker, if it chose as badly as it may.
-    fn cuts_a_job(&self, step: &Step) -> bool {
-        let steered = self.view.removal == Removal::Steered;
-        let all = self.view.replicas.iter().zip(&self.busy);
-        (all.filter(|(replica, _)| replica.state != State::Draining))
-            .sorted_by_key(|(it, busy)| {
-                (it.rank, steered && !step.victims.contains(&it.name), !**busy)
+    /// Whether the engine would stop a busy worker, given the worst choice that its rules allow.
+    fn cuts_a_job(&self, update: &ScaleUpdate) -> bool {
+        let selectable = self.observed.removal_order == RemovalOrder::Selectable;
+        let all = self.observed.replicas.iter().zip(&self.busy);
+        (all.filter(|(replica, _)| replica.state != ReplicaState::Draining))
+            .sorted_by_key(|(replica, busy)| {
+                (replica.rank, selectable && !update.victims.contains(&replica.name), !**busy)
             })
-            .take(self.view.count.saturating_sub(step.count) as usize)
+            .take(self.observed.count.saturating_sub(update.count) as usize)
             .any(|(_, busy)| *busy)
     }
 }
 
-fn worlds() -> impl Strategy<Value = World> {
-    let removal = select(vec![Removal::Arbitrary, Removal::Steered, Removal::Serial]);
-    ("[bisud]{0,8}", removal, vec(0..3_i64, 8))
-        .prop_map(|(letters, removal, ranks)| World::new(&letters, removal, |at, _| ranks[at]))
+fn clusters() -> impl Strategy<Value = TestCluster> {
+    let removal_order =
+        select(vec![RemovalOrder::Arbitrary, RemovalOrder::Selectable, RemovalOrder::Sequential]);
+    ("[bisud]{0,8}", removal_order, vec(0..3_i64, 8)).prop_map(|(letters, removal_order, ranks)| {
+        TestCluster::new(&letters, removal_order, |index, _| ranks[index])
+    })
 }
 
 proptest! {
@@ -103,68 +112,75 @@ proptest! {
 
     #[test]
     fn no_job_is_cut_short_even_by_a_list_that_lacks_the_newest_jobs(
-        world in worlds(),
+        cluster in clusters(),
         count in 0..10_u32,
         unlisted in vec(any::<bool>(), 8),
         longest in option::of(0.0..100.0),
         consumers_current: bool,
     ) {
-        let mut consumers = world.consumers();
+        let mut consumers = cluster.consumers();
         for (consumer, _) in consumers.iter_mut().zip(unlisted).filter(|(_, unlisted)| *unlisted) {
             consumer.unacked = Some(0);
         }
-        let mut order = world.order(count);
-        order.jobs = order.jobs.map(|jobs| JobStats { longest, consumers_current, ..jobs });
-        prop_assert!(!world.cuts_a_job(&world.step(order, &consumers)));
+        let mut desired = cluster.desired(count);
+        desired.jobs = desired.jobs.map(|jobs| JobStats { longest, consumers_current, ..jobs });
+        prop_assert!(!cluster.cuts_a_job(&cluster.plan(desired, &consumers)));
     }
 
     #[test]
-    fn the_count_moves_towards_the_order_within_max_and_never_falls_blind(
-        world in worlds(), count in 0..12_u32, scale_in_blocked: bool,
+    fn the_count_approaches_the_desired_count_within_max_and_never_falls_while_blocked(
+        cluster in clusters(), count in 0..12_u32, scale_in_blocked: bool,
     ) {
-        let (before, order) = (world.view.count, DesiredState { scale_in_blocked, ..world.order(count) });
-        let after = world.count_after(order);
+        let before = cluster.observed.count;
+        let desired = DesiredState { scale_in_blocked, ..cluster.desired(count) };
+        let after = cluster.count_after(desired);
         prop_assert!((before.min(count)..=before.max(count)).contains(&after));
-        prop_assert!(after <= before || after + world.view.draining() <= order.max);
+        prop_assert!(after <= before || after + cluster.observed.draining_count() <= desired.max);
         prop_assert!(after >= before || !scale_in_blocked);
-        prop_assert!(after >= count.min(order.max - world.view.draining()));
+        prop_assert!(after >= count.min(desired.max - cluster.observed.draining_count()));
     }
 
     #[test]
-    fn an_idle_pool_returns_to_zero_and_is_not_taken_for_stopped(mut world in worlds()) {
-        world.busy.fill(false);
-        let had = world.view.count;
-        for _ in 0..=had {
-            let step = world.step(world.order(0), &[]);
-            let View { replicas, .. } = &mut world.view;
-            replicas.retain(|it| it.state != State::Draining && !step.victims.contains(&it.name));
-            (world.view.count, world.view.mark) = (step.count, step.mark);
+    fn an_idle_pool_returns_to_zero_and_does_not_count_as_stopped(mut cluster in clusters()) {
+        cluster.busy.fill(false);
+        let original_count = cluster.observed.count;
+        for _ in 0..=original_count {
+            let update = cluster.plan(cluster.desired(0), &[]);
+            let ObservedReplicas { replicas, .. } = &mut cluster.observed;
+            replicas.retain(|replica| {
+                replica.state != ReplicaState::Draining && !update.victims.contains(&replica.name)
+            });
+            cluster.observed.count = update.count;
+            cluster.observed.record = update.record;
         }
-        prop_assert!(world.view.count == 0 && !world.view.stopped());
-        prop_assert_eq!(way_out(&world.view, DRAIN_TIMEOUT).count, had);
+        prop_assert!(cluster.observed.count == 0 && !cluster.observed.stopped_by_operator());
+        let release = ScaleUpdate::for_release(&cluster.observed, DRAIN_TIMEOUT);
+        prop_assert_eq!(release.count, original_count);
     }
 }
 
 #[test]
-fn idle_workers_go_beside_a_busy_one_only_where_it_is_known_which_go() {
-    let by_ordinal = |letters| World::new(letters, Removal::Serial, |index, _| -(index as i64));
-    let busy_is_not_ready = World::new("ibi", Removal::Steered, |_, it| i64::from(it != 'b'));
-    for (world, left) in [
-        (World::of("ibi", Removal::Steered), 1),
-        (World::of("ibi", Removal::Arbitrary), 3),
-        (World::of("ibuu", Removal::Arbitrary), 2),
+fn idle_workers_are_removed_beside_a_busy_one_only_if_the_victims_are_known() {
+    let by_ordinal =
+        |letters| TestCluster::new(letters, RemovalOrder::Sequential, |index, _| -(index as i64));
+    let busy_is_not_ready =
+        TestCluster::new("ibi", RemovalOrder::Selectable, |_, letter| i64::from(letter != 'b'));
+    for (cluster, expected_count) in [
+        (TestCluster::of("ibi", RemovalOrder::Selectable), 1),
+        (TestCluster::of("ibi", RemovalOrder::Arbitrary), 3),
+        (TestCluster::of("ibuu", RemovalOrder::Arbitrary), 2),
         (by_ordinal("bii"), 2),
         (by_ordinal("biid"), 3),
         (by_ordinal("iib"), 3),
         (busy_is_not_ready, 3),
     ] {
-        assert_eq!(world.count_after(world.order(1)), left, "{world:?}");
+        assert_eq!(cluster.count_after(cluster.desired(1)), expected_count, "{cluster:?}");
     }
 }
 
 #[test]
-fn a_busy_worker_goes_only_under_a_grace_period_that_was_chosen_and_suffices() {
-    for (grace, longest, consumers_current, left) in [
+fn a_busy_worker_is_removed_only_under_a_deliberate_and_sufficient_grace_period() {
+    for (grace_period, longest, consumers_current, expected_count) in [
         (30, Some(0.1), false, 2),
         (300, Some(1.0), false, 1),
         (300, Some(1.0), true, 2),
@@ -172,46 +188,61 @@ fn a_busy_worker_goes_only_under_a_grace_period_that_was_chosen_and_suffices() {
         (300, None, false, 2),
         (1800, None, true, 1),
     ] {
-        let mut world = World::of("bb", Removal::Arbitrary);
-        world.view.grace = Duration::from_secs(grace);
+        let mut cluster = TestCluster::of("bb", RemovalOrder::Arbitrary);
+        cluster.observed.grace_period = Duration::from_secs(grace_period);
         let jobs = Some(JobStats { held: Some(2), longest, consumers_current, quiet_for: 0.0 });
         assert_eq!(
-            world.count_after(DesiredState { jobs, ..world.order(1) }),
-            left,
-            "{grace} {jobs:?}"
+            cluster.count_after(DesiredState { jobs, ..cluster.desired(1) }),
+            expected_count,
+            "{grace_period} {jobs:?}"
         );
     }
 }
 
 #[test]
-fn on_depth_alone_workers_go_after_a_quiet_of_drain_timeout() {
-    let world = World::of("ii", Removal::Arbitrary);
-    for (quiet_for, left) in [(1799.0, 2), (1800.0, 0)] {
+fn without_unacked_counts_workers_are_removed_after_a_quiet_drain_timeout() {
+    let cluster = TestCluster::of("ii", RemovalOrder::Arbitrary);
+    for (quiet_for, expected_count) in [(1799.0, 2), (1800.0, 0)] {
         let jobs = Some(JobStats { quiet_for, ..JobStats::default() });
         assert_eq!(
-            world.step(DesiredState { jobs, idle: false, ..world.order(0) }, &[]).count,
-            left
+            cluster.plan(DesiredState { jobs, idle: false, ..cluster.desired(0) }, &[]).count,
+            expected_count
         );
     }
 }
 
 #[test]
-fn only_a_zero_from_the_operators_hand_is_kept() {
-    let mark = |parked| Some(Mark { had: 1, parked });
-    for (mark, deployed, count) in
-        [(mark(false), false, 0), (mark(false), true, 2), (mark(true), false, 2), (None, false, 2)]
-    {
-        let mut world = World::of("", Removal::Arbitrary);
-        (world.view.mark, world.view.deployed) = (mark, deployed);
-        assert_eq!(world.count_after(world.order(2)), count, "{world:?}");
-        assert_eq!(way_out(&world.view, DRAIN_TIMEOUT).count == 0, count == 0 || mark.is_none());
+fn a_count_of_zero_is_kept_only_if_the_operator_set_it() {
+    let record = |scaled_to_zero| Some(ScaleRecord { original_count: 1, scaled_to_zero });
+    for (record, count_from_manifest, count) in [
+        (record(false), false, 0),
+        (record(false), true, 2),
+        (record(true), false, 2),
+        (None, false, 2),
+    ] {
+        let mut cluster = TestCluster::of("", RemovalOrder::Arbitrary);
+        cluster.observed.record = record;
+        cluster.observed.count_from_manifest = count_from_manifest;
+        assert_eq!(cluster.count_after(cluster.desired(2)), count, "{cluster:?}");
+        assert_eq!(
+            ScaleUpdate::for_release(&cluster.observed, DRAIN_TIMEOUT).count == 0,
+            count == 0 || record.is_none()
+        );
     }
 }
 
 #[test]
-fn the_way_out_lowers_the_count_only_under_a_grace_period_that_suffices() {
-    let mut view = World::of("bbb", Removal::Steered).view;
-    view.mark = Some(Mark { had: 1, parked: false });
-    assert_eq!(way_out(&view, DRAIN_TIMEOUT).count, 3);
-    assert_eq!(way_out(&view, view.grace).count, 1);
+fn a_release_lowers_the_count_only_under_a_sufficient_grace_period() {
+    let mut observed = TestCluster::of("bbb", RemovalOrder::Selectable).observed;
+    observed.record = Some(ScaleRecord { original_count: 1, scaled_to_zero: false });
+    assert_eq!(ScaleUpdate::for_release(&observed, DRAIN_TIMEOUT).count, 3);
+    assert_eq!(ScaleUpdate::for_release(&observed, observed.grace_period).count, 1);
+}
+
+#[test]
+fn the_record_keeps_its_stored_form() {
+    let stored = r#"{"had":3,"parked":true}"#;
+    let record = ScaleRecord { original_count: 3, scaled_to_zero: true };
+    assert_eq!(serde_json::from_str::<ScaleRecord>(stored).unwrap(), record);
+    assert_eq!(serde_json::json!(record).to_string(), stored);
 }

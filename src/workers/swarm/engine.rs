@@ -7,42 +7,45 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use tokio::sync::OnceCell;
 
-use super::Swarm;
+use super::{cluster::SwarmCluster, scale::ServiceScaleClient};
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
     model::{Resource, ResourceUsage},
     workers::{
         ConsumerLookup, Discovery, Engine, LabelledService, LeaderFence, ProgressFn, Reconciler,
         labelled::{DOCKER_SEARCH_TIMED_OUT, ServiceSearch},
-        replicas::{self, CadvisorQuery, ReplicaPool, Replicated},
+        replicas::{self, CadvisorQuery, ReplicaReconciler},
     },
 };
+
+const NOT_ON_SWARM: &str = "the pool's workers are not on Swarm";
 
 pub struct SwarmEngine {
     /// The name of the project, which is also the name of its stack.
     stack: String,
-    swarm: OnceCell<Arc<Swarm>>,
+    cluster: OnceCell<Arc<SwarmCluster>>,
     search: ServiceSearch,
 }
 
 impl SwarmEngine {
     pub fn new(project: &str) -> Self {
-        Self { stack: project.into(), swarm: OnceCell::new(), search: ServiceSearch::default() }
+        Self { stack: project.into(), cluster: OnceCell::new(), search: ServiceSearch::default() }
     }
 
-    async fn swarm(&self) -> Result<&Arc<Swarm>> {
-        self.swarm.get_or_try_init(Swarm::connect).await
+    async fn cluster(&self) -> Result<&Arc<SwarmCluster>> {
+        self.cluster.get_or_try_init(SwarmCluster::connect).await
     }
 
-    async fn scale_client(&self, service: &ServiceRef) -> Result<Box<dyn Replicated>> {
-        Ok(self.swarm().await?.service(service.name()))
+    async fn scale_client(&self, service: &ServiceRef) -> Result<ServiceScaleClient> {
+        let cluster = self.cluster().await?.clone();
+        Ok(ServiceScaleClient::new(cluster, service.name()))
     }
 
     async fn labelled_services(&self, settings: &Settings) -> Result<Vec<LabelledService>> {
         if !settings.uses_docker() {
             return Ok(Vec::new());
         }
-        self.swarm().await?.labelled(&self.stack).await
+        self.cluster().await?.labelled_services(&self.stack).await
     }
 
     async fn release_service(
@@ -52,7 +55,7 @@ impl SwarmEngine {
         progress: ProgressFn,
     ) -> Result<u32> {
         let mut client = self.scale_client(service).await?;
-        replicas::release(&mut *client, service, drain_timeout, progress).await
+        replicas::release(&mut client, service, drain_timeout, progress).await
     }
 }
 
@@ -73,12 +76,12 @@ impl Engine for SwarmEngine {
         consumers: Arc<dyn ConsumerLookup>,
     ) -> Result<Box<dyn Reconciler>> {
         let client = self.scale_client(&service_of(pool)?).await?;
-        Ok(Box::new(ReplicaPool::new(client, pool, fence, consumers)))
+        Ok(Box::new(ReplicaReconciler::new(Box::new(client), pool, fence, consumers)))
     }
 
     async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
         let mut client = self.scale_client(&service_of(pool)?).await?;
-        replicas::check(&mut *client, pool).await
+        replicas::check(&mut client, pool).await
     }
 
     fn unsupported_resource(&self, pool: &PoolSettings, resource: Resource) -> Option<String> {
@@ -104,7 +107,7 @@ impl Engine for SwarmEngine {
 
     async fn remaining(&self, _: &str, service: Option<&ServiceRef>) -> Result<u32> {
         let mut client = self.scale_client(service.context(NOT_ON_SWARM)?).await?;
-        replicas::remaining(&mut *client).await
+        replicas::remaining(&mut client).await
     }
 
     async fn down(
@@ -123,8 +126,6 @@ impl Engine for SwarmEngine {
         join_all(releases).await
     }
 }
-
-const NOT_ON_SWARM: &str = "the pool's workers are not on Swarm";
 
 /// Fails for a pool of another engine.
 fn service_of(pool: &PoolSettings) -> Result<ServiceRef> {
