@@ -1,3 +1,7 @@
+//! `queuepace check` tests the settings, the engines, the brokers and the metric queries.
+
+use std::fmt::Display;
+
 use anyhow::{Result, bail};
 use chrono::Utc;
 use futures_util::{StreamExt, stream};
@@ -9,14 +13,13 @@ use crate::{
     broker::{Broker, WatchSet},
     config::{self, Custom, Customs, Flags, Invalid, MetricSource, PoolSettings, Settings},
     decide::lint,
-    model::{Amount, Count, QueueReading, Warning, is_pattern},
+    model::{Amount, BrokerSnapshot, Count, QueueReading, Warning, is_pattern},
     sources::Prometheus,
-    workers::Engines,
-    workers::discover_pools,
+    workers::{Engines, discover_pools},
 };
 
 /// How many pools are checked with their engine at a time.
-const AT_ONCE: usize = 16;
+const CONCURRENT_POOL_CHECKS: usize = 16;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +33,7 @@ pub struct Args {
 }
 
 #[derive(Default, Serialize)]
-struct Findings {
+struct CheckReport {
     passed: Vec<String>,
     warnings: Vec<String>,
     errors: Vec<String>,
@@ -38,108 +41,120 @@ struct Findings {
 
 pub async fn run(args: Args) -> Result<()> {
     let settings = Wait::during("reading the settings", async { args.flags.load() }).await?;
-    let mut findings = Findings::default();
+    let mut report = CheckReport::default();
     let mut pools = settings.pools.clone();
     if !args.offline {
-        let wait = Wait::show("asking the engine");
-        let project = project::name(&settings).await?;
-        if let Err(error) = findings.engine(&project, &settings, &mut pools).await {
-            if error.is::<Invalid>() {
-                return Err(error);
-            }
-            findings.errors.push(format!("{error:#}"));
-        }
-        drop(wait);
+        pools = Wait::during("asking the engine", report.check_engines(&settings)).await?;
         for (name, broker) in settings.all_brokers() {
             let _wait = Wait::show(format!("asking the broker at {}", broker.amqp));
             let pools = pools.iter().filter(|pool| pool.broker == name).cloned().collect_vec();
-            if let Err(error) = findings.broker(broker, &pools).await {
-                findings.errors.push(format!("{error:#}"));
+            if let Err(error) = report.check_broker(broker, &pools).await {
+                report.errors.push(format!("{error:#}"));
             }
         }
-        if let Err(error) = Wait::during("asking Prometheus", findings.queries(&pools)).await {
-            findings.errors.push(format!("{error:#}"));
-        }
+        Wait::during("asking Prometheus", report.check_queries(&pools)).await;
     }
-    findings.policies(&pools, settings.max_workers);
-    findings
-        .passed
-        .insert(0, format!("the settings describe {}", Count(pools.len() as u32, "pool")));
-    args.output.print(&findings, Findings::text)?;
-    if !findings.errors.is_empty() {
-        bail!(findings.errors.join("\nerror: "));
+    report.check_policies(&pools, settings.max_workers);
+    let pool_count = Count(pools.len() as u32, "pool");
+    report.passed.insert(0, format!("the settings describe {pool_count}"));
+    args.output.print(&report, CheckReport::text)?;
+    if !report.errors.is_empty() {
+        bail!(report.errors.join("\nerror: "));
     }
     Ok(())
 }
 
-impl Findings {
-    /// Also adds the pools that labels describe.
-    async fn engine(
-        &mut self,
-        project: &str,
-        settings: &Settings,
-        pools: &mut Vec<PoolSettings>,
-    ) -> Result<()> {
-        let engines = Engines::new(project);
-        let found = discover_pools(&engines, project, settings).await;
-        self.errors.extend(found.failures);
-        if !found.problems.is_empty() {
-            bail!(Invalid(found.problems.join("\nerror: ")));
+fn about_pool(pool: &PoolSettings, message: impl Display) -> String {
+    format!("pool `{}`: {message:#}", pool.name)
+}
+
+impl CheckReport {
+    /// Returns all pools, including those that services describe in their labels.
+    async fn check_engines(&mut self, settings: &Settings) -> Result<Vec<PoolSettings>> {
+        let project = project::name(settings).await?;
+        let engines = Engines::new(&project);
+        let discovered = discover_pools(&engines, &project, settings).await;
+        self.errors.extend(discovered.failures);
+        if !discovered.problems.is_empty() {
+            bail!(Invalid(discovered.problems.join("\nerror: ")));
         }
-        *pools = found.pools;
-        let checks = stream::iter(&*pools).map(|pool| engines.check(pool)).buffered(AT_ONCE);
-        for (pool, outcome) in pools.iter().zip(checks.collect::<Vec<_>>().await) {
-            let named = |text: &dyn std::fmt::Display| format!("pool `{}`: {text:#}", pool.name);
+        let pools = discovered.pools;
+        let checks = stream::iter(&pools).map(|pool| engines.check(pool));
+        let outcomes: Vec<_> = checks.buffered(CONCURRENT_POOL_CHECKS).collect().await;
+        for (pool, outcome) in pools.iter().zip(outcomes) {
             match outcome {
-                Ok(notes) => {
-                    self.passed.push(named(&"its workers can be started"));
-                    self.warnings.extend(notes.iter().map(|note| named(note)));
+                Ok(warnings) => {
+                    self.passed.push(about_pool(pool, "its workers can be started"));
+                    self.warnings.extend(warnings.iter().map(|warning| about_pool(pool, warning)));
                 }
-                Err(error) => self.errors.push(named(&error)),
+                Err(error) => self.errors.push(about_pool(pool, error)),
             }
-            for metric in pool.policy.metrics().unique_by(ToString::to_string) {
-                if let Some((name, resource)) = metric.usage(&pool.name)
-                    && let Some(user) = pools.iter().find(|pool| pool.name == name)
-                    && let Err(error) = engines.check_usage(user, resource).await
-                {
-                    self.errors.push(named(&format!("metric `{metric}`: {error:#}")));
-                }
-            }
+            self.check_usage_metrics(&engines, pool, &pools).await;
         }
-        Ok(())
+        Ok(pools)
     }
 
-    async fn broker(
+    /// A rule of `pool` may refer to the resource usage of any of `all_pools`.
+    async fn check_usage_metrics(
+        &mut self,
+        engines: &Engines,
+        pool: &PoolSettings,
+        all_pools: &[PoolSettings],
+    ) {
+        for metric in pool.policy.metrics().unique_by(ToString::to_string) {
+            if let Some((name, resource)) = metric.usage(&pool.name)
+                && let Some(measured_pool) = all_pools.iter().find(|other| other.name == name)
+                && let Err(error) = engines.check_usage(measured_pool, resource).await
+            {
+                self.errors.push(about_pool(pool, format!("metric `{metric}`: {error:#}")));
+            }
+        }
+    }
+
+    async fn check_broker(
         &mut self,
         broker: &config::BrokerSettings,
         pools: &[PoolSettings],
     ) -> Result<()> {
-        let (round, notes) = Broker::new(broker)?.inspect(&WatchSet::for_pools(pools)).await?;
+        let (snapshot, warnings) =
+            Broker::new(broker)?.inspect(&WatchSet::for_pools(pools)).await?;
         self.passed.push(format!("the broker at {} accepts the login", broker.amqp));
-        self.warnings.extend(notes);
-        self.warnings.extend(round.alarm.clone().map(|it| Warning::Alarm(it).to_string()));
-        self.errors.extend(round.timing_warnings.iter().map(|notice| notice.warning.to_string()));
-        let own = pools.iter().flat_map(|pool| pool.queues.clone());
-        for queue in own.chain(pools.iter().flat_map(PoolSettings::watched_queues)).unique() {
-            let found = round.select(std::slice::from_ref(&queue)).into_iter();
-            let (readings, faults): (Vec<_>, Vec<_>) =
-                found.map(|(_, reading)| reading.clone()).partition_result();
-            self.errors.extend(faults.iter().map(ToString::to_string));
-            let subject = match is_pattern(&queue) {
-                true => {
-                    format!("`{queue}` matches {}, with", Count(readings.len() as u32, "queue"))
-                }
-                false => format!("queue `{queue}` has"),
-            };
-            let Some(all) = readings.into_iter().reduce(QueueReading::plus) else { continue };
-            let consumers = Count(all.consumers, "consumer");
-            self.passed.push(format!("{subject} {} ready and {consumers}", all.ready));
+        self.warnings.extend(warnings);
+        if let Some(resource) = &snapshot.alarm {
+            self.warnings.push(Warning::Alarm(resource.clone()).to_string());
+        }
+        self.errors
+            .extend(snapshot.timing_warnings.iter().map(|timing| timing.warning.to_string()));
+        let consumed_queues = pools.iter().flat_map(|pool| pool.queues.clone());
+        let watched_queues = pools.iter().flat_map(PoolSettings::watched_queues);
+        for queue in consumed_queues.chain(watched_queues).unique() {
+            self.check_queue(&snapshot, queue);
         }
         Ok(())
     }
 
-    /// A query may rightly have no value just now, so that is no error.
-    async fn queries(&mut self, pools: &[PoolSettings]) -> Result<()> {
+    /// `queue` is the name of one queue, or a pattern that matches several.
+    fn check_queue(&mut self, snapshot: &BrokerSnapshot, queue: String) {
+        let mut readings = Vec::new();
+        for (_, reading) in snapshot.select(std::slice::from_ref(&queue)) {
+            match reading {
+                Ok(reading) => readings.push(*reading),
+                Err(fault) => self.errors.push(fault.to_string()),
+            }
+        }
+        let subject = if is_pattern(&queue) {
+            format!("`{queue}` matches {}, with", Count(readings.len() as u32, "queue"))
+        } else {
+            format!("queue `{queue}` has")
+        };
+        if let Some(total) = readings.into_iter().reduce(QueueReading::plus) {
+            let consumers = Count(total.consumers, "consumer");
+            self.passed.push(format!("{subject} {} ready and {consumers}", total.ready));
+        }
+    }
+
+    /// A correct query may have no value at the moment, so a failed query is only a warning.
+    async fn check_queries(&mut self, pools: &[PoolSettings]) {
         let customs: Customs = pools.iter().flat_map(|pool| pool.customs.clone()).collect();
         for (name, Custom { origin, unit }) in customs {
             let MetricSource::Prometheus(query) = origin else { continue };
@@ -150,25 +165,27 @@ impl Findings {
                 Err(cause) => self.warnings.push(format!("metric `{name}`: {cause}")),
             }
         }
-        Ok(())
     }
 
-    fn policies(&mut self, pools: &[PoolSettings], limit: Option<u32>) {
+    fn check_policies(&mut self, pools: &[PoolSettings], max_workers: Option<u32>) {
+        let mut sum_of_minimums = 0;
         for pool in pools {
-            let advice = lint(&pool.policy, Utc::now()).into_iter();
-            self.warnings.extend(advice.map(|text| format!("pool `{}`: {text}", pool.name)));
+            for warning in lint(&pool.policy, Utc::now()) {
+                self.warnings.push(about_pool(pool, warning));
+            }
+            sum_of_minimums += pool.policy.profiles().map(|profile| profile.min).max().unwrap_or(0);
         }
-        let highest = |pool: &PoolSettings| pool.policy.profiles().map(|profile| profile.min).max();
-        let least: u32 = pools.iter().filter_map(highest).sum();
-        if let Some(limit) = limit.filter(|limit| *limit < least) {
+        if let Some(limit) = max_workers
+            && limit < sum_of_minimums
+        {
             self.warnings.push(format!(
-                "the pools' highest minimums add up to {least}, and are kept even above \
+                "the pools' highest minimums add up to {sum_of_minimums}, and are kept even above \
                  limits.max_workers ({limit}): raise it if they can fall together"
             ));
         }
     }
 
-    /// Errors are left to the exit.
+    /// Omits the errors, which are printed when the command fails.
     fn text(&self) -> String {
         let passed = self.passed.iter().map(|line| format!("ok: {line}"));
         let warnings = self.warnings.iter().map(|line| format!("warning: {line}"));

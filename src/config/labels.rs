@@ -1,4 +1,4 @@
-//! A pool from the labels of a service, or from the annotations of a workload.
+//! Reads a pool's settings from the labels of a service, or from the annotations of a workload.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -10,78 +10,122 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    File, Invalid, PoolSettings, ServiceRef,
+    File, Invalid, PoolSettings, ServiceRef, Workload,
     custom::{self, CustomKeys, Customs, Names},
     pool::PoolKeys,
     problem::{self, Problem},
 };
 use crate::limits::LABELS;
 
-/// The pool that a service's labels describe, if they describe one. Its rules may use the
-/// file's `customs`, and define more.
+/// Returns the pool that a service's labels describe, or `None` if they contain no setting. The
+/// pool's rules may use the settings file's `customs`, and may define more metrics.
 pub fn pool_from_labels(
     name: &str,
     service: &ServiceRef,
     labels: &HashMap<String, String>,
     customs: &Customs,
 ) -> Option<Result<PoolSettings, Invalid>> {
-    let keys: toml::Table = (labels.iter())
-        .filter_map(|(label, value)| Some((label.strip_prefix("queuepace.")?, value)))
-        // These mark containers as ours; they are no settings.
-        .filter(|(key, _)| !matches!(*key, "project" | "pool") && !key.starts_with("internal."))
-        .map(|(key, value)| match key {
-            "queue" => (key.into(), value.split(',').map(str::trim).collect::<Vec<_>>().into()),
-            _ => (key.into(), value.as_str().into()),
-        })
-        .collect();
-    let named = |Invalid(problem)| Invalid(format!("{service}, {problem}"));
-    (!keys.is_empty()).then(|| pool(name, service, keys, customs).map_err(named))
+    let label_settings = settings_in_labels(labels);
+    if label_settings.is_empty() {
+        return None;
+    }
+    let pool = parse_pool(name, service, label_settings, customs);
+    Some(pool.map_err(|Invalid(problem)| Invalid(format!("{service}, {problem}"))))
 }
 
-fn pool(
+/// Collects the `queuepace.*` labels that are settings, by their keys without that prefix.
+fn settings_in_labels(labels: &HashMap<String, String>) -> toml::Table {
+    let mut settings = toml::Table::new();
+    for (label, value) in labels {
+        let Some(key) = label.strip_prefix("queuepace.") else { continue };
+        let is_set_by_queuepace = matches!(key, "project" | "pool") || key.starts_with("internal.");
+        if is_set_by_queuepace {
+            continue;
+        }
+        let value = match key {
+            "queue" => value.split(',').map(str::trim).collect::<Vec<_>>().into(),
+            _ => value.as_str().into(),
+        };
+        settings.insert(key.into(), value);
+    }
+    settings
+}
+
+/// How a service appears in a pool's settings and in messages.
+struct LabelSource {
+    /// What the service's engine calls a label.
+    noun: &'static str,
+    /// The key and the content of the table that selects the service in a settings file.
+    target_key: &'static str,
+    target: serde_json::Value,
+}
+
+impl LabelSource {
+    fn of(service: &ServiceRef) -> Self {
+        match service {
+            ServiceRef::Compose(name) => {
+                Self { noun: "label", target_key: "compose", target: json!({ "service": name }) }
+            }
+            ServiceRef::Swarm(name) => {
+                Self { noun: "label", target_key: "swarm", target: json!({ "service": name }) }
+            }
+            ServiceRef::Kubernetes(Workload { kind, name, namespace }) => Self {
+                noun: "annotation",
+                target_key: "kubernetes",
+                target: json!({ kind.key(): name, "namespace": namespace }),
+            },
+        }
+    }
+}
+
+/// Builds the table that a settings file would have for the pool, and checks it in the same way.
+fn parse_pool(
     name: &str,
     service: &ServiceRef,
-    mut keys: toml::Table,
+    mut label_settings: toml::Table,
     customs: &Customs,
 ) -> Result<PoolSettings, Invalid> {
-    let (label, kind, workers) = match service {
-        ServiceRef::Compose(service) => ("label", "compose", json!({ "service": service })),
-        ServiceRef::Swarm(service) => ("label", "swarm", json!({ "service": service })),
-        ServiceRef::Kubernetes(it) => (
-            "annotation",
-            "kubernetes",
-            json!({ it.kind.key(): it.name, "namespace": it.namespace }),
-        ),
-    };
-    if keys.values().map(|value| value.to_string().len() as u64).sum::<u64>() > LABELS {
+    let LabelSource { noun, target_key, target } = LabelSource::of(service);
+    let total_bytes: usize = label_settings.values().map(|value| value.to_string().len()).sum();
+    if total_bytes as u64 > LABELS {
         let limit = ByteSize(LABELS);
-        return Err(Invalid(format!("{label}s: they are over the limit of {limit}: use a file")));
+        return Err(Invalid(format!("{noun}s: they are over the limit of {limit}: use a file")));
     }
-    let workers = toml::Value::try_from(workers).map_err(|error| Invalid(error.to_string()))?;
-    let text = keys.remove("rules").and_then(|rules| Some(rules.as_str()?.to_owned()));
-    let rules = File::new(Path::new(&format!("{label} queuepace.rules")), text.unwrap_or_default());
+    let target = toml::Value::try_from(target).map_err(|error| Invalid(error.to_string()))?;
+
+    // The label `queuepace.rules` holds TOML text. Any other label overrides a key in that text.
+    let rules_text = match label_settings.remove("rules") {
+        Some(toml::Value::String(text)) => text,
+        _ => String::new(),
+    };
+    let rules = File::new(Path::new(&format!("{noun} queuepace.rules")), rules_text);
     let mut table = rules.table()?;
-    table.extend(keys.clone());
-    table.insert(kind.into(), workers);
-    let pool = check(name, table, customs);
-    pool.map_err(|problem: Problem| match problem.path.first() {
-        None => Invalid(format!("{label}s: {}", problem.message)),
-        Some(key) if keys.contains_key(key) => {
-            Invalid(format!("{label} queuepace.{key}: {}", problem.message))
+    table.extend(label_settings.clone());
+    table.insert(target_key.into(), target);
+
+    check_pool(name, table, customs).map_err(|problem| match problem.path.first() {
+        None => Invalid(format!("{noun}s: {}", problem.message)),
+        Some(key) if label_settings.contains_key(key) => {
+            Invalid(format!("{noun} queuepace.{key}: {}", problem.message))
         }
         Some(_) => rules.explain(&problem),
     })
 }
 
-fn check(name: &str, mut table: toml::Table, customs: &Customs) -> Result<PoolSettings, Problem> {
+fn check_pool(
+    name: &str,
+    mut table: toml::Table,
+    customs: &Customs,
+) -> Result<PoolSettings, Problem> {
     #[derive(Deserialize)]
-    struct Own {
+    struct PoolMetricsKeys {
         #[serde(default)]
         metrics: BTreeMap<String, CustomKeys>,
     }
-    let own: Own = problem::read(table.remove_entry("metrics").into_iter().collect())?;
+    let metrics_table = table.remove_entry("metrics").into_iter().collect();
+    let PoolMetricsKeys { metrics } = problem::read(metrics_table)?;
     let mut customs = customs.clone();
-    customs.extend(custom::check(own.metrics, None)?);
+    customs.extend(custom::check(metrics, None)?);
     let names = Names { customs: &customs, pools: None };
     problem::read::<PoolKeys>(table)?.check(name, Path::new(""), names)
 }

@@ -7,15 +7,18 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Workload,
+    deployed::service_ref::{ServiceRef, Workload},
     file::CURLY_QUOTES,
     problem::{Problem, Within},
     values::{Parse, Secret, Strings, Text},
 };
 use crate::limits::{SMALL_FILE, read_text};
 
-const HEAVIEST: u32 = 1000;
+const MAX_WEIGHT: u32 = 1000;
+/// Docker rejects a memory limit below 6 MiB.
+const MIN_MEMORY_BYTES: u64 = 6 * bytesize::MIB;
 
+/// What a pool scales.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Target {
     Image(ImageSettings),
@@ -25,6 +28,37 @@ pub enum Target {
 }
 
 impl Target {
+    /// Returns `None` for an image, whose workers belong to no deployed service.
+    pub fn service_ref(&self) -> Option<ServiceRef> {
+        match self {
+            Self::Image(_) => None,
+            Self::Compose { service } => Some(ServiceRef::Compose(service.clone())),
+            Self::Swarm { service } => Some(ServiceRef::Swarm(service.clone())),
+            Self::Kubernetes(workload) => Some(ServiceRef::Kubernetes(workload.clone())),
+        }
+    }
+
+    /// Whether a reload may give a running pool the target `new`.
+    ///
+    /// Between an image and a Compose service, the workers are replaced as after a restart. After
+    /// any other change of service, nothing would manage the pool's current workers.
+    pub fn may_change_to(&self, new: &Target) -> bool {
+        let workers_are_replaced = matches!(
+            (self, new),
+            (Self::Image(_), Self::Compose { .. }) | (Self::Compose { .. }, Self::Image(_))
+        );
+        workers_are_replaced || self.service_ref() == new.service_ref()
+    }
+
+    pub fn is_kubernetes(&self) -> bool {
+        matches!(self, Self::Kubernetes(_))
+    }
+
+    /// Whether the engine is given a count, and itself starts and stops the workers.
+    pub fn is_replicated(&self) -> bool {
+        matches!(self, Self::Swarm { .. } | Self::Kubernetes(_))
+    }
+
     /// The capacity of each size of worker that can be started.
     pub fn weights(&self) -> Vec<u32> {
         match self {
@@ -40,7 +74,7 @@ impl Target {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ImageSettings {
     pub image: String,
-    /// Empty for the image's own.
+    /// Empty to use the image's default command.
     pub command: Vec<String>,
     pub env: BTreeMap<String, Secret>,
     pub networks: Vec<String>,
@@ -53,10 +87,10 @@ pub struct ImageSettings {
     pub sizes: Vec<Size>,
 }
 
-/// A size of worker. What it sets wins over the pool's own settings.
+/// A size of worker. Its values override those of the pool.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Size {
-    /// How many units of capacity one such worker counts for. No two sizes have the same.
+    /// How many units of capacity one such worker counts for. It is unique within the pool.
     pub weight: u32,
     pub env: BTreeMap<String, Secret>,
     pub cpus: Option<f64>,
@@ -89,7 +123,7 @@ pub(super) struct DockerKeys {
     /// The most cores that a worker may use, such as 0.5.
     cpus: Option<Text<f64>>,
     /// The most memory that a worker may use, such as "512m".
-    memory: Option<Text<Memory>>,
+    memory: Option<Text<MemoryLimit>>,
     /// Sizes of worker to choose from. The pool's counts are then in units of their weights.
     #[serde(default)]
     sizes: Vec<SizeKeys>,
@@ -104,20 +138,25 @@ struct SizeKeys {
     #[serde(default)]
     env: BTreeMap<String, Secret>,
     cpus: Option<Text<f64>>,
-    memory: Option<Text<Memory>>,
+    memory: Option<Text<MemoryLimit>>,
 }
 
-struct Memory(u64);
+/// In bytes.
+struct MemoryLimit(u64);
 
-impl Parse for Memory {
+impl Parse for MemoryLimit {
     fn parse(text: &str) -> Result<Self, String> {
         // To Docker, `m`, `mb` and `mib` are all binary.
         let lower = text.to_lowercase().replace(char::is_whitespace, "");
         let size = format!("{}ib", lower.trim_end_matches(['i', 'b'])).parse::<ByteSize>();
-        (size.map(|size| size.as_u64()).or(lower.parse()).ok())
-            .filter(|bytes| *bytes >= 6 << 20)
-            .map(Self)
-            .ok_or_else(|| format!("`{text}` is not a size of 6m or more, such as 512m or 2g"))
+        let bytes = match size {
+            Ok(size) => Some(size.as_u64()),
+            Err(_) => lower.parse().ok(),
+        };
+        match bytes {
+            Some(bytes) if bytes >= MIN_MEMORY_BYTES => Ok(Self(bytes)),
+            _ => Err(format!("`{text}` is not a size of 6m or more, such as 512m or 2g")),
+        }
     }
 }
 
@@ -137,15 +176,15 @@ impl DockerKeys {
             env.extend(read_env_file(&folder.join(file)).within("env_file")?);
         }
         env.extend(self.env);
-        let mounts = Strings::list(self.mounts).into_iter().map(|text| mount(&text, folder));
+        let mounts = Strings::list(self.mounts).into_iter().map(|text| check_mount(&text, folder));
         Ok(ImageSettings {
             image: self.image.trim().into(),
             command,
             env,
             networks: Strings::list(self.network),
             mounts: mounts.collect::<Result<_, _>>().within("mounts")?,
-            cpus: self.cpus.map(|cpus| cpus.0),
-            memory: self.memory.map(|Text(memory)| memory.0),
+            cpus: self.cpus.map(|Text(cpus)| cpus),
+            memory: self.memory.map(|Text(MemoryLimit(bytes))| bytes),
             sizes: check_sizes(self.sizes).within("sizes")?,
         })
     }
@@ -153,20 +192,21 @@ impl DockerKeys {
 
 fn check_sizes(keys: Vec<SizeKeys>) -> Result<Vec<Size>, Problem> {
     let mut sizes: Vec<Size> = Vec::new();
-    for (index, SizeKeys { weight: Text(weight), env, cpus, memory }) in
-        keys.into_iter().enumerate()
-    {
-        if !(1..=HEAVIEST).contains(&weight) || sizes.iter().any(|size| size.weight == weight) {
-            let remedy = format!("give each size a weight of its own, from 1 to {HEAVIEST}");
+    for (index, size) in keys.into_iter().enumerate() {
+        let SizeKeys { weight: Text(weight), env, cpus, memory } = size;
+        if !(1..=MAX_WEIGHT).contains(&weight) || sizes.iter().any(|size| size.weight == weight) {
+            let remedy = format!("give each size a weight of its own, from 1 to {MAX_WEIGHT}");
             return Err(Problem::at("weight", remedy)).within(index);
         }
-        let (cpus, memory) = (cpus.map(|cpus| cpus.0), memory.map(|Text(memory)| memory.0));
+        let cpus = cpus.map(|Text(cpus)| cpus);
+        let memory = memory.map(|Text(MemoryLimit(bytes))| bytes);
         sizes.push(Size { weight, env, cpus, memory });
     }
     Ok(sizes)
 }
 
-fn mount(text: &str, folder: &Path) -> Result<String, Problem> {
+/// Resolves a relative source path against `folder`.
+fn check_mount(text: &str, folder: &Path) -> Result<String, Problem> {
     match text.split_once(':') {
         Some((source, rest)) if rest.starts_with('/') && source.starts_with('.') => {
             let source = std::path::absolute(folder.join(source))
@@ -187,34 +227,47 @@ fn read_env_file(path: &Path) -> Result<Vec<(String, Secret)>, Problem> {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let wrong = |cause| Problem::new(format!("{}:{}: {cause}", path.display(), index + 1));
-        let exported = line.strip_prefix("export").filter(|it| it.starts_with(char::is_whitespace));
-        let (name, value) = variable(exported.unwrap_or(line)).map_err(wrong)?;
+        let at_line = |cause| Problem::new(format!("{}:{}: {cause}", path.display(), index + 1));
+        let exported =
+            line.strip_prefix("export").filter(|rest| rest.starts_with(char::is_whitespace));
+        let (name, value) = variable(exported.unwrap_or(line)).map_err(at_line)?;
         if value.trim().starts_with(CURLY_QUOTES) {
-            return Err(wrong("the value begins with a curly quote: put it in straight ones (\")"));
+            return Err(at_line(
+                "the value begins with a curly quote: put it in straight ones (\")",
+            ));
         }
         variables.push((name, unquote(value.trim()).into()));
     }
     Ok(variables)
 }
 
-/// The value of an env file's line as Compose reads it, but with `$` and `\` left alone.
+/// Strips the quotes and any trailing comment from a value in an env file, as Compose does. Unlike
+/// Compose, it does not interpret `$` and `\`.
 fn unquote(value: &str) -> &str {
-    let quoted = ['"', '\''].into_iter().find_map(|quote| {
-        let (inside, after) = value.strip_prefix(quote)?.rsplit_once(quote)?;
-        (after.is_empty() || after.trim_start().starts_with('#')).then_some(inside)
-    });
-    quoted.unwrap_or_else(|| value.split_once(" #").map_or(value, |(before, _)| before.trim_end()))
+    for quote in ['"', '\''] {
+        if let Some(rest) = value.strip_prefix(quote)
+            && let Some((inside, after)) = rest.rsplit_once(quote)
+            && (after.is_empty() || after.trim_start().starts_with('#'))
+        {
+            return inside;
+        }
+    }
+    match value.split_once(" #") {
+        Some((before_comment, _)) => before_comment.trim_end(),
+        None => value,
+    }
 }
 
-/// Reads `KEY=VALUE`, or a `KEY` whose value is in our own environment.
+/// Reads `KEY=VALUE`, or a `KEY` whose value is taken from the environment of queuepace.
 pub(super) fn variable(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=').map(|(name, value)| (name.trim(), value)) {
         Some((name, value)) if !name.is_empty() && !name.contains(char::is_whitespace) => {
             Ok((name.into(), value.into()))
         }
-        _ => (std::env::var(text).map(|value| (text.into(), value)))
-            .map_err(|_| "expected KEY=VALUE, or the name of a variable that is set"),
+        _ => match std::env::var(text) {
+            Ok(value) => Ok((text.into(), value)),
+            Err(_) => Err("expected KEY=VALUE, or the name of a variable that is set"),
+        },
     }
 }
 
@@ -223,7 +276,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_weight_of_zero_or_one_that_is_taken_is_refused_at_its_place() {
+    fn a_weight_that_is_out_of_range_or_repeated_is_rejected_at_its_key() {
         for weight in [0, 4, 1001] {
             let text = format!("image = 'w'\nsizes = [{{ weight = 4 }}, {{ weight = {weight} }}]");
             let keys: DockerKeys = toml::from_str(&text).unwrap();

@@ -1,50 +1,62 @@
 //! Finds the pools that the project's services describe in their labels or annotations.
 
 use super::{EngineSet, LabelledService};
-use crate::config::{PoolSettings, Settings, pool_from_labels};
+use crate::config::{Invalid, PoolSettings, Settings, pool_from_labels};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct DiscoveredPools {
     pub pools: Vec<PoolSettings>,
-    /// What is wrong with the labels of the services that are left out.
+    /// Why the labels of a service were rejected, or why there is no pool at all.
     pub problems: Vec<String>,
     /// Why an engine could not be searched.
     pub failures: Vec<String>,
 }
 
-/// The pools of the settings, and those of the other services' labels.
+/// Returns the pools in `settings`, followed by those that other services describe in their labels.
 pub async fn discover_pools(
-    engine: &dyn EngineSet,
+    engines: &dyn EngineSet,
     project: &str,
     settings: &Settings,
 ) -> DiscoveredPools {
-    let (given, search) = (&settings.pools, engine.labelled(settings).await);
-    let mut found =
-        DiscoveredPools { pools: given.to_vec(), problems: Vec::new(), failures: search.failures };
-    for LabelledService { name, service, labels } in search.found {
-        if given.iter().any(|pool| pool.target.service_ref().as_ref() == Some(&service)) {
+    let discovery = engines.labelled(settings).await;
+    let mut pools = settings.pools.clone();
+    let mut problems = Vec::new();
+    for LabelledService { name, service, labels } in discovery.found {
+        let uses_service =
+            |pool: &PoolSettings| pool.target.service_ref().as_ref() == Some(&service);
+        if settings.pools.iter().any(uses_service) {
             continue;
         }
         match pool_from_labels(&name, &service, &labels, &settings.customs) {
-            Some(Ok(pool)) => match (settings.knows_broker_of(&pool).err())
-                .or_else(|| found.pools.iter().find_map(|other| pool.clash_with(other)))
-            {
-                Some(clash) => found.problems.push(format!("{service}: {clash}")),
-                None => found.pools.push(pool),
+            Some(Ok(pool)) => match conflict(&pool, &pools, settings) {
+                Some(conflict) => problems.push(format!("{service}: {conflict}")),
+                None => pools.push(pool),
             },
-            Some(Err(invalid)) => found.problems.push(invalid.0),
+            Some(Err(Invalid(problem))) => problems.push(problem),
             None => {}
         }
     }
-    if found.pools.is_empty() && found.problems.is_empty() && found.failures.is_empty() {
-        let mark = match &settings.namespace {
-            Some(namespace) => format!("annotate a workload in namespace `{namespace}`"),
-            None => format!("label a service of project `{project}`"),
-        };
-        found.problems.push(format!(
-            "there is no pool: {mark} with queuepace.sla, \
-             pass --queue, --image and --sla, or write a settings file"
-        ));
+    if pools.is_empty() && problems.is_empty() && discovery.failures.is_empty() {
+        problems.push(no_pool_message(project, settings));
     }
-    found
+    DiscoveredPools { pools, problems, failures: discovery.failures }
+}
+
+/// Explains why `pool` cannot be added to `others`, if it cannot.
+fn conflict(pool: &PoolSettings, others: &[PoolSettings], settings: &Settings) -> Option<String> {
+    if let Err(unknown_broker) = settings.knows_broker_of(pool) {
+        return Some(unknown_broker);
+    }
+    others.iter().find_map(|other| pool.clash_with(other))
+}
+
+fn no_pool_message(project: &str, settings: &Settings) -> String {
+    let remedy = match &settings.namespace {
+        Some(namespace) => format!("annotate a workload in namespace `{namespace}`"),
+        None => format!("label a service of project `{project}`"),
+    };
+    format!(
+        "there is no pool: {remedy} with queuepace.sla, \
+         pass --queue, --image and --sla, or write a settings file"
+    )
 }
