@@ -17,4 +17,5 @@ mod leftovers;
 mod limits;
 mod swarm;
 mod tls;
+mod upgrade;
 mod versions;
