@@ -1,4 +1,4 @@
-//! Who is told of trouble, and how long it is remembered.
+//! The settings for alerts, webhooks and the retention of the history.
 
 use std::{path::Path, time::Duration};
 
@@ -13,13 +13,13 @@ use super::{
 };
 use crate::net::Tls;
 
-const AFTER: Duration = Duration::from_secs(30);
-const KEEP: Duration = Duration::from_hours(30 * 24);
-const LEAST_KEPT: Duration = Duration::from_hours(1);
+const DEFAULT_ALERT_DELAY: Duration = Duration::from_secs(30);
+const DEFAULT_RETENTION: Duration = Duration::from_hours(30 * 24);
+const MIN_RETENTION: Duration = Duration::from_hours(1);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Alerts {
-    /// How long trouble must last before its alert begins.
+    /// How long a condition must last before its alert fires.
     pub after: Duration,
     pub webhooks: Vec<Webhook>,
 }
@@ -28,7 +28,7 @@ pub struct Alerts {
 pub struct Webhook {
     pub url: Secret,
     pub form: Form,
-    /// It gets each change of a count too.
+    /// Whether the webhook also receives every scaling event.
     pub scaling: bool,
     pub tls: Tls,
 }
@@ -74,7 +74,7 @@ impl AlertKeys {
     pub fn check(self, folder: &Path) -> Result<Alerts, Problem> {
         let webhooks = (self.webhook.into_iter().enumerate())
             .map(|(index, keys)| keys.check(folder).within(index).within("webhook"));
-        let after = self.after.map_or(AFTER, |after| after.0);
+        let after = self.after.map_or(DEFAULT_ALERT_DELAY, |after| after.0);
         Ok(Alerts { after, webhooks: webhooks.collect::<Result<_, _>>()? })
     }
 }
@@ -93,8 +93,11 @@ impl WebhookKeys {
 
 impl HistoryKeys {
     pub fn check(self) -> Result<Duration, Problem> {
-        let keep = Some(self.keep.map_or(KEEP, |keep| keep.0)).filter(|keep| *keep >= LEAST_KEPT);
-        keep.ok_or_else(|| Problem::at("keep", "this is under an hour: write it like 12h or 30d"))
+        let keep = self.keep.map_or(DEFAULT_RETENTION, |keep| keep.0);
+        if keep < MIN_RETENTION {
+            return Err(Problem::at("keep", "this is under an hour: write it like 12h or 30d"));
+        }
+        Ok(keep)
     }
 }
 

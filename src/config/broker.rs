@@ -10,39 +10,61 @@ use url::Url;
 
 use super::{
     problem::Problem,
-    substitute::Secrets,
+    substitute::SecretFiles,
     tls::TlsKeys,
     values::{Parse, Secret, Strings},
 };
 use crate::{limits::ADDRESSES, net::Tls};
 
+/// AMQP limits the name of a queue or an exchange, and a routing key, to this many bytes.
+pub(super) const MAX_AMQP_NAME_BYTES: usize = 255;
+
+const AMQP_PORT: u16 = 5672;
+const AMQPS_PORT: u16 = 5671;
+
+/// Where to look for the HTTP APIs on the broker's hosts, unless their URLs are configured.
+struct DefaultApiPorts {
+    scheme: &'static str,
+    management: &'static [u16],
+    prometheus: &'static [u16],
+}
+
+const HTTP_PORTS: DefaultApiPorts =
+    DefaultApiPorts { scheme: "http", management: &[15672], prometheus: &[15692] };
+const HTTPS_PORTS: DefaultApiPorts =
+    DefaultApiPorts { scheme: "https", management: &[443, 15671], prometheus: &[15691] };
+
+/// The name of a `[brokers.NAME]` table, or `None` for `[broker]`.
+pub type BrokerName = Option<String>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct BrokerSettings {
-    pub amqp: Amqp,
+    pub amqp: AmqpSettings,
     /// Where the management API may be, in the order to try. Empty when it is switched off.
     pub management: Vec<Endpoint>,
-    /// One for each node, at best.
+    /// The Prometheus plugin's endpoints. It is usable only if they cover every running node.
     pub prometheus: Vec<Endpoint>,
 }
 
-/// A vhost, and the ways to it. Shown without its login.
+/// How to connect to a vhost over AMQP. It is displayed without its login.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Amqp {
+pub struct AmqpSettings {
     /// Never empty.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<AmqpNode>,
     pub vhost: String,
     pub login: Login,
-    /// The broker takes the user's name from our certificate.
+    /// Whether to log in with SASL EXTERNAL, which takes the user from the client certificate.
     pub external: bool,
     pub heartbeat: Option<u16>,
-    /// Also for the HTTP APIs.
+    /// The HTTP APIs use these files too.
     pub tls: Tls,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Node {
+pub struct AmqpNode {
     pub host: String,
     pub port: u16,
+    /// Whether the connection uses TLS.
     pub secure: bool,
 }
 
@@ -82,26 +104,29 @@ impl BrokerKeys {
                  set QUEUEPACE_BROKER, or put `url` under [broker] in the settings file",
             )
         })?;
-        let mut amqp = Amqp::parse(&joined(url)).map_err(|cause| Problem::at("url", cause))?;
+        let mut amqp = AmqpSettings::parse(&join_with_commas(url))
+            .map_err(|cause| Problem::at("url", cause))?;
         // With amqps the defaults are HTTPS, so that the password never travels in plain text.
         let secure = amqp.nodes[0].secure;
-        let (scheme, management_ports, prometheus_ports): (_, &[u16], &[u16]) =
-            if secure { ("https", &[443, 15671], &[15691]) } else { ("http", &[15672], &[15692]) };
+        let defaults = if secure { HTTPS_PORTS } else { HTTP_PORTS };
+        let scheme = defaults.scheme;
         let endpoints = |key, given: Option<Strings>, ports: &[u16]| match given {
-            Some(given) => Vec::parse(&joined(given)).map_err(|cause| Problem::at(key, cause)),
+            Some(given) => {
+                Vec::parse(&join_with_commas(given)).map_err(|cause| Problem::at(key, cause))
+            }
             None => Ok((amqp.nodes.iter().map(|node| &node.host).unique())
                 .cartesian_product(ports)
                 .filter_map(|(host, port)| format!("{scheme}://{host}:{port}").parse().ok())
                 .map(|url| Endpoint { url, login: None })
                 .collect()),
         };
-        let mut management = endpoints("management_url", self.management_url, management_ports)?;
+        let mut management = endpoints("management_url", self.management_url, defaults.management)?;
         for endpoint in &mut management {
             endpoint.login.get_or_insert_with(|| amqp.login.clone());
         }
-        let prometheus = endpoints("prometheus_url", self.prometheus_url, prometheus_ports)?;
-        let used = secure || management.iter().chain(&prometheus).any(Endpoint::is_secure);
-        amqp.tls = self.tls.check(folder, used)?;
+        let prometheus = endpoints("prometheus_url", self.prometheus_url, defaults.prometheus)?;
+        let tls_is_used = secure || management.iter().chain(&prometheus).any(Endpoint::is_secure);
+        amqp.tls = self.tls.check(folder, tls_is_used)?;
         if amqp.external && !(secure && amqp.tls.identity.is_some()) {
             let remedy = "a login by certificate needs amqps://, and tls.cert or --tls-cert";
             return Err(Problem::at("url", remedy));
@@ -111,22 +136,26 @@ impl BrokerKeys {
 }
 
 impl BrokerSettings {
-    pub(super) fn follow(&mut self, secrets: &Secrets) {
+    pub(super) fn track_secret_files(&mut self, files: &SecretFiles) {
         let apis = self.management.iter_mut().chain(&mut self.prometheus);
         let logins = apis.filter_map(|api| api.login.as_mut()).chain([&mut self.amqp.login]);
-        logins.for_each(|login| secrets.tie(&mut login.password));
+        for login in logins {
+            files.link_to_file(&mut login.password);
+        }
     }
 }
 
-impl Parse for Amqp {
+impl Parse for AmqpSettings {
     fn parse(text: &str) -> Result<Self, String> {
-        let addresses = addresses(text, ["amqp", "amqps"])?;
-        let urls = || addresses.iter().map(|(url, _)| url);
+        let addresses = parse_endpoints(text, ["amqp", "amqps"])?;
+        let urls = || addresses.iter().map(|address| &address.url);
         // By the AMQP standard a final `/` names the empty vhost, which nobody means.
-        let vhosts = urls().map(|url| decode(url.path().strip_prefix('/').unwrap_or_default()));
-        let vhost = agreed("vhost", vhosts.filter(|vhost| !vhost.is_empty()))?;
-        let login = agreed("login", addresses.iter().filter_map(|(_, login)| login.clone()))?;
-        let secure = agreed("scheme", urls().map(Url::scheme))? == Some("amqps");
+        let vhosts =
+            urls().map(|url| percent_decode(url.path().strip_prefix('/').unwrap_or_default()));
+        let vhost = common_value("vhost", vhosts.filter(|vhost| !vhost.is_empty()))?;
+        let login =
+            common_value("login", addresses.iter().filter_map(|address| address.login.clone()))?;
+        let secure = common_value("scheme", urls().map(Url::scheme))? == Some("amqps");
         let option = |name: &str| {
             let mut options = urls().flat_map(Url::query_pairs);
             options.find(|(key, _)| key == name).map(|(_, value)| value.to_lowercase())
@@ -136,9 +165,9 @@ impl Parse for Amqp {
                         or with --tls-ca, --tls-cert and --tls-key, and not in the URL"
                 .into());
         }
-        let node = |url: &Url| Node {
+        let node = |url: &Url| AmqpNode {
             host: url.host_str().unwrap_or_default().into(),
-            port: url.port().unwrap_or(if secure { 5671 } else { 5672 }),
+            port: url.port().unwrap_or(if secure { AMQPS_PORT } else { AMQP_PORT }),
             secure,
         };
         Ok(Self {
@@ -158,19 +187,22 @@ impl Parse for Amqp {
     }
 }
 
-/// What the addresses of one cluster have in common. It is enough that one of them says it.
-fn agreed<T: PartialEq>(what: &str, given: impl Iterator<Item = T>) -> Result<Option<T>, String> {
+/// The value that all addresses of a cluster must agree on. It is enough that one address has it.
+fn common_value<T: PartialEq>(
+    what: &str,
+    given: impl Iterator<Item = T>,
+) -> Result<Option<T>, String> {
     let remedy = || format!("the addresses differ in their {what}: give them all the same");
     given.dedup().at_most_one().map_err(|_| remedy())
 }
 
-impl fmt::Display for Amqp {
+impl fmt::Display for AmqpSettings {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}", self.nodes.iter().format(", "))
     }
 }
 
-impl fmt::Display for Node {
+impl fmt::Display for AmqpNode {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}://{}:{}", if self.secure { "amqps" } else { "amqp" }, self.host, self.port)
     }
@@ -182,18 +214,19 @@ impl Parse for Endpoint {
     }
 }
 
-/// An address without a login has that of the one before it.
+/// An address without a login inherits that of the previous address.
 impl Parse for Vec<Endpoint> {
     fn parse(text: &str) -> Result<Self, String> {
         if text.trim().eq_ignore_ascii_case("off") {
             return Ok(Self::new());
         }
-        let mut last = None;
-        let endpoint = |(url, login): (Url, Option<Login>)| {
-            last = login.or(last.take());
-            Endpoint { url, login: last.clone() }
-        };
-        Ok(addresses(text, ["http", "https"])?.into_iter().map(endpoint).collect())
+        let mut endpoints = parse_endpoints(text, ["http", "https"])?;
+        let mut previous_login = None;
+        for endpoint in &mut endpoints {
+            endpoint.login = endpoint.login.take().or(previous_login);
+            previous_login = endpoint.login.clone();
+        }
+        Ok(endpoints)
     }
 }
 
@@ -215,72 +248,85 @@ impl Endpoint {
     }
 }
 
-/// Shown without its query, which may hold a key.
+/// Displayed without its query, which may contain an API key.
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.url[..url::Position::AfterPath])
     }
 }
 
-fn joined(list: Strings) -> String {
+fn join_with_commas(list: Strings) -> String {
     Strings::list(Some(list)).join(",")
 }
 
-/// Reads URLs with commas between them, each with one host or with commas between several.
-fn addresses(text: &str, schemes: [&str; 2]) -> Result<Vec<(Url, Option<Login>)>, String> {
-    let begins = |(at, _): &(usize, &str)| {
-        let rest = text[at + 1..].trim_start();
-        rest.trim_start_matches(|c: char| c.is_ascii_alphabetic()).starts_with("://")
+/// Parses a comma-separated list of URLs, each of which may have comma-separated hosts. Returns one
+/// endpoint for each host.
+fn parse_endpoints(text: &str, schemes: [&str; 2]) -> Result<Vec<Endpoint>, String> {
+    // A password or a list of hosts may contain commas too, so a comma ends a URL only if the
+    // scheme of the next URL follows it.
+    let starts_with_scheme = |rest: &str| {
+        rest.trim_start().trim_start_matches(|c: char| c.is_ascii_alphabetic()).starts_with("://")
     };
-    let ends = text.match_indices(',').filter(begins).map(|(at, _)| at).chain([text.len()]);
-    let (mut found, mut start) = (Vec::new(), 0);
-    for end in ends {
-        let (head, hosts, tail) = around_hosts(text[start..end].trim(), schemes)?;
+    let commas = text.match_indices(',').map(|(offset, _)| offset);
+    let url_ends =
+        commas.filter(|comma| starts_with_scheme(&text[comma + 1..])).chain([text.len()]);
+    let [plain_scheme, _] = schemes;
+    let mut endpoints = Vec::new();
+    let mut start = 0;
+    for end in url_ends {
+        let UrlParts { prefix, hosts, suffix } = split_at_hosts(text[start..end].trim(), schemes)?;
         for host in hosts.split(',') {
-            found.push(split_login(&format!("{head}{}{tail}", host.trim()), schemes[0])?);
-            if found.len() > ADDRESSES {
+            endpoints.push(split_login(&format!("{prefix}{}{suffix}", host.trim()), plain_scheme)?);
+            if endpoints.len() > ADDRESSES {
                 return Err(format!("there are over {ADDRESSES} addresses: name fewer"));
             }
         }
         start = end + 1;
     }
-    Ok(found)
+    Ok(endpoints)
 }
 
-const ESCAPES: &str = "in a user, password or vhost, write / as %2F, @ as %40, # as %23, \
+const ESCAPING_HINT: &str = "in a user, password or vhost, write / as %2F, @ as %40, # as %23, \
                        ? as %3F and % as %25";
 
-/// No error here repeats the text, as it may hold a password.
-fn around_hosts<'a>(
-    text: &'a str,
-    schemes: [&str; 2],
-) -> Result<(&'a str, &'a str, &'a str), String> {
-    let [plain, secure] = schemes;
-    let rest = (text.split_once("://"))
-        .filter(|(scheme, _)| schemes.contains(&scheme.to_lowercase().as_str()))
-        .ok_or_else(|| format!("the URL must begin with {plain}:// or {secure}://"))?
-        .1;
-    let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
-    if tail.contains(['@', '#']) {
-        return Err(format!("the URL is ambiguous: {ESCAPES}"));
-    }
-    let hosts = authority.rsplit_once('@').map_or(authority, |(_, hosts)| hosts);
-    Ok((&text[..text.len() - tail.len() - hosts.len()], hosts, tail))
+struct UrlParts<'a> {
+    /// The scheme and the login.
+    prefix: &'a str,
+    hosts: &'a str,
+    /// The path and the query.
+    suffix: &'a str,
 }
 
-fn split_login(text: &str, scheme: &str) -> Result<(Url, Option<Login>), String> {
-    let mut url = Url::parse(text).map_err(|error| format!("the URL has an {error}: {ESCAPES}"))?;
+/// The errors do not quote the URL, because it may contain a password.
+fn split_at_hosts<'a>(text: &'a str, schemes: [&str; 2]) -> Result<UrlParts<'a>, String> {
+    let [plain, secure] = schemes;
+    let (_, rest) = text
+        .split_once("://")
+        .filter(|(scheme, _)| schemes.contains(&scheme.to_lowercase().as_str()))
+        .ok_or_else(|| format!("the URL must begin with {plain}:// or {secure}://"))?;
+    let (authority, suffix) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    if suffix.contains(['@', '#']) {
+        return Err(format!("the URL is ambiguous: {ESCAPING_HINT}"));
+    }
+    let hosts = authority.rsplit_once('@').map_or(authority, |(_, hosts)| hosts);
+    let prefix = &text[..text.len() - suffix.len() - hosts.len()];
+    Ok(UrlParts { prefix, hosts, suffix })
+}
+
+fn split_login(text: &str, scheme: &str) -> Result<Endpoint, String> {
+    let mut url =
+        Url::parse(text).map_err(|error| format!("the URL has an {error}: {ESCAPING_HINT}"))?;
     if !url.has_host() {
         return Err(format!("the URL has no host: write it like {scheme}://USER:PASSWORD@HOST"));
     }
     let login = (!url.username().is_empty() || url.password().is_some()).then(|| Login {
-        user: decode(url.username()),
-        password: decode(url.password().unwrap_or_default()).into(),
+        user: percent_decode(url.username()),
+        password: percent_decode(url.password().unwrap_or_default()).into(),
     });
     url.set_password(None).and(url.set_username("")).expect("a URL with a host can have a login");
-    Ok((url, login))
+    Ok(Endpoint { url, login })
 }
 
-fn decode(text: &str) -> String {
+fn percent_decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }

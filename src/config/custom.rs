@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    Endpoint,
-    problem::{Problem, Within, nearest},
+    broker::{Endpoint, MAX_AMQP_NAME_BYTES},
+    problem::{Problem, Within, closest_match},
     tls::TlsKeys,
     values::{Parse, Period, Secret, Text, one_of},
 };
@@ -17,6 +17,12 @@ use crate::{
     net::Tls,
 };
 
+const DEFAULT_QUERY_INTERVAL: Duration = Duration::from_secs(5);
+const DEFAULT_PUSH_EXPIRY: Duration = Duration::from_mins(1);
+const MAX_POOLS_IN_ERROR: usize = 20;
+const MAX_METRICS_IN_ERROR: usize = 50;
+
+/// The custom metrics, by name.
 pub type Customs = BTreeMap<String, Custom>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -124,9 +130,11 @@ impl CustomKeys {
                 server: keys.url.0,
                 token: keys.token,
                 text: keys.query,
-                interval: Period::or(keys.interval, 5),
+                interval: Period::given_or(keys.interval, DEFAULT_QUERY_INTERVAL),
             })),
-            (None, Some(keys)) => MetricSource::Push { expires: Period::or(keys.expires, 60) },
+            (None, Some(keys)) => {
+                MetricSource::Push { expires: Period::given_or(keys.expires, DEFAULT_PUSH_EXPIRY) }
+            }
             _ => {
                 return Err(Problem::new(
                     "a metric needs one source: either prometheus = { url = \"URL\", \
@@ -142,7 +150,8 @@ impl CustomKeys {
 #[derive(Clone, Copy)]
 pub struct Names<'a> {
     pub customs: &'a Customs,
-    /// In order. `None` where pools come and go, as those of labels do.
+    /// The sorted names of all pools. It is `None` for pools from labels, which come and go, so
+    /// that any name is accepted.
     pub pools: Option<&'a [String]>,
 }
 
@@ -153,51 +162,52 @@ impl Names<'_> {
             return Ok(Metric::Custom(name.into(), custom.unit));
         }
         if let Some(rest) = name.strip_prefix("pools.") {
-            let (pool, builtin) = placed(rest)?;
-            return match self
-                .pools
-                .filter(|all| all.binary_search_by(|it| (**it).cmp(pool)).is_err())
+            let (pool, builtin) = split_scoped_metric(rest)?;
+            if let Some(pools) = self.pools
+                && pools.binary_search_by(|name| name.as_str().cmp(pool)).is_err()
             {
-                None => Ok(Metric::Pool(pool.into(), builtin)),
-                Some(pools) => Err(format!(
+                return Err(format!(
                     "the file has no pool `{pool}`: use one of {}, or write queues.QUEUE.{builtin}",
-                    pools.iter().take(20).join(", ")
-                )),
-            };
+                    pools.iter().take(MAX_POOLS_IN_ERROR).join(", ")
+                ));
+            }
+            return Ok(Metric::Pool(pool.into(), builtin));
         }
         if let Some(rest) = name.strip_prefix("queues.") {
-            return match placed(rest)? {
+            return match split_scoped_metric(rest)? {
                 (_, usage @ Builtin::Usage(_)) => {
                     Err(format!("a queue has no {usage}: write pools.POOL.{usage}"))
                 }
-                (queue, _) if queue.len() > super::pool::LONGEST_QUEUE_NAME => {
+                (queue, _) if queue.len() > MAX_AMQP_NAME_BYTES => {
                     Err("no queue can have so long a name: check it".into())
                 }
                 (queue, builtin) => Ok(Metric::Queue(queue.into(), builtin)),
             };
         }
-        Builtin::named(name).map(Metric::Own).ok_or_else(|| unknown(name, self.customs))
+        Builtin::named(name)
+            .map(Metric::Own)
+            .ok_or_else(|| unknown_metric_error(name, self.customs))
     }
 }
 
-/// Splits `PLACE.METRIC`, where either part may have dots of its own.
-fn placed(text: &str) -> Result<(&str, Builtin), String> {
+/// Splits `POOL.METRIC` or `QUEUE.METRIC`. Either part may itself contain dots.
+fn split_scoped_metric(text: &str) -> Result<(&str, Builtin), String> {
     let mut splits = text.rmatch_indices('.').map(|(at, _)| (&text[..at], &text[at + 1..]));
-    let found = splits.find_map(|(place, name)| Some((place, Builtin::named(name)?)));
-    found.filter(|(place, _)| !place.is_empty()).ok_or_else(|| match text.rsplit_once('.') {
-        Some((place, name)) if !place.is_empty() => unknown(name, &Customs::new()),
+    let found = splits.find_map(|(scope, name)| Some((scope, Builtin::named(name)?)));
+    found.filter(|(scope, _)| !scope.is_empty()).ok_or_else(|| match text.rsplit_once('.') {
+        Some((scope, name)) if !scope.is_empty() => unknown_metric_error(name, &Customs::new()),
         _ => "name the place and the metric, as in pools.orders.backlog".into(),
     })
 }
 
-fn unknown(name: &str, customs: &Customs) -> String {
+fn unknown_metric_error(name: &str, customs: &Customs) -> String {
     let builtins = Builtin::NAMED.iter().map(|(name, _)| *name);
     let known = builtins.chain(customs.keys().map(String::as_str));
-    match nearest(name, known.clone()) {
-        Some(near) => format!("unknown metric `{name}`: did you mean `{near}`?"),
+    match closest_match(name, known.clone()) {
+        Some(suggestion) => format!("unknown metric `{name}`: did you mean `{suggestion}`?"),
         None => format!(
             "unknown metric `{name}`: use one of {}, or define it under [metrics]",
-            known.take(50).join(", ")
+            known.take(MAX_METRICS_IN_ERROR).join(", ")
         ),
     }
 }

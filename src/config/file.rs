@@ -40,19 +40,24 @@ impl File {
         // The parser's own display quotes the line, which may hold a password.
         self.text.parse().map_err(|error: toml::de::Error| {
             let offset = error.span().map(|span| span.start);
-            let cause = offset.and_then(|offset| self.pasted(offset)).unwrap_or(error.message());
-            Invalid(format!("{}: this is not valid TOML: {cause}", self.place(offset)))
+            let cause = offset
+                .and_then(|offset| self.pasted_character_hint(offset))
+                .unwrap_or(error.message());
+            Invalid(format!("{}: this is not valid TOML: {cause}", self.location(offset)))
         })
     }
 
-    /// What a word processor or a web page has left in a line, where it looks right and is not.
-    fn pasted(&self, offset: usize) -> Option<&'static str> {
+    /// Looks in the line at `offset` for characters that look right but are not valid TOML, as text
+    /// that is pasted from a word processor or a web page often has.
+    fn pasted_character_hint(&self, offset: usize) -> Option<&'static str> {
         let start = self.text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
-        // Within straight quotes and in a comment they do no harm.
+        // Such characters are harmless within straight quotes and in comments.
         let line = self.text[start..].lines().next()?;
-        let bare = line.split(['"', '\'']).step_by(2).flat_map(str::chars);
-        bare.take_while(|letter| *letter != '#').find_map(|letter| match letter {
-            _ if CURLY_QUOTES.contains(&letter) => Some("it has curly quotes: use straight ones"),
+        let unquoted = line.split(['"', '\'']).step_by(2).flat_map(str::chars);
+        unquoted.take_while(|character| *character != '#').find_map(|character| match character {
+            _ if CURLY_QUOTES.contains(&character) => {
+                Some("it has curly quotes: use straight ones")
+            }
             '\u{a0}' | '\u{202f}' => Some("it has a no-break space: type its spaces again"),
             '\u{200b}' | '\u{feff}' => Some("it has an invisible character: type the line again"),
             _ => None,
@@ -60,24 +65,26 @@ impl File {
     }
 
     pub(super) fn explain(&self, problem: &Problem) -> Invalid {
-        let place = self.place(self.offset_of(&problem.path));
-        Invalid(format!("{place}: {}: {}", problem.path.join("."), problem.message))
+        let location = self.location(self.offset_of(&problem.path));
+        Invalid(format!("{location}: {}: {}", problem.path.join("."), problem.message))
     }
 
-    fn place(&self, offset: Option<usize>) -> String {
+    fn location(&self, offset: Option<usize>) -> String {
         let Some(offset) = offset else { return self.path.display().to_string() };
         let line = 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
         format!("{}:{line}", self.path.display())
     }
 
-    /// Where the key is written or, if it is not, the table that lacks it.
+    /// The offset of the key's value or, if the key is missing, of the table that lacks it.
     fn offset_of(&self, path: &[String]) -> Option<usize> {
         let root = DeValue::Table(DeTable::parse(&self.text).ok()?.into_inner());
-        let (mut value, mut offset) = (&root, None);
+        let mut value = &root;
+        let mut offset = None;
         for key in path {
             let element = || value.get(key.parse::<usize>().ok()?);
             let Some(inner) = value.get(key.as_str()).or_else(element) else { break };
-            (value, offset) = (inner.get_ref(), Some(inner.span().start));
+            value = inner.get_ref();
+            offset = Some(inner.span().start);
         }
         offset
     }

@@ -1,15 +1,19 @@
-//! The flags, and how they join the file.
+//! The command-line flags, and how they override the settings file.
 
 use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
 use super::{
-    File, Invalid, Settings, deployed::home, problem::Problem, substitute::Secrets,
+    deployed::home,
+    file::File,
+    problem::{Invalid, Problem},
+    settings::Settings,
+    substitute::SecretFiles,
     workers::variable,
 };
 
-const USUAL_FILE: &str = "queuepace.toml";
+const DEFAULT_FILE: &str = "queuepace.toml";
 
 #[derive(Clone, Default, clap::Args)]
 #[command(next_help_heading = "Settings")]
@@ -134,34 +138,37 @@ impl Flags {
     }
 
     pub fn file(&self) -> Result<Option<File>, Invalid> {
-        let usual = Path::new(USUAL_FILE);
-        let use_usual = self.pool.table()?.is_empty() && usual.exists();
-        let path = self.config.as_deref().or(use_usual.then_some(usual));
+        let default = Path::new(DEFAULT_FILE);
+        let use_default = self.pool.table()?.is_empty() && default.exists();
+        let path = self.config.as_deref().or(use_default.then_some(default));
         path.map(File::read).transpose()
     }
 
-    /// The same for a given file, whose `${NAME}`s are looked up in `variables`.
+    /// Like [`Self::load`], for a given file. Its `${NAME}` references are looked up in
+    /// `variables`.
     pub fn load_with(
         &self,
         file: Option<&File>,
         variables: impl Fn(&str) -> Option<String>,
     ) -> Result<Settings, Invalid> {
-        let (mut flags, mut secrets) = (self.table()?, Secrets::default());
-        secrets.fill_flags(&mut flags).map_err(explain)?;
+        let mut flags = self.table()?;
+        let mut secrets = SecretFiles::default();
+        secrets.substitute_in_flags(&mut flags).map_err(explain_flag_problem)?;
         let home = home(&variables);
         let Some(file) = file else {
-            let mut settings = Settings::from_table(flags, Path::new(""), home).map_err(explain)?;
+            let mut settings =
+                Settings::from_table(flags, Path::new(""), home).map_err(explain_flag_problem)?;
             let amqp = &settings.broker.amqp;
             settings.fallback_project = settings.pools.first().map(|pool| {
                 if self.pool.service.is_some() {
-                    return project_of(Path::new(""));
+                    return compose_project_of(Path::new(""));
                 }
-                // The same in whatever order the nodes are named.
+                // The smallest node is used, so that the order of the nodes does not matter.
                 let node = amqp.nodes.iter().min().expect("a broker has a node");
                 format!("{}-{}-{}-{}", node.host, node.port, amqp.vhost, pool.name)
                     .replace("/-", "")
             });
-            return Ok(settings.following(&secrets));
+            return Ok(settings.with_secret_files(&secrets));
         };
         if flags.contains_key("pools") {
             return Err(Invalid(
@@ -170,17 +177,20 @@ impl Flags {
             ));
         }
         let mut table = file.table()?;
-        secrets.fill(&mut table, file.folder(), &variables).map_err(|it| file.explain(&it))?;
+        secrets
+            .substitute_in_file(&mut table, file.folder(), &variables)
+            .map_err(|it| file.explain(&it))?;
         merge(&mut table, flags.clone());
         let mut settings = Settings::from_table(table, file.folder(), home).map_err(|problem| {
+            // The problem is in a flag if the flags have a value at its path.
             let flags = Value::Table(flags);
             match problem.path.iter().try_fold(&flags, |value, key| value.get(key)) {
-                Some(Value::String(_)) => explain(problem),
+                Some(Value::String(_)) => explain_flag_problem(problem),
                 _ => file.explain(&problem),
             }
         })?;
-        settings.fallback_project = Some(project_of(file.folder()));
-        Ok(settings.following(&secrets))
+        settings.fallback_project = Some(compose_project_of(file.folder()));
+        Ok(settings.with_secret_files(&secrets))
     }
 
     fn table(&self) -> Result<Table, Invalid> {
@@ -188,7 +198,7 @@ impl Flags {
         let mut pools = Table::new();
         if !pool.is_empty() {
             let kinds = ["docker", "compose", "swarm", "kubernetes"];
-            let lacking = match self.pool.queue.first() {
+            let missing_flag = match self.pool.queue.first() {
                 None => Some("--queue NAME"),
                 _ if !kinds.iter().any(|kind| pool.contains_key(*kind)) => Some(
                     "--image NAME or --service NAME (on a cluster: --swarm-service, --deployment \
@@ -196,39 +206,40 @@ impl Flags {
                 ),
                 _ => self.pool.sla.is_none().then_some("--sla \"p95 < 5s\""),
             };
-            if let Some(flag) = lacking {
+            if let Some(flag) = missing_flag {
                 return Err(Invalid(format!("a pool that is given by flags also needs {flag}")));
             }
             pools.insert(self.pool.queue[0].clone(), pool.into());
         }
-        Ok(given([
-            ("project", one(&self.project)),
-            ("namespace", one(&self.namespace)),
-            ("broker", nested(self.broker.table())),
-            ("http", nested(given([("listen", one(&self.listen))]))),
-            ("pools", nested(pools)),
+        Ok(table_of([
+            ("project", string_value(&self.project)),
+            ("namespace", string_value(&self.namespace)),
+            ("broker", table_value(self.broker.table())),
+            ("http", table_value(table_of([("listen", string_value(&self.listen))]))),
+            ("pools", table_value(pools)),
         ]))
     }
 }
 
-/// The project that Compose would make of a folder.
-fn project_of(folder: &Path) -> String {
+/// The project name that Compose would derive from a folder.
+fn compose_project_of(folder: &Path) -> String {
     let folder = folder.join(".").canonicalize().unwrap_or_default();
     compose_name(&folder.file_name().map_or("queuepace".into(), |name| name.to_string_lossy()))
 }
 
 impl BrokerFlags {
     fn table(&self) -> Table {
-        // In the table, a relative path would start from the settings file.
+        // The paths are made absolute, or they would be resolved against the settings file's
+        // folder.
         let file = |flag: &Option<PathBuf>| {
             Some(std::path::absolute(flag.as_ref()?).ok()?.to_str()?.into())
         };
         let files = [("ca", &self.tls_ca), ("cert", &self.tls_cert), ("key", &self.tls_key)];
-        given([
-            ("url", one(&self.url)),
-            ("management_url", one(&self.management_url)),
-            ("prometheus_url", one(&self.prometheus_url)),
-            ("tls", nested(given(files.map(|(key, flag)| (key, file(flag)))))),
+        table_of([
+            ("url", string_value(&self.url)),
+            ("management_url", string_value(&self.management_url)),
+            ("prometheus_url", string_value(&self.prometheus_url)),
+            ("tls", table_value(table_of(files.map(|(key, flag)| (key, file(flag)))))),
         ])
     }
 }
@@ -239,39 +250,41 @@ impl PoolFlags {
             Ok((name, value)) => Ok((name, value.into())),
             Err(cause) => Err(Invalid(format!("--env: {cause}"))),
         });
-        let docker = given([
-            ("image", one(&self.image)),
-            ("command", many(&self.command)),
-            ("env", nested(env.collect::<Result<_, _>>()?)),
-            ("env_file", many(&self.env_file)),
-            ("network", many(&self.network)),
-            ("mounts", many(&self.mount)),
-            ("cpus", one(&self.cpus)),
-            ("memory", one(&self.memory)),
+        let docker = table_of([
+            ("image", string_value(&self.image)),
+            ("command", array_value(&self.command)),
+            ("env", table_value(env.collect::<Result<_, _>>()?)),
+            ("env_file", array_value(&self.env_file)),
+            ("network", array_value(&self.network)),
+            ("mounts", array_value(&self.mount)),
+            ("cpus", string_value(&self.cpus)),
+            ("memory", string_value(&self.memory)),
         ]);
-        let kubernetes =
-            given([("deployment", one(&self.deployment)), ("statefulset", one(&self.statefulset))]);
-        Ok(given([
-            ("queue", many(&self.queue)),
-            ("sla", one(&self.sla)),
-            ("headroom", one(&self.headroom)),
-            ("min", one(&self.min)),
-            ("max", one(&self.max)),
-            ("drain_timeout", one(&self.drain_timeout)),
-            ("start_timeout", one(&self.start_timeout)),
-            ("audit_exchange", one(&self.audit_exchange)),
-            ("audit_key", one(&self.audit_key)),
+        let kubernetes = table_of([
+            ("deployment", string_value(&self.deployment)),
+            ("statefulset", string_value(&self.statefulset)),
+        ]);
+        Ok(table_of([
+            ("queue", array_value(&self.queue)),
+            ("sla", string_value(&self.sla)),
+            ("headroom", string_value(&self.headroom)),
+            ("min", string_value(&self.min)),
+            ("max", string_value(&self.max)),
+            ("drain_timeout", string_value(&self.drain_timeout)),
+            ("start_timeout", string_value(&self.start_timeout)),
+            ("audit_exchange", string_value(&self.audit_exchange)),
+            ("audit_key", string_value(&self.audit_key)),
             ("celery_events", self.celery_events.then_some(true.into())),
-            ("docker", nested(docker)),
-            ("compose", nested(given([("service", one(&self.service))]))),
-            ("swarm", nested(given([("service", one(&self.swarm_service))]))),
-            ("kubernetes", nested(kubernetes)),
+            ("docker", table_value(docker)),
+            ("compose", table_value(table_of([("service", string_value(&self.service))]))),
+            ("swarm", table_value(table_of([("service", string_value(&self.swarm_service))]))),
+            ("kubernetes", table_value(kubernetes)),
         ]))
     }
 }
 
 /// Names the flag that a key came from.
-fn explain(Problem { path, message }: Problem) -> Invalid {
+fn explain_flag_problem(Problem { path, message }: Problem) -> Invalid {
     let flag = match path.last().map(String::as_str) {
         None | Some("broker") => return Invalid(message),
         Some("url") => "broker",
@@ -284,7 +297,7 @@ fn explain(Problem { path, message }: Problem) -> Invalid {
     Invalid(format!("--{}: {message}", flag.replace('_', "-")))
 }
 
-/// A folder's name as Compose makes a project of it, so that both agree on a shared folder.
+/// Normalizes a folder's name as Compose does, so that both derive the same project from it.
 fn compose_name(folder: &str) -> String {
     let allowed = |c: &char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_');
     let name: String = folder.to_lowercase().chars().filter(allowed).collect();
@@ -294,27 +307,30 @@ fn compose_name(folder: &str) -> String {
     }
 }
 
-fn given<const N: usize>(keys: [(&str, Option<Value>); N]) -> Table {
+/// Builds a table of the keys that have a value.
+fn table_of<const N: usize>(keys: [(&str, Option<Value>); N]) -> Table {
     keys.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
 }
 
-fn one(flag: &Option<String>) -> Option<Value> {
+fn string_value(flag: &Option<String>) -> Option<Value> {
     flag.clone().map(Value::from)
 }
 
-fn many(flags: &[String]) -> Option<Value> {
+fn array_value(flags: &[String]) -> Option<Value> {
     (!flags.is_empty()).then(|| flags.to_vec().into())
 }
 
-fn nested(table: Table) -> Option<Value> {
+fn table_value(table: Table) -> Option<Value> {
     (!table.is_empty()).then(|| table.into())
 }
 
-fn merge(base: &mut Table, top: Table) {
-    for (key, value) in top {
+fn merge(base: &mut Table, overrides: Table) {
+    for (key, value) in overrides {
         match (base.get_mut(&key), value) {
-            (Some(Value::Table(base)), Value::Table(top)) => merge(base, top),
-            (_, value) => drop(base.insert(key, value)),
+            (Some(Value::Table(base)), Value::Table(overrides)) => merge(base, overrides),
+            (_, value) => {
+                base.insert(key, value);
+            }
         }
     }
 }

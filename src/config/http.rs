@@ -4,9 +4,11 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    substitute::Secrets,
+    substitute::SecretFiles,
     values::{Parse, Secret, Text},
 };
+
+const DEFAULT_PORT: u16 = 7467;
 
 /// The HTTP API.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -25,15 +27,17 @@ pub struct Http {
 
 impl Http {
     pub fn listen(&self) -> SocketAddr {
-        self.listen.map_or((Ipv4Addr::LOCALHOST, 7467).into(), |address| address.0)
+        self.listen.map_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into(), |address| address.0)
     }
 
     pub fn token(&self) -> Option<&Secret> {
         self.token.as_ref().filter(|token| !token.expose().is_empty())
     }
 
-    pub(super) fn follow(&mut self, secrets: &Secrets) {
-        self.token.iter_mut().for_each(|token| secrets.tie(token));
+    pub(super) fn track_secret_files(&mut self, files: &SecretFiles) {
+        if let Some(token) = &mut self.token {
+            files.link_to_file(token);
+        }
     }
 
     pub fn hosts(&self) -> &[String] {

@@ -1,4 +1,4 @@
-//! What decides a pool's count, at all times and on a schedule.
+//! A pool's scaling policy: its default profile, its scheduled profiles and their rules.
 
 use std::{ops::Range, sync::Arc, time::Duration};
 
@@ -12,22 +12,24 @@ use super::{
     custom::Names,
     problem::{Problem, Within},
     rules::{self, Rule, StepsKeys, TrackKeys},
-    schedule::{Date, Schedule, When},
+    schedule::{Date, Schedule, ScheduleKeys},
     values::{Parse, Strings, Text, one_of},
 };
 use crate::model::{Metric, Sla};
 
-const MOST_WORKERS: u32 = 100_000;
-const WARMUP: Duration = Duration::from_secs(10);
+const MAX_WORKERS: u32 = 100_000;
+const DEFAULT_MAX_WORKERS: u32 = 10;
+const MAX_HEADROOM_PERCENT: f64 = 90.0;
+const DEFAULT_WARMUP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
-    /// In force while no schedule is.
+    /// Applies while no scheduled profile does.
     pub default_profile: Profile,
     pub scheduled: Vec<(Schedule, Profile)>,
-    /// Those of all profiles.
+    /// The rules of all profiles.
     pub rules: Vec<Rule>,
-    /// How long rules take a worker for warming after it has got to work.
+    /// How long rules treat a worker as warming up after it has started consuming.
     pub warmup: Duration,
 }
 
@@ -35,13 +37,13 @@ pub struct Policy {
 pub struct Profile {
     pub name: Arc<str>,
     pub sla: Option<Sla>,
-    /// The share of the SLA's limit that is kept in hand, from 0 up to 0.9.
+    /// The safety margin, as a fraction of the SLA's limit from 0 to 0.9.
     pub headroom: f64,
     pub min: u32,
     pub max: u32,
-    /// At least this many while metrics are missing.
+    /// The minimum number of workers while metrics are missing.
     pub default: u32,
-    /// Its part of [`Policy::rules`].
+    /// The indexes of this profile's rules in [`Policy::rules`].
     pub rules: Range<usize>,
     pub scale_in_when: Agreement,
 }
@@ -56,11 +58,16 @@ pub enum Agreement {
 impl Policy {
     /// An SLA, and no rule or schedule.
     pub fn of_sla(sla: Sla, headroom: f64, min: u32, max: u32) -> Self {
-        Self::of(Profile { sla: Some(sla), headroom, max, ..Profile::plain(min) })
+        Self::without_schedules(Profile {
+            sla: Some(sla),
+            headroom,
+            max,
+            ..Profile::with_defaults(min)
+        })
     }
 
-    fn of(default_profile: Profile) -> Self {
-        Self { default_profile, scheduled: Vec::new(), rules: Vec::new(), warmup: WARMUP }
+    fn without_schedules(default_profile: Profile) -> Self {
+        Self { default_profile, scheduled: Vec::new(), rules: Vec::new(), warmup: DEFAULT_WARMUP }
     }
 
     pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
@@ -71,28 +78,30 @@ impl Policy {
         &self.rules[profile.rules.clone()]
     }
 
-    /// What any rule looks at, with repeats.
+    /// The metric of each rule. A metric may appear more than once.
     pub fn metrics(&self) -> impl Iterator<Item = &Metric> {
         self.rules.iter().filter_map(Rule::signal).map(|signal| &signal.metric)
     }
 
-    /// Whether anything in a profile can ask for a worker when there is none.
+    /// Whether the profile can scale out from zero workers.
     pub fn wakes(&self, profile: &Profile) -> bool {
-        let sees = |rule: &Rule| rule.signal().is_none_or(|signal| !signal.metric.is_own_usage());
-        profile.sla.is_some() || self.rules_of(profile).iter().any(|r| r.scales_out() && sees(r))
+        // The resource usage of the pool's own workers is unknown while it has none.
+        let works_at_zero =
+            |rule: &Rule| rule.signal().is_none_or(|signal| !signal.metric.is_own_usage());
+        profile.sla.is_some()
+            || self.rules_of(profile).iter().any(|rule| rule.scales_out() && works_at_zero(rule))
     }
 
-    /// `min` is the minimum if none is given.
     pub(super) fn check(
-        terms: ProfileTerms,
+        common_keys: CommonProfileKeys,
         profiles: Vec<ProfileKeys>,
         warmup: Option<Duration>,
-        min: u32,
+        default_min: u32,
         names: Names,
     ) -> Result<Self, Problem> {
-        let mut policy = Self::of(Profile::plain(min));
-        policy.warmup = warmup.unwrap_or(WARMUP);
-        policy.default_profile = policy.derive(terms, names)?;
+        let mut policy = Self::without_schedules(Profile::with_defaults(default_min));
+        policy.warmup = warmup.unwrap_or(DEFAULT_WARMUP);
+        policy.default_profile = policy.derive(common_keys, names)?;
         for (index, keys) in profiles.into_iter().enumerate() {
             let scheduled = keys.check(&mut policy, names).within(index).within("profile")?;
             policy.scheduled.push(scheduled);
@@ -107,12 +116,13 @@ impl Policy {
         Ok(policy)
     }
 
-    /// The usual profile with these terms on top. Their rules join the policy's.
-    fn derive(&mut self, terms: ProfileTerms, names: Names) -> Result<Profile, Problem> {
+    /// Builds a profile by applying the keys to the default profile, and adds its rules to the
+    /// policy.
+    fn derive(&mut self, common_keys: CommonProfileKeys, names: Names) -> Result<Profile, Problem> {
         let base = &self.default_profile;
-        let max = terms.max.map_or(base.max, |max| max.0);
-        if max > MOST_WORKERS {
-            return Err(Problem::at("max", format!("{max} is too many: at most {MOST_WORKERS}")));
+        let max = common_keys.max.map_or(base.max, |max| max.0);
+        if max > MAX_WORKERS {
+            return Err(Problem::at("max", format!("{max} is too many: at most {MAX_WORKERS}")));
         }
         let count = |key, given: Option<Text<u32>>, inherited: u32| match given {
             Some(Text(count)) if count > max => Err(Problem::at(
@@ -121,31 +131,35 @@ impl Policy {
             )),
             _ => Ok(given.map_or(inherited.min(max), |count| count.0)),
         };
-        let own = rules::check(terms.track, terms.step, names)?;
-        let first = self.rules.len();
+        let own_rules = rules::check(common_keys.track, common_keys.step, names)?;
+        let first_rule = self.rules.len();
         let profile = Profile {
             name: base.name.clone(),
-            sla: terms.sla.map_or(base.sla, |sla| sla.0),
-            headroom: terms.headroom.map_or(base.headroom, |Text(share)| share.0),
-            min: count("min", terms.min, base.min)?,
+            sla: common_keys.sla.map_or(base.sla, |sla| sla.0),
+            headroom: common_keys.headroom.map_or(base.headroom, |Text(share)| share.0),
+            min: count("min", common_keys.min, base.min)?,
             max,
-            default: count("default", terms.default, base.default)?,
-            rules: if own.is_empty() { base.rules.clone() } else { first..first + own.len() },
-            scale_in_when: terms.scale_in_when.map_or(base.scale_in_when, |it| it.0),
+            default: count("default", common_keys.default, base.default)?,
+            rules: if own_rules.is_empty() {
+                base.rules.clone()
+            } else {
+                first_rule..first_rule + own_rules.len()
+            },
+            scale_in_when: common_keys.scale_in_when.map_or(base.scale_in_when, |it| it.0),
         };
-        self.rules.extend(own);
+        self.rules.extend(own_rules);
         Ok(profile)
     }
 }
 
 impl Profile {
-    fn plain(min: u32) -> Self {
+    fn with_defaults(min: u32) -> Self {
         Self {
             name: "default".into(),
             sla: None,
             headroom: 0.0,
             min,
-            max: 10,
+            max: DEFAULT_MAX_WORKERS,
             default: 0,
             rules: 0..0,
             scale_in_when: Agreement::All,
@@ -153,9 +167,9 @@ impl Profile {
     }
 }
 
-/// The keys that a pool and a profile both have. Each lists them itself, because errors in a
-/// flattened table have no line.
-pub(super) struct ProfileTerms {
+/// The keys that a pool and a profile have in common. Each declares them itself, because serde's
+/// `flatten` would lose the line numbers in errors.
+pub(super) struct CommonProfileKeys {
     pub sla: Option<Text<Option<Sla>>>,
     pub headroom: Option<Text<Headroom>>,
     pub min: Option<Text<u32>>,
@@ -209,7 +223,7 @@ impl ProfileKeys {
             let remedy = "give each profile a name of its own, other than `default`";
             return Err(Problem::at("name", remedy));
         }
-        let when = When {
+        let schedule = ScheduleKeys {
             days: self.days,
             from: self.from.map(|it| it.0),
             to: self.to.map(|it| it.0),
@@ -220,8 +234,9 @@ impl ProfileKeys {
             zone: self.timezone.map_or(Tz::UTC, |zone| zone.0),
         };
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
-        let terms = ProfileTerms { sla, headroom, min, max, default, scale_in_when, track, step };
-        Ok((when.check()?, Profile { name: name.into(), ..policy.derive(terms, names)? }))
+        let common_keys =
+            CommonProfileKeys { sla, headroom, min, max, default, scale_in_when, track, step };
+        Ok((schedule.check()?, Profile { name: name.into(), ..policy.derive(common_keys, names)? }))
     }
 }
 
@@ -239,8 +254,10 @@ impl std::str::FromStr for Headroom {
 impl Parse for Headroom {
     fn parse(text: &str) -> Result<Self, String> {
         let percent = text.trim().strip_suffix('%').and_then(|number| f64::parse(number).ok());
-        (percent.filter(|percent| *percent <= 90.0).map(|percent| Self(percent / 100.0)))
-            .ok_or_else(|| format!("`{text}` is not a share from \"0%\" to \"90%\""))
+        (percent
+            .filter(|percent| *percent <= MAX_HEADROOM_PERCENT)
+            .map(|percent| Self(percent / 100.0)))
+        .ok_or_else(|| format!("`{text}` is not a share from \"0%\" to \"90%\""))
     }
 }
 

@@ -5,10 +5,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    BrokerName,
+    broker::{BrokerName, MAX_AMQP_NAME_BYTES},
     custom::{Customs, Names},
     deployed::{KubernetesKeys, SwarmKeys},
-    policy::{Agreement, Headroom, Policy, ProfileKeys, ProfileTerms},
+    policy::{Agreement, CommonProfileKeys, Headroom, Policy, ProfileKeys},
     problem::{Problem, Within},
     rules::{StepsKeys, TrackKeys},
     values::{Strings, Text},
@@ -16,8 +16,8 @@ use super::{
 };
 use crate::model::{Metric, Sla, TimingSource};
 
-/// The longest name that AMQP can carry, in bytes.
-pub(super) const LONGEST_QUEUE_NAME: usize = 255;
+const DEFAULT_DRAIN_TIMEOUT: Duration = Duration::from_mins(30);
+const DEFAULT_START_TIMEOUT: Duration = Duration::from_mins(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct PoolSettings {
@@ -25,12 +25,12 @@ pub struct PoolSettings {
     pub broker: BrokerName,
     /// Names, and patterns with `*`.
     pub queues: Vec<String>,
-    /// Where its exact times come from, besides the workers' own reports.
+    /// The pool's source of timing reports, in addition to those that workers publish.
     pub tap: Option<TimingSource>,
     pub policy: Policy,
     /// The custom metrics that its rules use.
     pub customs: Customs,
-    /// Under a shared limit, the higher is served first.
+    /// Under the shared limit, a pool with a higher priority gets its workers first.
     pub priority: i32,
     pub target: Target,
     pub drain_timeout: Duration,
@@ -105,27 +105,26 @@ impl PoolKeys {
             }
         };
         let queues = Strings::list(self.queue.or(Some(Strings::One(name.into()))));
-        if queues.is_empty() || queues.iter().any(|q| q.is_empty() || q.len() > LONGEST_QUEUE_NAME)
+        if queues.is_empty() || queues.iter().any(|q| q.is_empty() || q.len() > MAX_AMQP_NAME_BYTES)
         {
             let remedy =
-                format!("name at least one queue, in 1 to {LONGEST_QUEUE_NAME} bytes each");
+                format!("name at least one queue, in 1 to {MAX_AMQP_NAME_BYTES} bytes each");
             return Err(Problem::at("queue", remedy));
         }
         let celery = self.celery_events.is_some_and(|on| on.0);
-        let tap = tap(self.audit_exchange, self.audit_key, celery)?;
+        let tap = timing_source(self.audit_exchange, self.audit_key, celery)?;
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
-        let terms = ProfileTerms { sla, headroom, min, max, default, scale_in_when, track, step };
-        let usual_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
+        let common_keys =
+            CommonProfileKeys { sla, headroom, min, max, default, scale_in_when, track, step };
+        let default_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
         let warmup = self.warmup.map(|warmup| warmup.0);
-        let policy = Policy::check(terms, self.profile, warmup, usual_min, names)?;
+        let policy = Policy::check(common_keys, self.profile, warmup, default_min, names)?;
         let used = policy.metrics().filter_map(|metric| match metric {
             Metric::Custom(name, _) => names.customs.get_key_value(&**name),
             _ => None,
         });
         let customs = used.map(|(name, custom)| (name.clone(), custom.clone())).collect();
-        let timeout = |given: Option<Text<Duration>>, minutes| {
-            given.map_or(Duration::from_mins(minutes), |timeout| timeout.0)
-        };
+
         Ok(PoolSettings {
             name: name.into(),
             broker: self.broker,
@@ -135,23 +134,23 @@ impl PoolKeys {
             customs,
             priority: self.priority.map_or(0, |priority| priority.0),
             target,
-            drain_timeout: timeout(self.drain_timeout, 30),
-            start_timeout: timeout(self.start_timeout, 2),
+            drain_timeout: self.drain_timeout.map_or(DEFAULT_DRAIN_TIMEOUT, |given| given.0),
+            start_timeout: self.start_timeout.map_or(DEFAULT_START_TIMEOUT, |given| given.0),
             cost_per_hour: self.cost_per_hour.map(|cost| cost.0),
         })
     }
 }
 
-fn tap(
+fn timing_source(
     exchange: Option<String>,
     key: Option<String>,
     celery: bool,
 ) -> Result<Option<TimingSource>, Problem> {
     for (name, given) in [("audit_exchange", &exchange), ("audit_key", &key)] {
-        if given.as_ref().is_some_and(|it| it.is_empty() || it.len() > LONGEST_QUEUE_NAME) {
+        if given.as_ref().is_some_and(|it| it.is_empty() || it.len() > MAX_AMQP_NAME_BYTES) {
             return Err(Problem::at(
                 name,
-                format!("give a name of 1 to {LONGEST_QUEUE_NAME} bytes"),
+                format!("give a name of 1 to {MAX_AMQP_NAME_BYTES} bytes"),
             ));
         }
     }
@@ -178,23 +177,27 @@ impl PoolSettings {
         })
     }
 
-    /// Why this pool cannot run beside `other`, if so.
+    /// Describes the conflict, if this pool cannot run together with `other`.
     pub fn clash_with(&self, other: &PoolSettings) -> Option<String> {
-        match self.target.service_ref() {
-            _ if self.name == other.name => {
-                Some(format!("there is a pool named `{}` already: rename one", self.name))
-            }
-            Some(service) if self.target == other.target => Some(format!(
+        if self.name == other.name {
+            return Some(format!("there is a pool named `{}` already: rename one", self.name));
+        }
+        if let Some(service) = self.target.service_ref()
+            && self.target == other.target
+        {
+            return Some(format!(
                 "pool `{}` scales the {service} already: give one pool all its queues",
                 other.name
-            )),
-            _ => {
-                let differs = |(name, custom): &(&String, _)| {
-                    other.customs.get(*name).is_some_and(|theirs| theirs != *custom)
-                };
-                let (name, _) = self.customs.iter().find(differs)?;
-                Some(format!("pool `{}` has another metric named `{name}`: rename one", other.name))
+            ));
+        }
+        for (name, metric) in &self.customs {
+            if other.customs.get(name).is_some_and(|other_metric| other_metric != metric) {
+                return Some(format!(
+                    "pool `{}` has another metric named `{name}`: rename one",
+                    other.name
+                ));
             }
         }
+        None
     }
 }

@@ -5,15 +5,19 @@ use serde_path_to_error::Segment;
 
 use crate::limits;
 
+/// A known name is suggested only above this Jaro-Winkler similarity, which is 1 for equal names.
+const MIN_SUGGESTION_SIMILARITY: f64 = 0.8;
+
 /// Settings that cannot be used. The text names the place, the cause and the remedy.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);
 
-/// A fault at a key. Whoever made the table knows the line, flag or label that the key came from.
+/// An error at a key. The code that built the table turns it into an [`Invalid`], which names the
+/// line, the flag or the label that the key came from.
 #[derive(Debug)]
 pub(super) struct Problem {
-    /// Keys from the outside in; an array's index is its number.
+    /// The keys and array indexes that lead to the value, outermost first.
     pub path: Vec<String>,
     pub message: String,
 }
@@ -29,7 +33,7 @@ impl Problem {
 }
 
 pub(super) trait Within {
-    /// Says which table or array element the problem lies in.
+    /// Prepends a key or an array index to the path of the problem.
     fn within(self, key: impl ToString) -> Self;
 }
 
@@ -42,12 +46,13 @@ impl<T> Within for Result<T, Problem> {
     }
 }
 
+/// Checks the size limits of `table`, and deserializes it.
 pub(super) fn read<T: DeserializeOwned>(table: toml::Table) -> Result<T, Problem> {
-    for (key, most) in limits::TABLES {
+    for (key, limit) in limits::TABLES {
         let count = table.get(key).and_then(toml::Value::as_table).map_or(0, toml::Table::len);
-        at_most(most, count).within(key)?;
+        check_count(limit, count).within(key)?;
     }
-    check_lists(&table)?;
+    check_list_lengths(&table)?;
     serde_path_to_error::deserialize(table).map_err(|error| Problem {
         path: (error.path().iter())
             .filter_map(|segment| match segment {
@@ -60,25 +65,33 @@ pub(super) fn read<T: DeserializeOwned>(table: toml::Table) -> Result<T, Problem
     })
 }
 
-fn check_lists(table: &toml::Table) -> Result<(), Problem> {
-    let inner = |value: &toml::Value| value.as_table().map_or(Ok(()), check_lists);
-    table.iter().try_for_each(|(key, value)| {
-        let Some(items) = value.as_array() else { return inner(value).within(key) };
-        if let Some((_, most)) = limits::LISTS.iter().find(|(limited, _)| limited == key) {
-            at_most(*most, items.len()).within(key)?;
+fn check_list_lengths(table: &toml::Table) -> Result<(), Problem> {
+    let check_nested = |value: &toml::Value| value.as_table().map_or(Ok(()), check_list_lengths);
+    for (key, value) in table {
+        let Some(items) = value.as_array() else {
+            check_nested(value).within(key)?;
+            continue;
+        };
+        if let Some((_, limit)) = limits::LISTS.iter().find(|(limited, _)| limited == key) {
+            check_count(*limit, items.len()).within(key)?;
         }
-        items.iter().enumerate().try_for_each(|(index, it)| inner(it).within(index)).within(key)
-    })
+        for (index, item) in items.iter().enumerate() {
+            check_nested(item).within(index).within(key)?;
+        }
+    }
+    Ok(())
 }
 
-fn at_most(most: usize, count: usize) -> Result<(), Problem> {
-    let remedy = || Problem::new(format!("{count} are over the limit of {most}: use fewer"));
-    (count <= most).then_some(()).ok_or_else(remedy)
+fn check_count(limit: usize, count: usize) -> Result<(), Problem> {
+    if count > limit {
+        return Err(Problem::new(format!("{count} are over the limit of {limit}: use fewer")));
+    }
+    Ok(())
 }
 
-/// Serde's messages, in the words of a settings file.
+/// Rewrites serde's error message in the terms of a settings file.
 fn reword(message: &str) -> String {
-    // A string in the wrong place may be a password.
+    // Serde quotes a string of the wrong type, but it may be a password.
     if let Some(rest) = message.strip_prefix("invalid type: string ")
         && let Some((_, expected)) = rest.rsplit_once(", expected ")
     {
@@ -88,7 +101,7 @@ fn reword(message: &str) -> String {
     if message.starts_with("unknown field") {
         let mut names = message.split('`').skip(1).step_by(2);
         if let Some(unknown) = names.next()
-            && let Some(known) = nearest(unknown, names)
+            && let Some(known) = closest_match(unknown, names)
         {
             return format!("unknown key `{unknown}`: did you mean `{known}`?");
         }
@@ -96,11 +109,14 @@ fn reword(message: &str) -> String {
     message.replacen("unknown field", "unknown key", 1).replacen("missing field", "missing key", 1)
 }
 
-/// The known name that `unknown` is most likely a slip for.
-pub(super) fn nearest<'a>(unknown: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+/// The known name that `unknown` is most likely a misspelling of.
+pub(super) fn closest_match<'a>(
+    unknown: &str,
+    known: impl Iterator<Item = &'a str>,
+) -> Option<&'a str> {
     known
         .map(|name| (strsim::jaro_winkler(&unknown.to_lowercase(), &name.to_lowercase()), name))
-        .filter(|(likeness, _)| *likeness > 0.8)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .filter(|(similarity, _)| *similarity > MIN_SUGGESTION_SIMILARITY)
+        .max_by(|(a, _), (b, _)| a.total_cmp(b))
         .map(|(_, name)| name)
 }

@@ -8,36 +8,26 @@ use serde::Deserialize;
 use super::{
     custom::Names,
     problem::{Problem, Within},
+    signal::Signal,
     steps::{self, StepKeys},
     values::{Parse, Period, Text, one_of},
 };
-use crate::model::{Builtin, Change, Metric, Sla, Statistic, Step, Unit};
+use crate::model::{Builtin, Change, Metric, Sla, Statistic, Step};
 
-/// Bounds the memory of a rule.
-const MOST_GRAINS: u64 = 86_400;
+const TRACKING_GRAIN: Duration = Duration::from_secs(1);
+const DEFAULT_TRACKING_WINDOW: Duration = Duration::from_secs(10);
+const DEFAULT_SCALE_IN_AFTER: Duration = Duration::from_mins(1);
+const DEFAULT_STEP_GRAIN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rule {
     Track(Track),
-    /// Tracks a percentile of the pool's critical time, which takes an SLA controller.
+    /// Tracks a percentile of the pool's critical time, which needs an SLA controller.
     TrackSla {
         sla: Sla,
         scale_in: bool,
     },
     Steps(Steps),
-}
-
-/// How a metric becomes the one number that a rule compares.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Signal {
-    pub metric: Metric,
-    /// The number is divided by the count of workers.
-    pub per_worker: bool,
-    /// Whole seconds, as is `window`, which is a whole number of grains too.
-    pub grain: Duration,
-    pub statistic: Statistic,
-    pub window: Duration,
-    pub aggregate: Statistic,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,58 +67,6 @@ impl Rule {
             Self::Steps(rule) => rule.steps.iter().any(Step::removes),
             Self::Track(Track { scale_in, .. }) | Self::TrackSla { scale_in, .. } => *scale_in,
         }
-    }
-}
-
-impl Signal {
-    /// Whether the number doubles when the workers are halved.
-    pub fn is_shared(&self) -> bool {
-        let of_each = matches!(self.metric, Metric::Own(Builtin::Usage(_) | Builtin::Utilization));
-        let summed = self.statistic == Statistic::Total && self.metric.is_own_usage();
-        self.per_worker || of_each && !summed && !self.counts()
-    }
-
-    /// Whether the number is one of samples or grains, and so has no unit.
-    fn counts(&self) -> bool {
-        [self.statistic, self.aggregate].contains(&Statistic::Count)
-    }
-
-    pub fn unit(&self) -> Unit {
-        if self.counts() { Unit::Number } else { self.metric.unit() }
-    }
-
-    /// An average of one-second grains, as tracking uses it.
-    fn new(name: &str, per_worker: Option<Text<bool>>, names: Names) -> Result<Self, Problem> {
-        let metric = names.metric(name).map_err(|message| Problem::at("metric", message))?;
-        let (metric, per_worker) = match (metric, per_worker.is_some_and(|Text(on)| on)) {
-            (Metric::Own(Builtin::BacklogPerWorker), _) => (Metric::Own(Builtin::Backlog), true),
-            (Metric::Own(builtin), true)
-                if !matches!(Metric::Own(builtin).unit(), Unit::Number | Unit::PerSecond) =>
-            {
-                let remedy =
-                    format!("{builtin} is no total to share among workers: leave this out");
-                return Err(Problem::at("per_worker", remedy));
-            }
-            other => other,
-        };
-        let (second, average) = (Duration::from_secs(1), Statistic::Average);
-        let (grain, window) = (second, second);
-        Ok(Self { metric, per_worker, grain, statistic: average, window, aggregate: average })
-    }
-
-    fn over(self, grain: Duration, window: Duration) -> Result<Self, Problem> {
-        let (each, whole) = (grain.as_secs(), window.as_secs());
-        if whole % each != 0 || whole / each > MOST_GRAINS {
-            let remedy = format!("make it from 1 to {MOST_GRAINS} whole grains of {each}s");
-            return Err(Problem::at("window", remedy));
-        }
-        Ok(Self { grain, window, ..self })
-    }
-
-    /// Reads a target or a threshold.
-    pub(super) fn value(&self, text: &str) -> Result<f64, String> {
-        let misfit = |form| format!("`{}` does not fit {}: write {form}", text.trim(), self.metric);
-        self.unit().parse(text).map_err(misfit)
     }
 }
 
@@ -210,7 +148,7 @@ impl TrackKeys {
     fn check(self, names: Names) -> Result<Rule, Problem> {
         let signal = Signal::new(&self.metric, self.per_worker, names)?;
         let at_target = |message| Problem::at("target", message);
-        let target = signal.value(&self.target.0).map_err(at_target)?;
+        let target = signal.parse_value(&self.target.0).map_err(at_target)?;
         if target <= 0.0 {
             return Err(at_target("the target must be above zero".into()));
         }
@@ -227,25 +165,31 @@ impl TrackKeys {
             return Ok(Rule::TrackSla { sla, scale_in });
         }
         Ok(Rule::Track(Track {
-            signal: signal.over(Duration::from_secs(1), Period::or(self.window, 10))?,
+            signal: signal.with_window(
+                TRACKING_GRAIN,
+                Period::given_or(self.window, DEFAULT_TRACKING_WINDOW),
+            )?,
             target,
             scale_in,
-            scale_in_after: Period::or(self.scale_in_after, 60),
+            scale_in_after: Period::given_or(self.scale_in_after, DEFAULT_SCALE_IN_AFTER),
         }))
     }
 }
 
 impl StepsKeys {
     fn check(self, names: Names) -> Result<Rule, Problem> {
-        let window = Period::or(self.window, 10).as_secs();
-        let fitting = (1..=10).rfind(|grain| window.is_multiple_of(*grain)).unwrap_or(1);
-        let grain = Period::or(self.grain, fitting);
+        // Unless it is given, the grain is the longest that divides the window, up to the default.
+        let window_seconds = Period::given_or(self.window, DEFAULT_STEP_GRAIN).as_secs();
+        let longest_divisor = (1..=DEFAULT_STEP_GRAIN.as_secs())
+            .rfind(|seconds| window_seconds.is_multiple_of(*seconds))
+            .unwrap_or(1);
+        let grain = Period::given_or(self.grain, Duration::from_secs(longest_divisor));
         let signal = Signal {
             statistic: self.statistic.map(|it| it.0).unwrap_or_default(),
             aggregate: self.aggregate.map(|it| it.0).unwrap_or_default(),
             ..Signal::new(&self.metric, self.per_worker, names)?
         };
-        let signal = signal.over(grain, Period::or(self.window, grain.as_secs()))?;
+        let signal = signal.with_window(grain, Period::given_or(self.window, grain))?;
         let steps = steps::check(self.steps, &signal).within("steps")?;
         let in_percent = steps.iter().any(|step| matches!(step.change, Change::Percent(_)));
         if self.min_change.is_some() && !in_percent {

@@ -1,4 +1,4 @@
-//! When a profile is in force, as it is written.
+//! The schedules of profiles, and the parsing of their times, dates and time zones.
 
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime, Timelike, Utc, Weekday};
 use chrono_tz::{GapInfo, TZ_VARIANTS, Tz};
@@ -9,13 +9,13 @@ use croner::{
 use itertools::Itertools;
 
 use super::{
-    problem::{Problem, nearest},
+    problem::{Problem, closest_match},
     values::{Parse, Strings},
 };
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Schedule {
-    /// From `start` up to, and without, `end`.
+    /// From `start`, inclusive, to `end`, exclusive.
     Dates {
         start: DateTime<Utc>,
         end: DateTime<Utc>,
@@ -26,19 +26,21 @@ pub enum Schedule {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Recurrence {
     pub start: Cron,
-    /// Without one, it lasts until another recurrence starts.
+    /// Without an end, the profile lasts until another recurrence starts.
     pub end: Option<Cron>,
     pub zone: Tz,
 }
 
-/// The moment at which the clocks of a zone first show a time, or jump over it.
+/// Converts a local time to UTC. A time that occurs twice means its first occurrence, and a time
+/// that daylight saving skips means the end of the gap.
 pub fn moment(local: NaiveDateTime, zone: Tz) -> DateTime<Utc> {
-    let shown = local.and_local_timezone(zone).earliest();
-    shown.or_else(|| GapInfo::new(&local, &zone)?.end).map_or(local.and_utc(), |at| at.to_utc())
+    let first_occurrence = local.and_local_timezone(zone).earliest();
+    let end_of_gap = || GapInfo::new(&local, &zone)?.end;
+    first_occurrence.or_else(end_of_gap).map_or(local.and_utc(), |time| time.to_utc())
 }
 
-/// The keys of a profile that say when.
-pub(super) struct When {
+/// The keys of a profile that define its schedule.
+pub(super) struct ScheduleKeys {
     pub days: Option<Strings>,
     pub from: Option<NaiveTime>,
     pub to: Option<NaiveTime>,
@@ -49,7 +51,7 @@ pub(super) struct When {
     pub zone: Tz,
 }
 
-impl When {
+impl ScheduleKeys {
     pub fn check(self) -> Result<Schedule, Problem> {
         let Self { days, from, to, cron, until, start, end, zone } = self;
         let weekly = days.is_some() || from.is_some() || to.is_some();
@@ -58,19 +60,21 @@ impl When {
             (true, (None, None), (None, None)) => {
                 let days = days.map_or(Ok("*".into()), weekdays);
                 let days = days.map_err(|message| Problem::at("days", message))?;
-                // Days alone are whole days.
+                // Without `from` and `to`, the profile lasts from midnight to midnight.
                 let to = to.or(from.is_none().then_some(NaiveTime::MIN));
                 let from = from.unwrap_or(NaiveTime::MIN);
-                Ok(recurring(at(from, &days), to.map(|to| at(to, "*"))))
+                Ok(recurring(cron_at(from, &days), to.map(|to| cron_at(to, "*"))))
             }
             (false, (Some(cron), until), (None, None)) => Ok(recurring(cron, until)),
             (false, (None, None), (Some(start), Some(end))) => {
-                let (start, end) = (start.moment(zone), end.moment(zone));
-                let remedy = "the end is not after the start: move it later \
-                              (a date alone means 00:00 on that day)";
-                (start < end)
-                    .then_some(Schedule::Dates { start, end })
-                    .ok_or_else(|| Problem::at("end", remedy))
+                let start = start.moment(zone);
+                let end = end.moment(zone);
+                if start >= end {
+                    let remedy = "the end is not after the start: move it later \
+                                  (a date alone means 00:00 on that day)";
+                    return Err(Problem::at("end", remedy));
+                }
+                Ok(Schedule::Dates { start, end })
             }
             _ => Err(Problem::new(
                 "a profile needs one kind of schedule: `days`, `from` and `to`; \
@@ -80,7 +84,7 @@ impl When {
     }
 }
 
-fn at(time: NaiveTime, days: &str) -> Cron {
+fn cron_at(time: NaiveTime, days: &str) -> Cron {
     let pattern = format!("{} {} {} * * {days}", time.second(), time.minute(), time.hour());
     pattern.parse().expect("a time and weekdays make a cron expression")
 }
@@ -118,8 +122,10 @@ impl Parse for Cron {
                  and weekday, like \"0 8 * * mon-fri\""
             )
         })?;
-        let ever = cron.find_next_occurrence(&DateTime::UNIX_EPOCH, true);
-        ever.map(|_| cron).map_err(|_| format!("`{text}` never comes: check its day and month"))
+        let first_occurrence = cron.find_next_occurrence(&DateTime::UNIX_EPOCH, true);
+        first_occurrence
+            .map(|_| cron)
+            .map_err(|_| format!("`{text}` never comes: check its day and month"))
     }
 }
 
@@ -131,8 +137,10 @@ impl Parse for Tz {
         exact.copied().ok_or_else(|| {
             let city = format!("/{}", text.replace(' ', "_").to_lowercase());
             let of_city = names().find(|name| name.to_lowercase().ends_with(&city));
-            match of_city.or_else(|| nearest(text, names()).filter(|_| text.contains('/'))) {
-                Some(near) => format!("unknown time zone `{text}`: did you mean `{near}`?"),
+            match of_city.or_else(|| closest_match(text, names()).filter(|_| text.contains('/'))) {
+                Some(suggestion) => {
+                    format!("unknown time zone `{text}`: did you mean `{suggestion}`?")
+                }
                 None => format!("unknown time zone `{text}`: use an IANA name, like Europe/Prague"),
             }
         })
@@ -159,18 +167,19 @@ impl std::str::FromStr for Date {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let plain =
+        let normalized =
             text.trim().to_uppercase().replace(char::is_whitespace, " ").replacen('T', " ", 1);
-        let exact = |form| DateTime::parse_from_str(&plain, form).ok();
-        let local = |form| NaiveDateTime::parse_from_str(&plain, form).ok();
-        let day = || Some(plain.parse::<NaiveDate>().ok()?.into());
-        (["%F %T%.f%#z", "%F %R%#z"].into_iter().find_map(exact))
-            .map(|moment| Self::Exact(moment.to_utc()))
-            .or_else(|| {
-                ["%F %T%.f", "%F %R"].into_iter().find_map(local).or_else(day).map(Self::Local)
-            })
-            // A short year is the day of a date that is written the other way round.
-            .filter(|_| plain.find('-') == Some(4))
+        let exact = |format| DateTime::parse_from_str(&normalized, format).ok();
+        let local = |format| NaiveDateTime::parse_from_str(&normalized, format).ok();
+        let day = || Some(normalized.parse::<NaiveDate>().ok()?.into());
+        let with_offset = ["%F %T%.f%#z", "%F %R%#z"].into_iter().find_map(exact);
+        let date = match with_offset {
+            Some(time) => Some(Self::Exact(time.to_utc())),
+            None => ["%F %T%.f", "%F %R"].into_iter().find_map(local).or_else(day).map(Self::Local),
+        };
+        // Without this check, the day in 26-11-27 would be taken for a year.
+        let starts_with_full_year = normalized.find('-') == Some("YYYY".len());
+        date.filter(|_| starts_with_full_year)
             .ok_or_else(|| format!("`{text}` is not a date: write it like 2027-11-26 08:00"))
     }
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::{
     problem::{Problem, Within},
-    rules::Signal,
+    signal::Signal,
     values::{Parse, Text},
 };
 use crate::model::{Change, Condition, Operator, Step};
@@ -24,15 +24,15 @@ pub(super) struct StepKeys {
 
 impl Parse for Change {
     fn parse(text: &str) -> Result<Self, String> {
-        let plain: String = text.replace(['−', '–'], "-").split_whitespace().collect();
-        let change = match (plain.strip_prefix('='), plain.strip_suffix('%')) {
+        let normalized: String = text.replace(['−', '–'], "-").split_whitespace().collect();
+        let change = match (normalized.strip_prefix('='), normalized.strip_suffix('%')) {
             (Some(count), _) => count.parse().ok().map(Self::To),
             // Without a sign, 5 could be five more or five in all.
-            _ if !plain.starts_with(['+', '-']) && plain != "0" => None,
+            _ if !normalized.starts_with(['+', '-']) && normalized != "0" => None,
             (_, Some(percent)) => {
                 percent.parse().ok().filter(|p: &f64| p.is_finite()).map(Self::Percent)
             }
-            _ => plain.parse().ok().map(Self::By),
+            _ => normalized.parse().ok().map(Self::By),
         };
         change.ok_or_else(|| {
             format!(
@@ -50,32 +50,35 @@ pub(super) fn check(keys: Vec<StepKeys>, signal: &Signal) -> Result<Vec<Step>, P
     }
     let mut steps: Vec<Step> = Vec::new();
     for (index, StepKeys { when: text, change: Text(change) }) in keys.iter().enumerate() {
-        let when = condition(text, signal).map_err(|cause| Problem::at("when", cause));
+        let when = parse_condition(text, signal).map_err(|cause| Problem::at("when", cause));
         let step = Step { when: when.within(index)?, change: *change };
         for (other, StepKeys { when: other_text, .. }) in steps.iter().zip(&keys) {
-            if let Some(clash) = clash(&step, other) {
-                return Err(Problem::new(format!("`{other_text}` and `{text}` {clash}")))
+            if let Some(conflict) = conflict(&step, other) {
+                return Err(Problem::new(format!("`{other_text}` and `{text}` {conflict}")))
                     .within(index);
             }
         }
         steps.push(step);
     }
-    let depth = |step: &Step| steps.iter().filter(|wider| implies(step.when, wider.when)).count();
-    Ok(steps.iter().copied().sorted_by_key(|step| Reverse(depth(step))).collect())
+    // A step is more extreme the more of the other steps' conditions it implies.
+    let specificity =
+        |step: &Step| steps.iter().filter(|wider| implies(step.when, wider.when)).count();
+    Ok(steps.iter().copied().sorted_by_key(|step| Reverse(specificity(step))).collect())
 }
 
-fn condition(text: &str, signal: &Signal) -> Result<Condition, String> {
-    let plain = text.trim().replace('≥', ">=").replace('≤', "<=");
+fn parse_condition(text: &str, signal: &Signal) -> Result<Condition, String> {
+    let normalized = text.trim().replace('≥', ">=").replace('≤', "<=");
     let (operator, value) = (Operator::ALL.into_iter())
-        .find_map(|operator| Some((operator, plain.strip_prefix(operator.sign())?)))
+        .find_map(|operator| Some((operator, normalized.strip_prefix(operator.sign())?)))
         .ok_or_else(|| {
             format!("`{text}` is not a condition: begin it with >, >=, <, <=, == or !=")
         })?;
-    Ok(Condition { operator, threshold: signal.value(value)? })
+    Ok(Condition { operator, threshold: signal.parse_value(value)? })
 }
 
-fn clash(a: &Step, b: &Step) -> Option<&'static str> {
-    let overlap = probes(a.when, b.when).any(|value| a.when.holds(value) && b.when.holds(value));
+fn conflict(a: &Step, b: &Step) -> Option<&'static str> {
+    let overlap =
+        test_values(a.when, b.when).any(|value| a.when.holds(value) && b.when.holds(value));
     let directions = [a, b].map(|step| step.change.direction());
     let opposed = directions[0].is_ne() && directions[0] == directions[1].reverse();
     match (implies(a.when, b.when), implies(b.when, a.when)) {
@@ -94,10 +97,10 @@ fn clash(a: &Step, b: &Step) -> Option<&'static str> {
 
 /// Whether `wide` holds wherever `narrow` does.
 fn implies(narrow: Condition, wide: Condition) -> bool {
-    probes(narrow, wide).all(|value| !narrow.holds(value) || wide.holds(value))
+    test_values(narrow, wide).all(|value| !narrow.holds(value) || wide.holds(value))
 }
 
-/// A value from each stretch in which neither condition changes.
-fn probes(a: Condition, b: Condition) -> impl Iterator<Item = f64> {
+/// One value from each interval in which neither condition changes its result.
+fn test_values(a: Condition, b: Condition) -> impl Iterator<Item = f64> {
     [f64::MIN, a.threshold, a.threshold.midpoint(b.threshold), b.threshold, f64::MAX].into_iter()
 }

@@ -13,36 +13,37 @@ use super::{
     values::{Secret, read_secret},
 };
 
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-const FILE: &str = "file:";
+const ESCAPED_IN_URL: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const FILE_PREFIX: &str = "file:";
 
-type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+type VariableLookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// The files that have been read for settings, and what each held.
+/// The files that `${file:PATH}` has read, with their contents.
 #[derive(Default)]
-pub(super) struct Secrets(HashMap<PathBuf, Secret>);
+pub(super) struct SecretFiles(HashMap<PathBuf, Secret>);
 
-impl Secrets {
-    /// Fills in every string of a settings file, whose relative paths start from `folder`.
-    pub fn fill(
+impl SecretFiles {
+    /// Expands every string of a settings file. Relative paths are resolved against `folder`.
+    pub fn substitute_in_file(
         &mut self,
         table: &mut toml::Table,
         folder: &Path,
-        variables: Variables,
+        variables: VariableLookup,
     ) -> Result<(), Problem> {
-        each_string(table, &mut |text| self.expand(text, folder, Some(variables)))
+        rewrite_strings(table, &mut |text| self.expand(text, folder, Some(variables)))
     }
 
-    /// Fills in flags and variables. Their `${NAME}`s are a shell's, and are left alone.
-    pub fn fill_flags(&mut self, table: &mut toml::Table) -> Result<(), Problem> {
-        each_string(table, &mut |text| self.expand(text, Path::new(""), None))
+    /// Expands only `${file:PATH}`. In flags, expanding `${NAME}` is up to the shell.
+    pub fn substitute_in_flags(&mut self, table: &mut toml::Table) -> Result<(), Problem> {
+        rewrite_strings(table, &mut |text| self.expand(text, Path::new(""), None))
     }
 
-    /// Has a secret that is the whole of a file follow that file from now on.
-    pub fn tie(&self, secret: &mut Secret) {
+    /// If the secret equals the contents of one of the files, makes it track that file.
+    pub fn link_to_file(&self, secret: &mut Secret) {
         let same = self.0.iter().filter(|(_, read)| *read == secret);
         if let Some(path) = same.map(|(path, _)| path).min() {
-            secret.follow(path);
+            secret.track_file(path);
         }
     }
 
@@ -50,26 +51,30 @@ impl Secrets {
         &mut self,
         mut text: &str,
         folder: &Path,
-        variables: Option<Variables>,
+        variables: Option<VariableLookup>,
     ) -> Result<String, Problem> {
         let mut expanded = String::new();
         while let Some((before, after)) = text.split_once("${") {
             expanded += before;
-            let is_ours = variables.is_some() || after.starts_with(FILE);
-            if before.ends_with('$') || !is_ours {
-                expanded += if is_ours { "{" } else { "${" };
+            let is_supported = variables.is_some() || after.starts_with(FILE_PREFIX);
+            // `$${` is the escape for a literal `${`.
+            if before.ends_with('$') || !is_supported {
+                expanded += if is_supported { "{" } else { "${" };
                 text = after;
                 continue;
             }
-            let (inside, rest) = (after.split_once('}'))
+            let (reference, rest) = (after.split_once('}'))
                 .ok_or_else(|| Problem::new("a `${` is not closed: add `}`, or write `$${`"))?;
-            let value = match inside.strip_prefix(FILE).filter(|path| !path.starts_with('-')) {
-                Some(path) => self.read(folder.join(path))?,
-                None => variable(inside, variables.unwrap_or(&|_| None))?,
-            };
-            match is_password(&expanded, rest) {
-                true => expanded.extend(utf8_percent_encode(&value, RESERVED)),
-                false => expanded += &value,
+            // `${file:-default}` refers to a variable that is named `file`.
+            let value =
+                match reference.strip_prefix(FILE_PREFIX).filter(|path| !path.starts_with('-')) {
+                    Some(path) => self.read(folder.join(path))?,
+                    None => expand_variable(reference, variables.unwrap_or(&|_| None))?,
+                };
+            if is_password(&expanded, rest) {
+                expanded.extend(utf8_percent_encode(&value, ESCAPED_IN_URL));
+            } else {
+                expanded += &value;
             }
             if expanded.len() as u64 > crate::limits::SMALL_FILE {
                 return Err(Problem::new("this is over the limit of 1 MiB: shorten it"));
@@ -87,25 +92,25 @@ impl Secrets {
     }
 }
 
-/// The value of a flag that is no key of the settings.
+/// Expands `${file:PATH}` in a flag that is not part of the settings.
 pub fn secret_from_flag(text: &str) -> Result<Secret, String> {
-    let expanded = Secrets::default().expand(text, Path::new(""), None);
+    let expanded = SecretFiles::default().expand(text, Path::new(""), None);
     expanded.map(Secret::from).map_err(|problem| problem.message)
 }
 
-fn variable(inside: &str, lookup: Variables) -> Result<String, Problem> {
-    match inside.split_once(":-") {
+fn expand_variable(reference: &str, lookup: VariableLookup) -> Result<String, Problem> {
+    match reference.split_once(":-") {
         Some((name, default)) => {
             Ok(lookup(name).filter(|value| !value.is_empty()).unwrap_or(default.into()))
         }
-        None => lookup(inside).ok_or_else(|| {
-            // What is no name may be a part of a password.
-            if !inside.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        None => lookup(reference).ok_or_else(|| {
+            // Text that is not a valid name may be part of a password, so it is not quoted.
+            if !reference.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
                 return Problem::new("a `${` is followed by no variable's name: write `$${`");
             }
             Problem::new(format!(
-                "the environment variable {inside} is not set: \
-                 set it, or write ${{{inside}:-default}}"
+                "the environment variable {reference} is not set: \
+                 set it, or write ${{{reference}:-default}}"
             ))
         }),
     }
@@ -117,18 +122,18 @@ fn is_password(before: &str, after: &str) -> bool {
     after.starts_with('@') && user().is_some_and(|user| !user.contains(['/', ':']))
 }
 
-type Change<'a> = &'a mut dyn FnMut(&str) -> Result<String, Problem>;
+type StringRewrite<'a> = &'a mut dyn FnMut(&str) -> Result<String, Problem>;
 
-fn each_string(table: &mut toml::Table, change: Change) -> Result<(), Problem> {
-    table.iter_mut().try_for_each(|(key, value)| each_string_in(value, change).within(key))
+fn rewrite_strings(table: &mut toml::Table, rewrite: StringRewrite) -> Result<(), Problem> {
+    table.iter_mut().try_for_each(|(key, value)| rewrite_strings_in(value, rewrite).within(key))
 }
 
-fn each_string_in(value: &mut toml::Value, change: Change) -> Result<(), Problem> {
+fn rewrite_strings_in(value: &mut toml::Value, rewrite: StringRewrite) -> Result<(), Problem> {
     match value {
-        toml::Value::String(text) => change(text).map(|changed| *text = changed),
-        toml::Value::Table(table) => each_string(table, change),
+        toml::Value::String(text) => rewrite(text).map(|rewritten| *text = rewritten),
+        toml::Value::Table(table) => rewrite_strings(table, rewrite),
         toml::Value::Array(values) => (values.iter_mut().enumerate())
-            .try_for_each(|(index, value)| each_string_in(value, change).within(index)),
+            .try_for_each(|(index, value)| rewrite_strings_in(value, rewrite).within(index)),
         _ => Ok(()),
     }
 }

@@ -19,27 +19,30 @@ pub(super) struct TlsKeys {
 }
 
 impl TlsKeys {
-    /// `used` is whether any address has TLS.
-    pub fn check(self, folder: &Path, used: bool) -> Result<Tls, Problem> {
-        self.read(folder, used).within("tls")
+    /// `tls_is_used` says whether any of the addresses that these files are for uses TLS.
+    pub fn check(self, folder: &Path, tls_is_used: bool) -> Result<Tls, Problem> {
+        self.read(folder, tls_is_used).within("tls")
     }
 
-    fn read(self, folder: &Path, used: bool) -> Result<Tls, Problem> {
+    fn read(self, folder: &Path, tls_is_used: bool) -> Result<Tls, Problem> {
         let [ca, cert, key] = [self.ca, self.cert, self.key].map(|it| Some(folder.join(it?)));
         if cert.is_none() && key.is_some() {
             return Err(Problem::at("key", "a key needs its certificate: name that too"));
         }
         let identity = cert.map(|cert| (cert.clone(), key.unwrap_or(cert)));
-        let halves = [
+        // The CA and the client certificate are loaded separately, so that an error names its key.
+        let settings_by_key = [
             ("ca", Tls { ca: ca.clone(), identity: None }),
             ("cert", Tls { ca: None, identity: identity.clone() }),
         ];
-        for (key, half) in halves.into_iter().filter(|(_, half)| *half != Tls::default()) {
-            if !used {
+        for (key, setting) in
+            settings_by_key.into_iter().filter(|(_, setting)| *setting != Tls::default())
+        {
+            if !tls_is_used {
                 let remedy = "the address has no TLS: begin it with amqps:// or https://";
                 return Err(Problem::at(key, remedy));
             }
-            half.config().map_err(|cause| Problem::at(key, cause))?;
+            setting.config().map_err(|cause| Problem::at(key, cause))?;
         }
         Ok(Tls { ca, identity })
     }

@@ -12,19 +12,19 @@ use crate::{
     model::{Sla, parse_duration},
 };
 
-/// A value that is parsed from its text. Labels and `${NAME}` make strings of everything, so `20`
-/// and `"20"` read alike.
+/// A value that is parsed from its text. Labels and `${NAME}` substitution only produce strings, so
+/// `20` and `"20"` are equivalent.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Text<T>(pub T);
 
-/// A type that users write as text, with errors fit to show them.
+/// A type that users write as text. Its errors are shown to the user.
 pub(super) trait Parse: Sized {
     fn parse(text: &str) -> Result<Self, String>;
 }
 
 impl<'de, T: Parse> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::parse(&scalar(deserializer)?).map(Text).map_err(D::Error::custom)
+        T::parse(&scalar_as_string(deserializer)?).map(Text).map_err(D::Error::custom)
     }
 }
 
@@ -42,7 +42,7 @@ impl<T> JsonSchema for Text<T> {
     }
 }
 
-fn scalar<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+fn scalar_as_string<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     match toml::Value::deserialize(deserializer)? {
         toml::Value::String(text) => Ok(text),
         other @ (toml::Value::Array(_) | toml::Value::Table(_)) => {
@@ -66,8 +66,10 @@ impl Parse for u32 {
 impl Parse for f64 {
     fn parse(text: &str) -> Result<Self, String> {
         let amount = parse_as::<f64>(text, "a number such as 2 or 0.5")?;
-        let valid = amount.is_finite() && amount >= 0.0;
-        valid.then_some(amount).ok_or_else(|| format!("`{text}` is not a number of 0 or more"))
+        if !amount.is_finite() || amount < 0.0 {
+            return Err(format!("`{text}` is not a number of 0 or more"));
+        }
+        Ok(amount)
     }
 }
 
@@ -85,7 +87,10 @@ impl Parse for Duration {
 
 impl Parse for Option<Sla> {
     fn parse(text: &str) -> Result<Self, String> {
-        (!text.trim().eq_ignore_ascii_case("off")).then(|| text.parse()).transpose()
+        if text.trim().eq_ignore_ascii_case("off") {
+            return Ok(None);
+        }
+        text.parse().map(Some)
     }
 }
 
@@ -102,26 +107,29 @@ impl Parse for String {
     }
 }
 
-/// Whole seconds, from one second to a month.
+const MAX_PERIOD_SECONDS: u64 = 31 * 86_400;
+
+/// A duration in whole seconds, from one second to a month.
 #[derive(Clone, Copy)]
 pub(super) struct Period(Duration);
 
 impl Period {
-    pub fn or(given: Option<Text<Self>>, seconds: u64) -> Duration {
-        given.map_or(Duration::from_secs(seconds), |Text(period)| period.0)
+    pub fn given_or(given: Option<Text<Self>>, default: Duration) -> Duration {
+        given.map_or(default, |Text(period)| period.0)
     }
 }
 
 impl Parse for Period {
     fn parse(text: &str) -> Result<Self, String> {
         let time = parse_duration(text)?;
-        let fits = time.subsec_nanos() == 0 && (1..=31 * 86_400).contains(&time.as_secs());
-        (fits.then_some(Self(time)))
-            .ok_or_else(|| format!("`{text}` does not fit here: use whole seconds, from 1s to 31d"))
+        if time.subsec_nanos() != 0 || !(1..=MAX_PERIOD_SECONDS).contains(&time.as_secs()) {
+            return Err(format!("`{text}` does not fit here: use whole seconds, from 1s to 31d"));
+        }
+        Ok(Self(time))
     }
 }
 
-/// The value that a word stands for.
+/// Parses one of the given keywords, ignoring case.
 pub(super) fn one_of<T: Copy>(text: &str, words: &[(&str, T)]) -> Result<T, String> {
     let found = words.iter().find(|(word, _)| word.eq_ignore_ascii_case(text.trim()));
     let known = || words.iter().map(|(word, _)| word).join(", ");
@@ -151,7 +159,7 @@ impl Strings {
 #[schemars(inline, with = "Text<()>")]
 pub struct Secret {
     text: SecretString,
-    /// Where it was read, if it is to follow that file.
+    /// The file that the secret came from, if it is to be read again on each use.
     file: Option<Arc<Path>>,
 }
 
@@ -160,18 +168,19 @@ impl Secret {
         self.text.expose_secret()
     }
 
-    pub(super) fn follow(&mut self, file: &Path) {
+    pub(super) fn track_file(&mut self, file: &Path) {
         self.file = Some(file.into());
     }
 
-    /// As its file has it now. A file that is being replaced may be gone or empty for a moment.
+    /// Reads the secret's file again, if it has one. While a file is being replaced it may be
+    /// missing or empty, and the original value is then used.
     pub fn current(&self) -> Self {
         let read = self.file.as_deref().and_then(|file| read_secret(file).ok());
         read.unwrap_or_else(|| self.expose().into()).into()
     }
 }
 
-/// Editors and `echo` end a file with a line break, which is no part of the secret.
+/// Editors and `echo` end a file with a line break, which is not part of the secret.
 pub(super) fn read_secret(path: &Path) -> Result<String, String> {
     match read_text(path, SMALL_FILE)?.trim_end_matches(['\r', '\n']) {
         "" => Err(format!("{} is empty: put the secret in it", path.display())),
@@ -185,12 +194,12 @@ impl<T: Into<String>> From<T> for Secret {
     }
 }
 
-/// Two that follow one file are the same, whenever each was read.
+/// Two secrets that track the same file are equal, even if they were read at different times.
 impl PartialEq for Secret {
     fn eq(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|secret| secret.expose().as_bytes());
-        self.file.is_some() && self.file == other.file
-            || subtle::ConstantTimeEq::ct_eq(ours, theirs).into()
+        let same_file = self.file.is_some() && self.file == other.file;
+        same_file || subtle::ConstantTimeEq::ct_eq(ours, theirs).into()
     }
 }
 
@@ -202,6 +211,6 @@ impl fmt::Debug for Secret {
 
 impl<'de> Deserialize<'de> for Secret {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        scalar(deserializer).map(Self::from)
+        scalar_as_string(deserializer).map(Self::from)
     }
 }

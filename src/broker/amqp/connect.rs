@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::error_reply::{ACCESS_REFUSED, ErrorReply, NOT_ALLOWED};
 use crate::{
-    config::{Amqp, Node},
+    config::{AmqpNode, AmqpSettings},
     net::tls_fault,
 };
 
@@ -31,7 +31,7 @@ const DEFAULT_HEARTBEAT_SECONDS: u16 = 5;
 pub struct AmqpConnection {
     pub connection: Arc<Connection>,
     /// The node that accepted the connection.
-    pub node: Node,
+    pub node: AmqpNode,
     pub vhost: Arc<str>,
 }
 
@@ -45,7 +45,7 @@ enum ConnectError {
     },
 }
 
-pub async fn connect(settings: &Amqp) -> Result<AmqpConnection> {
+pub async fn connect(settings: &AmqpSettings) -> Result<AmqpConnection> {
     let tls = tls_connector(settings)?;
     let mut untried_nodes = settings.nodes.iter();
     let mut attempts = FuturesUnordered::new();
@@ -74,7 +74,7 @@ pub async fn connect(settings: &Amqp) -> Result<AmqpConnection> {
     }
 }
 
-fn tls_connector(settings: &Amqp) -> Result<Option<RustlsConnector>> {
+fn tls_connector(settings: &AmqpSettings) -> Result<Option<RustlsConnector>> {
     if !settings.nodes[0].secure {
         return Ok(None);
     }
@@ -84,8 +84,8 @@ fn tls_connector(settings: &Amqp) -> Result<Option<RustlsConnector>> {
 }
 
 async fn connect_to_node(
-    settings: &Amqp,
-    node: &Node,
+    settings: &AmqpSettings,
+    node: &AmqpNode,
     tls: Option<RustlsConnector>,
 ) -> Result<Connection, ConnectError> {
     let uri = AMQPUri {
@@ -125,7 +125,7 @@ async fn connect_to_node(
     }
 }
 
-fn classify_error(settings: &Amqp, node: &Node, error: &lapin::Error) -> ConnectError {
+fn classify_error(settings: &AmqpSettings, node: &AmqpNode, error: &lapin::Error) -> ConnectError {
     if let ErrorKind::IOError(error) = error.kind()
         && let Some(fault) = tls_fault(&**error, TLS_SETTING_NAMES)
     {
@@ -158,7 +158,7 @@ fn classify_error(settings: &Amqp, node: &Node, error: &lapin::Error) -> Connect
 }
 
 /// Reports a rejection if there is one, because it says more than an unreachable node does.
-fn combine_errors(errors: BTreeMap<Node, ConnectError>) -> anyhow::Error {
+fn combine_errors(errors: BTreeMap<AmqpNode, ConnectError>) -> anyhow::Error {
     let mut unreachable = Vec::new();
     for (node, error) in errors {
         match error {

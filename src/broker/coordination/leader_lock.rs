@@ -55,7 +55,8 @@ impl LeaderLock {
     ///
     /// Since RabbitMQ 4.2, an exclusive queue stays locked while its node is down. The lock then
     /// falls back to the next queue in the series `lock`, `lock2`, `lock3` and so on. Every attempt
-    /// starts at the first queue, so the holder of a fallback gives way to that of an earlier queue.
+    /// starts at the first queue, so the holder of a fallback gives way to that of an earlier
+    /// queue.
     pub async fn try_acquire(&self, project: &str, management: &ManagementApi) -> LockOutcome {
         let mut queue = project_scoped_name("lock", project);
         for fallback_number in 2.. {

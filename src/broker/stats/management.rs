@@ -30,7 +30,8 @@ const PAGE_SIZE: usize = 500;
 const ERROR_TEXT: ApiErrorText = ApiErrorText {
     api_name: "management API",
     unreachable_remedy: "enable the rabbitmq_management plugin, or set management_url",
-    unauthorized_remedy: "give the user the `monitoring` tag, or put another login in management_url",
+    unauthorized_remedy: "give the user the `monitoring` tag, \
+                          or put another login in management_url",
 };
 
 pub struct ManagementApi {

@@ -31,8 +31,8 @@ impl MessageStats {
         sum_known([self.get, self.get_no_ack, self.get_empty])
     }
 
-    /// Returns `None` before the queue's first delivery, at which RabbitMQ creates all the counters.
-    /// The result is marked as delayed, not as `live`.
+    /// Returns `None` before the queue's first delivery, at which RabbitMQ creates all the
+    /// counters. The result is marked as delayed, not as `live`.
     pub fn counters(self) -> Option<Counters> {
         let acked = self.ack?;
         let auto_acked = sum_known([self.deliver_no_ack, self.get_no_ack]).unwrap_or(0);

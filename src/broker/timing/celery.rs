@@ -376,7 +376,8 @@ mod tests {
             self.event_with(kind, ago, json!({}))
         }
 
-        /// The numbers of received tasks that are not due and that are due, `later` seconds from now.
+        /// The numbers of received tasks that are not due and that are due, `later` seconds from
+        /// now.
         fn received_counts(&mut self, later: f64) -> (u64, u64) {
             let tasks =
                 self.tracker.unfinished_tasks(NOW + later).remove("orders").unwrap_or_default();

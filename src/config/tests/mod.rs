@@ -8,14 +8,14 @@ mod outside;
 mod saved;
 
 #[derive(Parser)]
-struct Line {
+struct CommandLine {
     #[command(flatten)]
     flags: Flags,
 }
 
 fn from_flags(line: &str) -> Result<Settings, Invalid> {
     let words = shell_words::split(&format!("queuepace {line}")).unwrap();
-    Line::parse_from(words).flags.load_with(None, |_| None)
+    CommandLine::parse_from(words).flags.load_with(None, |_| None)
 }
 
 pub(super) fn from_file(text: &str) -> Result<Settings, Invalid> {
@@ -95,12 +95,12 @@ fn a_url_means_what_its_writer_meant() {
         ("AMQP://u:100%@mq:5672/a%2Fb?heartbeat=9", "a/b", "100%"),
         ("amqp://u:a%2Fb@mq", "/", "a/b"),
     ] {
-        let amqp = Amqp::parse(url).unwrap();
+        let amqp = AmqpSettings::parse(url).unwrap();
         assert_eq!((&*amqp.vhost, amqp.login.password.expose()), (vhost, password), "{url}");
         assert_eq!(amqp.to_string(), "amqp://mq:5672");
     }
     for url in ["amqp://u:12/s3cret@mq", "amqp://u:s3cret#@mq", "amqp://u:s3cret"] {
-        let error = Amqp::parse(url).unwrap_err();
+        let error = AmqpSettings::parse(url).unwrap_err();
         assert!(error.contains("%2F") && !error.contains("s3cret"), "{error}");
     }
 }
