@@ -1,5 +1,5 @@
-//! The most that queuepace takes of anything from outside. Each is far above real use, and is in the
-//! table of docs/security.md.
+//! Size limits for all external input. Each is far above real use, and is listed in
+//! docs/security.md. The `u64` limits are in bytes.
 
 use std::{fs::File, io::Read, path::Path};
 
@@ -11,15 +11,18 @@ pub const TRACE: u64 = 8 * GIB;
 pub const SMALL_FILE: u64 = MIB;
 /// All of one service's labels that are settings.
 pub const LABELS: u64 = 256 * KIB;
+/// The body of a request to the HTTP API.
 pub const REQUEST: u64 = 64 * KIB;
+/// A response from the management API or the Prometheus plugin.
 pub const BROKER_ANSWER: u64 = 128 * MIB;
+/// The response to a PromQL query.
 pub const QUERY_ANSWER: u64 = MIB;
-/// Room for over ten thousand reports.
+/// One message with timing reports. Over ten thousand reports fit.
 pub const REPORT: u64 = MIB;
 
 /// The addresses of one broker, or of one of its APIs.
 pub const ADDRESSES: usize = 32;
-/// The queues of a vhost that is listed.
+/// The queues in a vhost, when the management API has to list them.
 pub const LISTED_QUEUES: usize = 200_000;
 /// The entries of these tables of the settings file.
 pub const TABLES: [(&str, usize); 3] = [("pools", 20_000), ("metrics", 20_000), ("brokers", 1000)];
@@ -35,17 +38,21 @@ pub const LISTS: [(&str, usize); 8] = [
     ("webhook", 100),
 ];
 
-/// A file's text. It stops reading at `most` bytes, so an endless file is refused too.
-pub fn read_text(path: &Path, most: u64) -> Result<String, String> {
-    let (mut bytes, name) = (Vec::new(), path.display());
-    (File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes)))
+/// Reads a text file. Reading stops after `max_bytes`, so an endless file is rejected too.
+pub fn read_text(path: &Path, max_bytes: u64) -> Result<String, String> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("cannot read {name} ({error}): check its path and its owner"))?;
-    if bytes.len() as u64 > most {
-        return Err(format!("{name} is over the limit of {}: check the path", ByteSize(most)));
+    if bytes.len() as u64 > max_bytes {
+        return Err(format!("{name} is over the limit of {}: check the path", ByteSize(max_bytes)));
     }
-    // This follows and drops a byte-order mark. UTF-16 without one passes for UTF-8 full of zeros.
+    // A byte-order mark selects the encoding and is removed. UTF-16 without a mark decodes as valid
+    // UTF-8 that is full of NUL characters.
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    (!malformed && !text.contains('\0'))
-        .then(|| text.into())
-        .ok_or_else(|| format!("cannot read {name}: save it as UTF-8 text"))
+    if malformed || text.contains('\0') {
+        return Err(format!("cannot read {name}: save it as UTF-8 text"));
+    }
+    Ok(text.into())
 }

@@ -1,93 +1,42 @@
-//! Who may use the HTTP API, and the token that says so.
+//! The access rules of the HTTP API.
 
-use std::{
-    fs,
-    io::Write,
-    net::IpAddr,
-    os::unix::fs::OpenOptionsExt,
-    path::{Path, PathBuf},
-};
+use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::http::{HeaderMap, Method, header, uri::Authority};
 use chrono::Utc;
 use itertools::Itertools;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
-use crate::{
-    config::{Http, Secret},
-    model::sha256_hex,
-};
+use super::state_dir::StateDir;
+use crate::config::{Http, Secret};
 
-const LONGEST_NAME: usize = 200;
-
-/// Where queuepace keeps what outlives it.
-pub struct StateDir(pub PathBuf);
-
-impl StateDir {
-    /// A project's own folder. A dry run has another, so that it changes nothing for the real one.
-    pub fn of_project(&self, project: &str, dry_run: bool) -> PathBuf {
-        const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-        let mut name = utf8_percent_encode(project, UNSAFE).to_string();
-        if name.len() > LONGEST_NAME {
-            name = sha256_hex(project);
-        }
-        self.0.join(if dry_run { "dry-runs" } else { "projects" }).join(name)
-    }
-
-    fn token_file(&self) -> PathBuf {
-        self.0.join("token")
-    }
-
-    pub fn token(&self) -> Option<Secret> {
-        let token = fs::read_to_string(self.token_file()).ok()?;
-        (!token.trim().is_empty()).then(|| token.trim().into())
-    }
-
-    fn make_token(&self) -> Result<Secret> {
-        let token = format!("{:032x}", rand::random::<u128>());
-        write_private(&self.token_file(), &token).with_context(|| {
-            format!("cannot write to {}: choose another folder with --state-dir", self.0.display())
-        })?;
-        Ok(token.into())
-    }
-}
-
-fn write_private(path: &Path, text: &str) -> std::io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut options = fs::OpenOptions::new();
-    options
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(path)?
-        .write_all(text.as_bytes())
-}
-
-/// Stands in for the token until `expiry`, in seconds since 1970. A link can carry it into a
-/// terminal's scrollback or a browser's history, where the token itself must never be.
-pub fn pass(token: &Secret, expiry: i64) -> String {
+/// Derives a token that is accepted until `expiry`, in seconds since the Unix epoch. It is for
+/// links, which end up in a terminal's scrollback and a browser's history, where the real token
+/// must never appear.
+pub fn temporary_token(token: &Secret, expiry: i64) -> String {
     let digest = Sha256::digest(format!("{expiry}:{}", token.expose()));
     format!("{expiry}.{:02x}", digest.iter().format(""))
 }
 
 pub struct Access {
     token: Secret,
-    loopback: bool,
+    listens_on_loopback: bool,
     anonymous_read: bool,
-    hosts: Vec<String>,
+    allowed_hosts: Vec<String>,
 }
 
 impl Access {
     pub fn new(http: &Http, state: &StateDir) -> Result<Self> {
-        let token = http.token().cloned().or_else(|| state.token());
+        let token = match http.token().cloned().or_else(|| state.token()) {
+            Some(token) => token,
+            None => state.create_token()?,
+        };
         Ok(Self {
-            token: token.map_or_else(|| state.make_token(), Ok)?,
-            loopback: http.listen().ip().is_loopback(),
+            token,
+            listens_on_loopback: http.listen().ip().is_loopback(),
             anonymous_read: http.anonymous_read(),
-            hosts: http.hosts().into(),
+            allowed_hosts: http.hosts().into(),
         })
     }
 
@@ -95,24 +44,33 @@ impl Access {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         let token = text(header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
         let host = text(header::HOST).and_then(|host| host.parse::<Authority>().ok());
-        token.is_some_and(|token| self.accepts(token))
-            || method.is_safe() && host.is_some_and(|host| self.is_open_at(host.host()))
+        if token.is_some_and(|token| self.accepts(token)) {
+            return true;
+        }
+        method.is_safe() && host.is_some_and(|host| self.allows_anonymous_read(host.host()))
     }
 
+    /// Accepts the API token itself, and temporary tokens that have not expired.
     fn accepts(&self, bearer: &str) -> bool {
-        let expiry = bearer.split_once('.').and_then(|(expiry, _)| expiry.parse().ok());
-        let valid = expiry.filter(|expiry| *expiry > Utc::now().timestamp());
-        let (bearer, token) = (Secret::from(bearer), self.token.current());
-        bearer == token || valid.is_some_and(|expiry| bearer == pass(&token, expiry).into())
+        let token = self.token.current();
+        let presented = Secret::from(bearer);
+        if presented == token {
+            return true;
+        }
+        let expiry = bearer.split_once('.').and_then(|(expiry, _)| expiry.parse::<i64>().ok());
+        expiry.is_some_and(|expiry| {
+            expiry > Utc::now().timestamp() && presented == temporary_token(&token, expiry).into()
+        })
     }
 
-    /// A web page can point its own host name at us, so the name must be one that it cannot have.
-    fn is_open_at(&self, host: &str) -> bool {
+    /// A web page can make its own host name resolve to this server (DNS rebinding). So a request
+    /// without a token must have a `Host` header that no public web page can have.
+    fn allows_anonymous_read(&self, host: &str) -> bool {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>().ok();
         let local = host == "localhost" || address.is_some_and(|address| address.is_loopback());
-        let listed = self.hosts.iter().any(|name| name.eq_ignore_ascii_case(host));
-        self.loopback && local
-            || self.anonymous_read && (address.is_some() || !host.contains('.') || listed)
+        let listed = self.allowed_hosts.iter().any(|name| name.eq_ignore_ascii_case(host));
+        let is_trusted_host = address.is_some() || !host.contains('.') || listed;
+        (self.listens_on_loopback && local) || (self.anonymous_read && is_trusted_host)
     }
 }
 
@@ -121,20 +79,32 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_pass_stands_in_for_its_own_token_until_it_expires() {
+    fn a_temporary_token_is_accepted_for_its_own_token_until_it_expires() {
         let token = Secret::from("right");
-        let access =
-            Access { token: token.clone(), loopback: true, anonymous_read: false, hosts: vec![] };
-        let (soon, past) = (Utc::now().timestamp() + 60, Utc::now().timestamp() - 60);
-        assert!(access.accepts(&pass(&token, soon)) && !pass(&token, soon).contains("right"));
-        assert!(!access.accepts(&pass(&token, past)));
-        assert!(!access.accepts(&pass(&token, past).replace(&past.to_string(), &soon.to_string())));
-        assert!(!access.accepts(&pass(&"wrong".into(), soon)));
+        let access = Access {
+            token: token.clone(),
+            listens_on_loopback: true,
+            anonymous_read: false,
+            allowed_hosts: vec![],
+        };
+        let soon = Utc::now().timestamp() + 60;
+        let past = Utc::now().timestamp() - 60;
+        assert!(
+            access.accepts(&temporary_token(&token, soon))
+                && !temporary_token(&token, soon).contains("right")
+        );
+        assert!(!access.accepts(&temporary_token(&token, past)));
+        assert!(
+            !access.accepts(
+                &temporary_token(&token, past).replace(&past.to_string(), &soon.to_string())
+            )
+        );
+        assert!(!access.accepts(&temporary_token(&"wrong".into(), soon)));
     }
 
     #[test]
     fn only_a_local_read_needs_no_token() {
-        for (loopback, anonymous_read, method, host, token, allowed) in [
+        for (listens_on_loopback, anonymous_read, method, host, token, allowed) in [
             (true, false, Method::GET, "127.0.0.1:7467", "", true),
             (true, false, Method::GET, "[::1]:7467", "", true),
             (true, false, Method::GET, "rebound.example:7467", "", false),
@@ -148,8 +118,13 @@ mod tests {
             (false, true, Method::GET, "rebound.", "", false),
             (false, true, Method::PUT, "queuepace", "", false),
         ] {
-            let hosts = vec!["listed.example".into()];
-            let access = Access { token: "right".into(), loopback, anonymous_read, hosts };
+            let allowed_hosts = vec!["listed.example".into()];
+            let access = Access {
+                token: "right".into(),
+                listens_on_loopback,
+                anonymous_read,
+                allowed_hosts,
+            };
             let headers = [(header::HOST, host), (header::AUTHORIZATION, token)];
             let headers = headers.map(|(name, value)| (name, value.parse().unwrap()));
             let result = access.allows(&method, &headers.into_iter().collect());

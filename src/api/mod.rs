@@ -6,9 +6,11 @@ mod overrides;
 mod queries;
 mod request;
 mod server;
+mod state_dir;
 
-pub use access::{Access, StateDir, pass};
+pub use access::{Access, temporary_token};
 pub use overrides::{OverrideAction, OverrideRequest, Receipt, Receipts};
-pub use queries::{Events, PAGE, Recorded, Search, moment};
+pub use queries::{ArrivalsResponse, EventQuery, EventsResponse, MAX_EVENTS_PER_PAGE, parse_time};
 pub use request::Request;
 pub use server::serve;
+pub use state_dir::StateDir;

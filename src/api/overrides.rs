@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{Override, parse_duration};
 
-const LONGEST: Duration = Duration::from_hours(30 * 24);
-const MOST_WORKERS: u32 = 100_000;
+const MIN_DURATION: Duration = Duration::from_secs(1);
+const MAX_DURATION: Duration = Duration::from_hours(30 * 24);
+const MAX_WORKERS: u32 = 100_000;
 
 /// The body of a request to pause or to scale.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -29,12 +30,12 @@ pub enum OverrideAction {
     Scale,
 }
 
-/// What holds a pool after an action.
+/// The override that is in effect for a pool after an action.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Receipt {
     pub pool: String,
     pub hold: Option<Override>,
-    /// Why it would not last through a restart.
+    /// Why the override would not survive a restart, if it could not be saved.
     pub warning: Option<String>,
 }
 
@@ -44,6 +45,7 @@ pub struct Receipts {
 }
 
 impl OverrideRequest {
+    /// Validates the request, and returns the override to set, or `None` to resume scaling.
     pub fn check(self, action: OverrideAction) -> Result<Option<Override>, String> {
         let length = self.length.as_deref().map(parse_duration).transpose()?;
         match (action, self.workers, length) {
@@ -57,10 +59,10 @@ impl OverrideRequest {
             (OverrideAction::Scale, None, _) | (OverrideAction::Scale, _, None) => {
                 return Err(r#"give a count and an end, as in {"workers": 5, "for": "1h"}"#.into());
             }
-            (_, Some(workers), _) if workers > MOST_WORKERS => {
-                return Err(format!("{workers} workers are too many: the most is {MOST_WORKERS}"));
+            (_, Some(workers), _) if workers > MAX_WORKERS => {
+                return Err(format!("{workers} workers are too many: the most is {MAX_WORKERS}"));
             }
-            (.., Some(length)) if !(Duration::from_secs(1)..=LONGEST).contains(&length) => {
+            (.., Some(length)) if !(MIN_DURATION..=MAX_DURATION).contains(&length) => {
                 return Err("the time is out of range: give between 1s and 30d".into());
             }
             _ => {}

@@ -16,32 +16,34 @@ use crate::{
     model::{Event, EventKind, parse_duration},
     report::{
         Arrivals, History,
-        history::{Filter, Reader, Series},
+        history::{Filter, PoolSeries, Reader},
     },
 };
 
-/// The most events in one answer. The next page is the one `until` the first of them.
-pub const PAGE: u32 = 5000;
-const USUAL_EVENTS: u32 = 100;
-const POINTS: u16 = 360;
-/// The seconds and the points of each pool's small chart.
-const GLANCE: (i64, u16) = (600, 50);
+/// To get the previous page, a client sets `until` to the time of the first event of this page.
+pub const MAX_EVENTS_PER_PAGE: u32 = 5000;
+const DEFAULT_EVENT_LIMIT: u32 = 100;
+const DEFAULT_SERIES_LENGTH: TimeDelta = TimeDelta::hours(1);
+const SERIES_POINTS: u16 = 360;
+/// The length and the resolution of each pool's small chart in the dashboard's overview.
+const OVERVIEW_SECONDS: i64 = 600;
+const OVERVIEW_POINTS: u16 = 50;
 
-type Answer<T> = Result<Json<T>, (StatusCode, String)>;
+type JsonResult<T> = Result<Json<T>, (StatusCode, String)>;
 
 #[derive(Serialize, Deserialize)]
-pub struct Events {
+pub struct EventsResponse {
     pub events: Vec<Event>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Recorded {
+pub struct ArrivalsResponse {
     pub arrivals: Vec<Arrivals>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Search {
+pub struct EventQuery {
     pub pool: Option<String>,
     pub kind: Option<EventKind>,
     pub since: Option<String>,
@@ -51,7 +53,7 @@ pub struct Search {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Since {
+struct SinceQuery {
     since: Option<String>,
 }
 
@@ -64,8 +66,8 @@ pub(super) fn routes<S>(history: Arc<History>) -> Router<S> {
         .with_state(history)
 }
 
-/// Reads a date and time, or a length of time before `now`.
-pub fn moment(text: &str, now: DateTime<Utc>) -> Result<DateTime<Utc>, String> {
+/// Parses a timestamp, a date, or a duration that counts back from `now`.
+pub fn parse_time(text: &str, now: DateTime<Utc>) -> Result<DateTime<Utc>, String> {
     let ago = || now.checked_sub_signed(TimeDelta::from_std(parse_duration(text).ok()?).ok()?);
     let day = || Some(text.parse::<chrono::NaiveDate>().ok()?.and_hms_opt(0, 0, 0)?.and_utc());
     text.parse().ok().or_else(day).or_else(ago).ok_or_else(|| {
@@ -73,19 +75,19 @@ pub fn moment(text: &str, now: DateTime<Utc>) -> Result<DateTime<Utc>, String> {
     })
 }
 
-fn given(
+fn parse_optional_time(
     text: Option<String>,
     now: DateTime<Utc>,
 ) -> Result<Option<DateTime<Utc>>, (StatusCode, String)> {
-    let time = text.map(|text| moment(&text, now)).transpose();
+    let time = text.map(|text| parse_time(&text, now)).transpose();
     time.map_err(|remedy| (StatusCode::BAD_REQUEST, remedy + "\n"))
 }
 
-impl Since {
-    /// Up to now, in seconds since 1970. An hour, unless it is given.
+impl SinceQuery {
+    /// The time from `since` until now, in seconds since the Unix epoch.
     fn range(self) -> Result<Range<i64>, (StatusCode, String)> {
         let now = Utc::now();
-        let since = given(self.since, now)?.unwrap_or(now - TimeDelta::hours(1));
+        let since = parse_optional_time(self.since, now)?.unwrap_or(now - DEFAULT_SERIES_LENGTH);
         Ok(since.timestamp().max(0)..now.timestamp())
     }
 }
@@ -93,7 +95,7 @@ impl Since {
 async fn read<T: Send + 'static>(
     history: &History,
     query: impl FnOnce(&Reader) -> anyhow::Result<T> + Send + 'static,
-) -> Answer<T> {
+) -> JsonResult<T> {
     history.read(query).await.map(Json).map_err(|error| {
         let cause = history.problem().unwrap_or(format!("the history cannot be read: {error}"));
         (StatusCode::SERVICE_UNAVAILABLE, cause + "\n")
@@ -102,34 +104,44 @@ async fn read<T: Send + 'static>(
 
 async fn events(
     State(history): State<Arc<History>>,
-    Query(search): Query<Search>,
-) -> Answer<Events> {
-    let (Search { pool, kind, since, until, limit }, now) = (search, Utc::now());
-    let time = given(since, now)?.unwrap_or_default()
-        ..given(until, now)?.unwrap_or(DateTime::<Utc>::MAX_UTC);
-    let filter = Filter { pool, kind, time, limit: limit.unwrap_or(USUAL_EVENTS).min(PAGE) };
-    read(&history, move |reader| Ok(Events { events: reader.events(&filter)? })).await
+    Query(query): Query<EventQuery>,
+) -> JsonResult<EventsResponse> {
+    let EventQuery { pool, kind, since, until, limit } = query;
+    let now = Utc::now();
+    let since = parse_optional_time(since, now)?.unwrap_or(DateTime::UNIX_EPOCH);
+    let until = parse_optional_time(until, now)?.unwrap_or(DateTime::<Utc>::MAX_UTC);
+    let time = since..until;
+    let filter = Filter {
+        pool,
+        kind,
+        time,
+        limit: limit.unwrap_or(DEFAULT_EVENT_LIMIT).min(MAX_EVENTS_PER_PAGE),
+    };
+    read(&history, move |reader| Ok(EventsResponse { events: reader.events(&filter)? })).await
 }
 
 async fn series(
     State(history): State<Arc<History>>,
     Path(pool): Path<String>,
-    Query(since): Query<Since>,
-) -> Answer<Series> {
+    Query(since): Query<SinceQuery>,
+) -> JsonResult<PoolSeries> {
     let time = since.range()?;
-    read(&history, move |reader| reader.series(&pool, time.start, time.end, POINTS)).await
+    read(&history, move |reader| reader.series(&pool, time.start, time.end, SERIES_POINTS)).await
 }
 
 async fn overview(
     State(history): State<Arc<History>>,
-    Query(asked): Query<Vec<(String, String)>>,
-) -> Answer<BTreeMap<String, Series>> {
-    let pools = asked.into_iter().filter(|(key, _)| key == "pool").map(|(_, pool)| pool);
-    let (now, (length, points)) = (Utc::now().timestamp(), GLANCE);
+    Query(parameters): Query<Vec<(String, String)>>,
+) -> JsonResult<BTreeMap<String, PoolSeries>> {
+    let pools = parameters.into_iter().filter(|(key, _)| key == "pool").map(|(_, pool)| pool);
+    let now = Utc::now().timestamp();
     read(&history, move |reader| {
-        let of =
-            |pool: String| Ok((pool.clone(), reader.series(&pool, now - length, now, points)?));
-        pools.unique().map(of).try_collect()
+        let mut by_pool = BTreeMap::new();
+        for pool in pools.unique() {
+            let series = reader.series(&pool, now - OVERVIEW_SECONDS, now, OVERVIEW_POINTS)?;
+            by_pool.insert(pool, series);
+        }
+        Ok(by_pool)
     })
     .await
 }
@@ -137,8 +149,9 @@ async fn overview(
 async fn arrivals(
     State(history): State<Arc<History>>,
     Path(pool): Path<String>,
-    Query(since): Query<Since>,
-) -> Answer<Recorded> {
+    Query(since): Query<SinceQuery>,
+) -> JsonResult<ArrivalsResponse> {
     let since = since.range()?.start;
-    read(&history, move |reader| Ok(Recorded { arrivals: reader.arrivals(&pool, since)? })).await
+    read(&history, move |reader| Ok(ArrivalsResponse { arrivals: reader.arrivals(&pool, since)? }))
+        .await
 }

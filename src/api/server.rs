@@ -17,7 +17,13 @@ use tokio::{
     sync::{mpsc, oneshot},
 };
 
-use super::{Access, OverrideAction, OverrideRequest, Request, dashboard, queries};
+use super::{
+    access::Access,
+    dashboard,
+    overrides::{OverrideAction, OverrideRequest},
+    queries,
+    request::Request,
+};
 use crate::{
     limits::REQUEST,
     model::{Admission, OverrideError, Status},
@@ -25,39 +31,43 @@ use crate::{
     sources::{Push, PushError},
 };
 
-type Daemon = mpsc::Sender<Request>;
+const MAX_RETRY_AFTER_SECONDS: f64 = 3600.0;
+
+type DaemonSender = mpsc::Sender<Request>;
 
 pub async fn serve(
     listener: TcpListener,
     access: Access,
     history: Arc<History>,
-    daemon: Daemon,
+    daemon: DaemonSender,
 ) -> std::io::Result<()> {
     let routes = Router::new()
         .route("/api/v1/pools", get(pools))
         .route("/api/v1/pools/{name}/admission", get(admission))
         .route("/api/v1/metrics/{name}", put(push).post(push))
-        .route("/api/v1/pools/{name}/{action}", post(control))
-        .route("/api/v1/pools/{action}", post(control))
+        .route("/api/v1/pools/{name}/{action}", post(set_override))
+        .route("/api/v1/pools/{action}", post(set_override))
         .route("/metrics", get(metrics))
         .merge(queries::routes(history))
         .layer(DefaultBodyLimit::max(REQUEST as usize))
-        .layer(map_response(name_the_limit))
-        .layer(from_fn_with_state(Arc::new(access), guard))
+        .layer(map_response(explain_body_limit))
+        .layer(from_fn_with_state(Arc::new(access), authorize))
+        // The routes below this line need no authorization.
         .route("/healthz", get(health))
         .merge(dashboard::routes())
-        .layer(map_response(confine))
+        .layer(map_response(add_security_headers))
         .with_state(daemon);
     axum::serve(listener, routes).await
 }
 
-/// Lets a browser run our own files alone, and show or read an answer only on our own origin.
-async fn confine(mut response: Response) -> Response {
-    const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
-        connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
-        require-trusted-types-for 'script'";
+/// Tells browsers to run only the dashboard's own files, and to let no other origin embed or read
+/// a response.
+async fn add_security_headers(mut response: Response) -> Response {
+    const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; \
+        style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; \
+        form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
     for (name, value) in [
-        ("content-security-policy", POLICY),
+        ("content-security-policy", CONTENT_SECURITY_POLICY),
         ("cross-origin-resource-policy", "same-origin"),
         ("x-content-type-options", "nosniff"),
         ("referrer-policy", "no-referrer"),
@@ -68,7 +78,7 @@ async fn confine(mut response: Response) -> Response {
     response
 }
 
-async fn name_the_limit(response: Response) -> Response {
+async fn explain_body_limit(response: Response) -> Response {
     match response.status() {
         status @ StatusCode::PAYLOAD_TOO_LARGE => {
             (status, format!("the body is over the limit of {}\n", ByteSize(REQUEST)))
@@ -78,7 +88,7 @@ async fn name_the_limit(response: Response) -> Response {
     }
 }
 
-async fn guard(
+async fn authorize(
     State(access): State<Arc<Access>>,
     request: extract::Request,
     next: Next,
@@ -91,56 +101,58 @@ async fn guard(
     (StatusCode::UNAUTHORIZED, [("www-authenticate", "Bearer")], remedy).into_response()
 }
 
-async fn ask<T>(
-    daemon: &Daemon,
+/// Sends a request to the daemon's loop, and waits for the reply.
+async fn ask_daemon<T>(
+    daemon: &DaemonSender,
     request: impl FnOnce(oneshot::Sender<T>) -> Request,
 ) -> Result<T, StatusCode> {
-    let (reply, answer) = oneshot::channel();
+    let (reply, response) = oneshot::channel();
     daemon.send(request(reply)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
-    answer.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
+    response.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
 }
 
-async fn pools(State(daemon): State<Daemon>) -> Result<Json<Status>, StatusCode> {
-    ask(&daemon, |reply| Request::Status { reply }).await.map(Json)
+async fn pools(State(daemon): State<DaemonSender>) -> Result<Json<Status>, StatusCode> {
+    ask_daemon(&daemon, |reply| Request::Status { reply }).await.map(Json)
 }
 
 async fn admission(
-    State(daemon): State<Daemon>,
+    State(daemon): State<DaemonSender>,
     Path(pool): Path<String>,
 ) -> Result<Response, StatusCode> {
-    let admission = ask(&daemon, |reply| Request::Admission { pool, reply }).await?;
+    let admission = ask_daemon(&daemon, |reply| Request::Admission { pool, reply }).await?;
     Ok(match admission.ok_or(StatusCode::NOT_FOUND)? {
         Admission::Open => "a message that is sent now can be finished in time\n".into_response(),
         Admission::RetryAfter(wait) => {
-            let headers = [("retry-after", wait.ceil().min(3600.0).to_string())];
+            let headers = [("retry-after", wait.ceil().min(MAX_RETRY_AFTER_SECONDS).to_string())];
             let text = "a message that is sent now would miss the SLA\n";
             (StatusCode::TOO_MANY_REQUESTS, headers, text).into_response()
         }
     })
 }
 
-async fn metrics(State(daemon): State<Daemon>) -> Result<impl IntoResponse, StatusCode> {
-    let text = prometheus::text(&ask(&daemon, |reply| Request::Status { reply }).await?);
+async fn metrics(State(daemon): State<DaemonSender>) -> Result<impl IntoResponse, StatusCode> {
+    let text = prometheus::text(&ask_daemon(&daemon, |reply| Request::Status { reply }).await?);
     Ok(([("content-type", "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 #[derive(Deserialize)]
-struct Command {
+struct OverridePath {
     /// `None` for all pools.
     name: Option<String>,
     action: OverrideAction,
 }
 
-async fn control(
-    State(daemon): State<Daemon>,
-    Path(Command { name, action }): Path<Command>,
+async fn set_override(
+    State(daemon): State<DaemonSender>,
+    Path(OverridePath { name, action }): Path<OverridePath>,
     body: String,
 ) -> Result<Response, StatusCode> {
-    let terms = serde_json::from_str(if body.trim().is_empty() { "{}" } else { &body })
+    let body = if body.trim().is_empty() { "{}" } else { &body };
+    let request = serde_json::from_str::<OverrideRequest>(body)
         .map_err(|error| format!("the body is wrong: {error}"));
-    let outcome = match terms.and_then(|terms: OverrideRequest| terms.check(action)) {
-        Ok(hold) => {
-            ask(&daemon, |reply| Request::SetOverride { pool: name.clone(), value: hold, reply })
+    let outcome = match request.and_then(|request| request.check(action)) {
+        Ok(value) => {
+            ask_daemon(&daemon, |reply| Request::SetOverride { pool: name.clone(), value, reply })
                 .await?
         }
         Err(remedy) => Err(OverrideError::Invalid(remedy)),
@@ -148,31 +160,31 @@ async fn control(
     Ok(match outcome {
         Ok(receipts) if name.is_some() => Json(receipts.pools.first()).into_response(),
         Ok(receipts) => Json(receipts).into_response(),
-        Err(denial @ OverrideError::NoPool(_)) => {
-            (StatusCode::NOT_FOUND, format!("{denial}\n")).into_response()
+        Err(error @ OverrideError::NoPool(_)) => {
+            (StatusCode::NOT_FOUND, format!("{error}\n")).into_response()
         }
-        Err(denial) => (StatusCode::BAD_REQUEST, format!("{denial}\n")).into_response(),
+        Err(error) => (StatusCode::BAD_REQUEST, format!("{error}\n")).into_response(),
     })
 }
 
 async fn push(
-    State(daemon): State<Daemon>,
+    State(daemon): State<DaemonSender>,
     Path(name): Path<String>,
     body: String,
 ) -> Result<Response, StatusCode> {
     let outcome = match Push::parse(name, &body) {
-        Ok(push) => ask(&daemon, |reply| Request::Push { push, reply }).await?,
-        Err(refusal) => Err(refusal),
+        Ok(push) => ask_daemon(&daemon, |reply| Request::Push { push, reply }).await?,
+        Err(error) => Err(error),
     };
-    let Err(refusal) = outcome else { return Ok(StatusCode::NO_CONTENT.into_response()) };
-    let status = match refusal {
+    let Err(error) = outcome else { return Ok(StatusCode::NO_CONTENT.into_response()) };
+    let status = match error {
         PushError::Unknown(_) => StatusCode::NOT_FOUND,
         PushError::Malformed(_) => StatusCode::BAD_REQUEST,
     };
-    Ok((status, format!("{refusal}\n")).into_response())
+    Ok((status, format!("{error}\n")).into_response())
 }
 
-/// Whether the loop answers. A lost broker is no reason to restart queuepace.
-async fn health(State(daemon): State<Daemon>) -> Result<&'static str, StatusCode> {
-    ask(&daemon, |reply| Request::Status { reply }).await.map(|_| "ok\n")
+/// Succeeds if the daemon's loop responds. A lost broker is not a reason to restart queuepace.
+async fn health(State(daemon): State<DaemonSender>) -> Result<&'static str, StatusCode> {
+    ask_daemon(&daemon, |reply| Request::Status { reply }).await.map(|_| "ok\n")
 }

@@ -1,4 +1,4 @@
-//! Talks to a running queuepace.
+//! A client for the HTTP API of a running queuepace.
 
 use std::{ffi::OsStr, net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -9,11 +9,16 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::wait::Wait;
 use crate::{
-    api::{Events, OverrideAction, OverrideRequest, Receipts, Recorded, Search, StateDir},
+    api::{
+        ArrivalsResponse, EventQuery, EventsResponse, OverrideAction, OverrideRequest, Receipts,
+        StateDir,
+    },
     config::{Invalid, Secret, secret_from_flag},
     model::{Status, variant_name},
     net::Route,
 };
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "State")]
@@ -26,8 +31,8 @@ pub struct State {
 impl State {
     pub fn dir(&self) -> StateDir {
         let home = || std::env::home_dir().unwrap_or_default().join(".local/state");
-        let usual = || std::env::var_os("XDG_STATE_HOME").map_or_else(home, PathBuf::from);
-        StateDir(self.state_dir.clone().unwrap_or_else(|| usual().join("queuepace")))
+        let state_home = || std::env::var_os("XDG_STATE_HOME").map_or_else(home, PathBuf::from);
+        StateDir(self.state_dir.clone().unwrap_or_else(|| state_home().join("queuepace")))
     }
 }
 
@@ -36,28 +41,28 @@ impl State {
 pub struct Remote {
     /// Its address [default: http://127.0.0.1:7467, or that of QUEUEPACE_LISTEN]
     #[arg(long, env = "QUEUEPACE_URL", hide_env_values = true)]
-    #[arg(value_parser = Unquoted(address))]
+    #[arg(value_parser = SecretValueParser(parse_address))]
     url: Option<url::Url>,
     /// Its http.token [default: the one in the state folder]
     #[arg(long, env = "QUEUEPACE_TOKEN", hide_env_values = true)]
-    #[arg(value_parser = Unquoted(secret_from_flag))]
+    #[arg(value_parser = SecretValueParser(secret_from_flag))]
     token: Option<Secret>,
     #[command(flatten)]
     state: State,
 }
 
-/// Also takes what `--listen` does.
-fn address(text: &str) -> Result<url::Url, String> {
+/// Also accepts an address without a scheme, as `--listen` does.
+fn parse_address(text: &str) -> Result<url::Url, String> {
     let scheme = if text.contains("://") { "" } else { "http://" };
     let url = format!("{scheme}{text}").parse();
     url.map_err(|cause| format!("{cause}: write it like http://127.0.0.1:7467"))
 }
 
-/// Reads a flag that may hold a password, which clap's own errors would repeat.
+/// Parses a flag that may contain a password. Clap's own errors would quote the value.
 #[derive(Clone)]
-struct Unquoted<T>(fn(&str) -> Result<T, String>);
+struct SecretValueParser<T>(fn(&str) -> Result<T, String>);
 
-impl<T: Clone + Send + Sync + 'static> TypedValueParser for Unquoted<T> {
+impl<T: Clone + Send + Sync + 'static> TypedValueParser for SecretValueParser<T> {
     type Value = T;
 
     fn parse_ref(&self, _: &Command, flag: Option<&Arg>, text: &OsStr) -> Result<T, clap::Error> {
@@ -67,64 +72,64 @@ impl<T: Clone + Send + Sync + 'static> TypedValueParser for Unquoted<T> {
     }
 }
 
-pub struct Client {
+pub struct DaemonClient {
     pub url: url::Url,
     pub token: Option<Secret>,
 }
 
 impl Remote {
-    /// `listen` is where queuepace listens by its settings, if they are at hand.
-    pub fn client(&self, listen: Option<SocketAddr>) -> Client {
+    /// `listen` is the daemon's address according to its settings, if the caller has loaded them.
+    pub fn client(&self, listen: Option<SocketAddr>) -> DaemonClient {
         let listen = listen.or_else(|| std::env::var("QUEUEPACE_LISTEN").ok()?.parse().ok());
         let mut listen = listen.unwrap_or_else(|| crate::config::Http::default().listen());
         if listen.ip().is_unspecified() {
             listen.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
         }
         let local = || format!("http://{listen}").parse().expect("an address makes a URL");
-        Client {
+        DaemonClient {
             url: self.url.clone().unwrap_or_else(local),
             token: self.token.clone().or_else(|| self.state.dir().token()),
         }
     }
 }
 
-impl Client {
+impl DaemonClient {
     pub async fn status(&self) -> Result<Status> {
-        self.ask(Method::GET, &["pools"], &()).await
+        self.send(Method::GET, &["pools"], &()).await
     }
 
-    pub async fn events(&self, search: &Search) -> Result<Events> {
-        self.ask(Method::GET, &["history"], search).await
+    pub async fn events(&self, query: &EventQuery) -> Result<EventsResponse> {
+        self.send(Method::GET, &["history"], query).await
     }
 
-    pub async fn arrivals(&self, pool: &str, since: &str) -> Result<Recorded> {
-        self.ask(Method::GET, &["pools", pool, "arrivals"], &[("since", since)]).await
+    pub async fn arrivals(&self, pool: &str, since: &str) -> Result<ArrivalsResponse> {
+        self.send(Method::GET, &["pools", pool, "arrivals"], &[("since", since)]).await
     }
 
-    /// Without a pool, for all.
-    pub async fn control(
+    /// Pauses, resumes or scales a pool, or all pools if `pool` is `None`.
+    pub async fn set_override(
         &self,
         pool: Option<&str>,
         action: OverrideAction,
-        terms: &OverrideRequest,
+        request: &OverrideRequest,
     ) -> Result<Receipts> {
         let Some(pool) = pool else {
-            return self.ask(Method::POST, &["pools", &variant_name(action)], terms).await;
+            return self.send(Method::POST, &["pools", &variant_name(action)], request).await;
         };
         let receipt =
-            self.ask(Method::POST, &["pools", pool, &variant_name(action)], terms).await?;
+            self.send(Method::POST, &["pools", pool, &variant_name(action)], request).await?;
         Ok(Receipts { pools: vec![receipt] })
     }
 
     /// `values` are the query of a GET, and the body of anything else.
-    async fn ask<T: DeserializeOwned>(
+    async fn send<T: DeserializeOwned>(
         &self,
         method: Method,
         path: &[&str],
         values: &impl Serialize,
     ) -> Result<T> {
         let _wait = Wait::show("asking the running queuepace");
-        let mut client = reqwest::Client::builder().timeout(Duration::from_secs(10));
+        let mut client = reqwest::Client::builder().timeout(REQUEST_TIMEOUT);
         if self.url.scheme() == "http" {
             // Reading the system's certificates would take longer than all the rest.
             client = client.tls_certs_only([]);
@@ -140,22 +145,25 @@ impl Client {
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.expose());
         }
-        let place = self.url.origin().ascii_serialization();
+        let origin = self.url.origin().ascii_serialization();
         let response = request.send().await.ok().with_context(|| {
-            format!("no queuepace answers at {place}: start it with `queuepace run`, or pass --url")
+            format!(
+                "no queuepace answers at {origin}: start it with `queuepace run`, or pass --url"
+            )
         })?;
         let status = response.status();
         let body = response.text().await.unwrap_or_default();
-        let stranger = || format!("what answers at {place} is not queuepace: pass --url");
-        // Our refusals are one line of text.
-        let refusal = body.strip_suffix('\n').filter(|line| !line.contains('\n')).map(String::from);
-        match (status, refusal) {
+        let not_queuepace = || format!("what answers at {origin} is not queuepace: pass --url");
+        // The API's errors are one line of text. Anything else comes from another server.
+        let error_line =
+            body.strip_suffix('\n').filter(|line| !line.contains('\n')).map(String::from);
+        match (status, error_line) {
             (StatusCode::UNAUTHORIZED, _) => {
-                bail!("the queuepace at {place} needs its token: pass its --state-dir, or --token")
+                bail!("the queuepace at {origin} needs its token: pass its --state-dir, or --token")
             }
             (StatusCode::BAD_REQUEST | StatusCode::NOT_FOUND, Some(line)) => bail!(Invalid(line)),
             (StatusCode::SERVICE_UNAVAILABLE, Some(line)) => bail!(line),
-            _ => serde_json::from_str(&body).ok().with_context(stranger),
+            _ => serde_json::from_str(&body).ok().with_context(not_queuepace),
         }
     }
 }

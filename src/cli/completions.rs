@@ -1,15 +1,14 @@
 use anyhow::Result;
-use clap::CommandFactory;
 
-use super::{Command, output::print};
+use super::output::print;
 
 #[derive(clap::Args)]
 pub struct Args {
     shell: clap_complete::Shell,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(args: Args, mut command: clap::Command) -> Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Command::command(), "queuepace", &mut script);
+    clap_complete::generate(args.shell, &mut command, "queuepace", &mut script);
     print(String::from_utf8(script)?.trim_end())
 }

@@ -10,26 +10,26 @@ use super::{
 use crate::api::{OverrideAction, OverrideRequest, Receipt};
 
 #[derive(clap::Args)]
-pub struct Pause {
+pub struct PauseArgs {
     /// [default: every pool]
     pool: Option<String>,
     /// Resume by itself after this long, such as 1h [default: never]
     #[arg(long = "for", value_name = "TIME")]
     length: Option<String>,
     #[command(flatten)]
-    common: Common,
+    common: OverrideFlags,
 }
 
 #[derive(clap::Args)]
-pub struct Resume {
+pub struct ResumeArgs {
     /// [default: every pool]
     pool: Option<String>,
     #[command(flatten)]
-    common: Common,
+    common: OverrideFlags,
 }
 
 #[derive(clap::Args)]
-pub struct Scale {
+pub struct ScaleArgs {
     pool: String,
     workers: u32,
     /// Hand back to the policy after this long, such as 1h
@@ -39,48 +39,51 @@ pub struct Scale {
     #[arg(long)]
     above_max: bool,
     #[command(flatten)]
-    common: Common,
+    common: OverrideFlags,
 }
 
 #[derive(clap::Args)]
-struct Common {
+struct OverrideFlags {
     #[command(flatten)]
     remote: Remote,
     #[command(flatten)]
     output: Output,
 }
 
-pub async fn pause(Pause { pool, length, common }: Pause) -> Result<()> {
+pub async fn pause(PauseArgs { pool, length, common }: PauseArgs) -> Result<()> {
     common
         .send(pool, OverrideAction::Pause, OverrideRequest { length, ..OverrideRequest::default() })
         .await
 }
 
-pub async fn resume(Resume { pool, common }: Resume) -> Result<()> {
+pub async fn resume(ResumeArgs { pool, common }: ResumeArgs) -> Result<()> {
     common.send(pool, OverrideAction::Resume, OverrideRequest::default()).await
 }
 
-pub async fn scale(Scale { pool, workers, length, above_max, common }: Scale) -> Result<()> {
-    let terms = OverrideRequest { workers: Some(workers), length: Some(length), above_max };
-    common.send(Some(pool), OverrideAction::Scale, terms).await
+pub async fn scale(
+    ScaleArgs { pool, workers, length, above_max, common }: ScaleArgs,
+) -> Result<()> {
+    let request = OverrideRequest { workers: Some(workers), length: Some(length), above_max };
+    common.send(Some(pool), OverrideAction::Scale, request).await
 }
 
-impl Common {
+impl OverrideFlags {
     async fn send(
         self,
         pool: Option<String>,
         action: OverrideAction,
-        terms: OverrideRequest,
+        request: OverrideRequest,
     ) -> Result<()> {
-        let receipts = self.remote.client(None).control(pool.as_deref(), action, &terms).await?;
+        let receipts =
+            self.remote.client(None).set_override(pool.as_deref(), action, &request).await?;
         for warning in receipts.pools.iter().filter_map(|it| it.warning.as_ref()).unique() {
             eprintln!("warning: {warning}");
         }
-        self.output.print(&receipts, |receipts| receipts.pools.iter().map(line).join("\n"))
+        self.output.print(&receipts, |receipts| receipts.pools.iter().map(describe).join("\n"))
     }
 }
 
-fn line(Receipt { pool, hold, .. }: &Receipt) -> String {
+fn describe(Receipt { pool, hold, .. }: &Receipt) -> String {
     let state = hold.map_or("scaled by its policy".into(), |hold| hold.to_string());
     format!("{}: {state}", plain(pool))
 }

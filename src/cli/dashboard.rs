@@ -3,9 +3,9 @@ use chrono::{TimeDelta, Utc};
 use serde_json::json;
 
 use super::{client::Remote, output::Output};
-use crate::api::pass;
+use crate::api::temporary_token;
 
-const LINK_LIFE: TimeDelta = TimeDelta::hours(12);
+const LINK_LIFETIME: TimeDelta = TimeDelta::hours(12);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,10 +19,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut client = args.remote.client(None);
     let token =
         client.token.context("there is no token: pass queuepace's --state-dir, or --token")?;
-    // A browser sends the fragment to no server, and the page takes it out of the address at once.
-    let pass = pass(&token, (Utc::now() + LINK_LIFE).timestamp());
-    // The login of a proxy before queuepace is not for a link.
+    let link_token = temporary_token(&token, (Utc::now() + LINK_LIFETIME).timestamp());
+    // The URL may have the credentials of a reverse proxy, which must not be in the link.
     client.url.set_password(None).and(client.url.set_username("")).ok();
-    client.url.set_fragment(Some(&format!("token={pass}")));
+    // A browser does not send the fragment to the server, and the page removes it from the URL.
+    client.url.set_fragment(Some(&format!("token={link_token}")));
     args.output.print(&json!({ "url": client.url.as_str() }), |_| client.url.to_string())
 }

@@ -6,11 +6,11 @@ use super::{
     output::{Output, cell, print, table},
 };
 use crate::{
-    api::{Events, PAGE, Search},
+    api::{EventQuery, EventsResponse, MAX_EVENTS_PER_PAGE},
     model::{Event, EventKind, variant_name},
 };
 
-const USUAL_LIMIT: u32 = 100;
+const DEFAULT_LIMIT: u32 = 100;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,21 +39,28 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let Args { pool, since, until, kind, .. } = args;
-    let mut left = args.limit.unwrap_or(if since.is_some() { u32::MAX } else { USUAL_LIMIT });
-    let (client, mut events) = (args.remote.client(None), Vec::new());
-    let mut search = Search { pool, kind, since, until, limit: None };
-    while left > 0 {
-        search.limit = Some(left.min(PAGE));
-        let page = client.events(&search).await?.events;
-        left = if page.len() < PAGE as usize { 0 } else { left.saturating_sub(PAGE) };
-        search.until = page.first().map(|event| event.at.to_rfc3339());
+    let mut remaining =
+        args.limit.unwrap_or(if since.is_some() { u32::MAX } else { DEFAULT_LIMIT });
+    let client = args.remote.client(None);
+    // The pages are fetched from the newest to the oldest.
+    let mut events = Vec::new();
+    let mut query = EventQuery { pool, kind, since, until, limit: None };
+    while remaining > 0 {
+        query.limit = Some(remaining.min(MAX_EVENTS_PER_PAGE));
+        let page = client.events(&query).await?.events;
+        remaining = if page.len() < MAX_EVENTS_PER_PAGE as usize {
+            0
+        } else {
+            remaining.saturating_sub(MAX_EVENTS_PER_PAGE)
+        };
+        query.until = page.first().map(|event| event.at.to_rfc3339());
         events.extend(page.into_iter().rev());
     }
     events.reverse();
     if args.csv {
         return print(csv(&events)?.trim_end());
     }
-    args.output.print(&Events { events }, |Events { events }| {
+    args.output.print(&EventsResponse { events }, |EventsResponse { events }| {
         table(["TIME (UTC)", "POOL", "EVENT", "WHY"], events.iter().map(row))
     })
 }
@@ -67,22 +74,22 @@ fn row(event: &Event) -> [String; 4] {
 }
 
 fn csv(events: &[Event]) -> Result<String> {
-    let mut sheet = csv::Writer::from_writer(Vec::new());
-    sheet.write_record("at,pool,kind,alert,from,to,reasons,added,removed,outcome".split(','))?;
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record("at,pool,kind,alert,from,to,reasons,added,removed,outcome".split(','))?;
     for event in events {
-        sheet.serialize((
+        writer.serialize((
             event.at.to_rfc3339_opts(SecondsFormat::Millis, true),
-            event.pool.clone().map(inert),
+            event.pool.clone().map(escape_formula),
             (event.kind, event.alert, event.from, event.to),
-            [event.text(), event.added.join(" "), event.removed.join(" ")].map(inert),
+            [event.text(), event.added.join(" "), event.removed.join(" ")].map(escape_formula),
             event.outcome,
         ))?;
     }
-    Ok(String::from_utf8(sheet.into_inner()?)?)
+    Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
 /// A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first.
-fn inert(text: String) -> String {
+fn escape_formula(text: String) -> String {
     let formula = text.trim_start().starts_with(['=', '+', '-', '@']);
     if formula || text.starts_with(['\t', '\r']) { format!("'{text}") } else { text }
 }

@@ -20,9 +20,11 @@ mod what_if;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::config::Invalid;
+
+const EXIT_INVALID_SETTINGS: u8 = 2;
 
 /// An autoscaler for RabbitMQ workers: state an SLA, and it runs the fewest containers that keep it
 #[derive(Parser)]
@@ -41,11 +43,11 @@ enum Command {
     /// Print a link to the dashboard that lets it read and change; the link holds the token
     Dashboard(dashboard::Args),
     /// Have it start and stop no worker of a pool
-    Pause(control::Pause),
+    Pause(control::PauseArgs),
     /// End a pause or an override
-    Resume(control::Resume),
+    Resume(control::ResumeArgs),
     /// Set a pool's count for a while
-    Scale(control::Scale),
+    Scale(control::ScaleArgs),
     /// Drain the workers that queuepace started, and leave each service at the count it had
     Down(down::Args),
     /// Show the count that a pool's policy gives for supposed values; needs no broker
@@ -62,7 +64,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let Err(error) = execute(Command::parse()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
-    ExitCode::from(if error.is::<Invalid>() { 2 } else { 1 })
+    if error.is::<Invalid>() { ExitCode::from(EXIT_INVALID_SETTINGS) } else { ExitCode::FAILURE }
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -79,7 +81,7 @@ async fn execute(command: Command) -> Result<()> {
         Command::Pause(args) => control::pause(args).await,
         Command::Resume(args) => control::resume(args).await,
         Command::Scale(args) => control::scale(args).await,
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args, Command::command()),
         Command::Down(args) => down::run(args).await,
         Command::WhatIf(args) => what_if::run(args),
         Command::Simulate(args) => simulate::run(args).await,

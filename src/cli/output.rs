@@ -5,6 +5,8 @@ use std::io::{ErrorKind, IsTerminal, Write};
 use anyhow::Result;
 use serde::Serialize;
 
+const COLUMN_GAP: u16 = 2;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Output")]
 pub struct Output {
@@ -27,21 +29,22 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// Keeps a name from moving the cursor or beginning a line.
+/// Replaces control characters, so that a name cannot move the cursor or start a new line.
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
+/// The values are ANSI colour codes.
 #[derive(Clone, Copy)]
 pub enum Colour {
     Red = 31,
     Yellow = 33,
 }
 
-/// A line in colour, on a terminal that wants it.
+/// Colours a line, if standard output is a terminal and `NO_COLOR` is not set.
 pub fn paint(line: &str, colour: Option<Colour>) -> String {
-    let wanted = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    match colour.filter(|_| wanted && std::io::stdout().is_terminal()) {
+    let colour_allowed = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    match colour.filter(|_| colour_allowed && std::io::stdout().is_terminal()) {
         Some(colour) => format!("\x1b[{}m{line}\x1b[0m", colour as u8),
         None => line.into(),
     }
@@ -51,7 +54,9 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
     let rows = rows.map(|row| row.map(|cell| plain(&cell)));
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, COLUMN_GAP));
+    }
     table.trim_fmt()
 }
 

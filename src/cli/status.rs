@@ -9,10 +9,7 @@ use super::{
     client::Remote,
     output::{Colour, Output, cell, paint, plain, table},
 };
-use crate::{
-    model::{CriticalTimeSource, Role, Rounded, Span},
-    model::{PoolStatus, Status},
-};
+use crate::model::{CriticalTimeSource, PoolStatus, Role, Rounded, Span, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -25,7 +22,9 @@ pub struct Args {
     output: Output,
 }
 
-const REFRESH: Duration = Duration::from_secs(1);
+/// The ANSI codes that move the cursor to the top left corner and erase the screen.
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(args: Args) -> Result<()> {
     let client = args.remote.client(None);
@@ -33,7 +32,7 @@ pub async fn run(args: Args) -> Result<()> {
     if !args.watch || status.is_err() {
         return args.output.print(&status?, text);
     }
-    let clear = if std::io::stdout().is_terminal() { "\x1b[H\x1b[J" } else { "" };
+    let clear = if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
     loop {
         let page = match &status {
             Ok(status) if args.output.json => serde_json::to_string(status)?,
@@ -51,7 +50,7 @@ pub async fn run(args: Args) -> Result<()> {
         if writeln!(std::io::stdout(), "{page}").is_err() {
             return Ok(());
         }
-        tokio::time::sleep(REFRESH).await;
+        tokio::time::sleep(REFRESH_INTERVAL).await;
         status = client.status().await;
     }
 }
@@ -63,31 +62,49 @@ fn text(status: &Status) -> String {
     let mut lines =
         Vec::from_iter(table.lines().zip(colours).map(|(row, colour)| paint(row, colour)));
     lines.push(String::new());
-    let mut say = |line: String, colour| lines.push(paint(&plain(&line), colour));
+    let mut add_line = |line: String, colour| lines.push(paint(&plain(&line), colour));
     if status.dry_run {
-        say("this is a dry run: no worker is started or stopped".into(), Some(Colour::Yellow));
+        add_line("this is a dry run: no worker is started or stopped".into(), Some(Colour::Yellow));
     }
     if let Some(role @ Role::Standby) = status.role {
-        say(role.to_string(), Some(Colour::Yellow));
+        add_line(role.to_string(), Some(Colour::Yellow));
     }
     for PoolStatus { name, reasons, warnings, alerts, hold, .. } in &status.pools {
-        alerts.iter().for_each(|alert| say(format!("{name}: alert: {alert}"), Some(Colour::Red)));
-        hold.iter().for_each(|hold| say(format!("{name}: {hold}"), Some(Colour::Yellow)));
-        reasons.iter().for_each(|reason| say(format!("{name}: {reason}"), None));
-        let own = warnings.iter().filter(|warning| !status.warnings.contains(warning));
-        own.for_each(|warning| say(format!("{name}: warning: {warning}"), Some(Colour::Yellow)));
+        for alert in alerts {
+            add_line(format!("{name}: alert: {alert}"), Some(Colour::Red));
+        }
+        if let Some(hold) = hold {
+            add_line(format!("{name}: {hold}"), Some(Colour::Yellow));
+        }
+        for reason in reasons {
+            add_line(format!("{name}: {reason}"), None);
+        }
+        // The project's warnings are shown once, below.
+        for warning in warnings.iter().filter(|warning| !status.warnings.contains(warning)) {
+            add_line(format!("{name}: warning: {warning}"), Some(Colour::Yellow));
+        }
     }
-    status.removed.iter().for_each(|name| say(format!("{name}: removed, and being drained"), None));
+    for name in &status.removed {
+        add_line(format!("{name}: removed, and being drained"), None);
+    }
     for warning in &status.warnings {
-        say(format!("warning: {warning}"), Some(Colour::Yellow));
+        add_line(format!("warning: {warning}"), Some(Colour::Yellow));
     }
     lines.join("\n")
 }
 
 fn colour(pool: &PoolStatus) -> Option<Colour> {
-    let late = pool.critical_time.at_sla > pool.sla_limit;
-    let amiss = late || !pool.warnings.is_empty() || pool.hold.is_some();
-    pool.alerts.first().map(|_| Colour::Red).or(amiss.then_some(Colour::Yellow))
+    let is_late = pool
+        .critical_time
+        .at_sla
+        .is_some_and(|time| pool.sla_limit.is_none_or(|limit| time > limit));
+    if !pool.alerts.is_empty() {
+        Some(Colour::Red)
+    } else if is_late || !pool.warnings.is_empty() || pool.hold.is_some() {
+        Some(Colour::Yellow)
+    } else {
+        None
+    }
 }
 
 fn row(pool: &PoolStatus) -> [String; 8] {
@@ -96,8 +113,9 @@ fn row(pool: &PoolStatus) -> [String; 8] {
         workers += &format!(" +{draining} draining");
     }
     let times = &pool.critical_time;
-    let about = if times.source == CriticalTimeSource::Estimate { "~" } else { "" };
-    let critical_time = times.at_sla.or(times.p95).map(|time| format!("{about}{}", Span(time)));
+    let estimate_mark = if times.source == CriticalTimeSource::Estimate { "~" } else { "" };
+    let critical_time =
+        times.at_sla.or(times.p95).map(|time| format!("{estimate_mark}{}", Span(time)));
     [
         pool.name.clone(),
         workers,

@@ -1,4 +1,4 @@
-//! Shows a person what a command waits for.
+//! A spinner that shows what a command is waiting for.
 
 use std::{
     sync::mpsc::{self, RecvTimeoutError::Timeout},
@@ -8,39 +8,47 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-/// What ends sooner shows no progress.
+/// Progress is shown only after this delay. It is also the spinner's refresh interval.
 pub const PATIENCE: Duration = Duration::from_millis(80);
 
 /// A spinner on standard error, if that is a terminal. Drop it before anything is printed.
-pub struct Wait(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
+pub struct Wait(Option<SpinnerThread>);
+
+struct SpinnerThread {
+    /// The thread stops when this sender is dropped.
+    stop: mpsc::Sender<()>,
+    handle: JoinHandle<()>,
+}
 
 impl Wait {
-    pub fn show(what: impl Into<String>) -> Self {
+    pub fn show(message: impl Into<String>) -> Self {
         let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})");
         let spinner = ProgressBar::new_spinner().with_style(style.expect("a valid template"));
-        let (what, (open, closed)) = (what.into(), mpsc::channel());
-        // On a thread, as the command may be calculating.
-        let thread = thread::spawn(move || {
-            while closed.recv_timeout(PATIENCE) == Err(Timeout) {
-                spinner.set_message(what.clone());
+        let message = message.into();
+        let (stop, stopped) = mpsc::channel();
+        // The spinner has its own thread, because the command may block the runtime with a
+        // calculation.
+        let handle = thread::spawn(move || {
+            while stopped.recv_timeout(PATIENCE) == Err(Timeout) {
+                spinner.set_message(message.clone());
                 spinner.tick();
             }
             spinner.finish_and_clear();
         });
-        Self(Some((open, thread)))
+        Self(Some(SpinnerThread { stop, handle }))
     }
 
-    pub async fn during<T>(what: impl Into<String>, work: impl Future<Output = T>) -> T {
-        let _wait = Self::show(what);
+    pub async fn during<T>(message: impl Into<String>, work: impl Future<Output = T>) -> T {
+        let _wait = Self::show(message);
         work.await
     }
 }
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        if let Some((open, thread)) = self.0.take() {
-            drop(open);
-            drop(thread.join());
+        if let Some(SpinnerThread { stop, handle }) = self.0.take() {
+            drop(stop);
+            drop(handle.join());
         }
     }
 }

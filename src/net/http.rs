@@ -1,4 +1,4 @@
-//! An HTTP client with a deadline, and answers of a bounded size.
+//! An HTTP client with a timeout, and a size limit for responses.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -12,15 +12,21 @@ use url::{Host, Url};
 
 use super::Tls;
 
+/// RabbitMQ closes a connection after 5 idle seconds, which fails a request sent at that moment.
+const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(2);
+/// The part of a request's timeout that may be spent on connecting.
+const CONNECT_TIMEOUT_PERCENT: u32 = 40;
+
+/// Whether requests may go through a proxy.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Direct,
-    /// Through a proxy, if `HTTPS_PROXY` and the like ask for one.
+    /// Through a proxy, if `HTTPS_PROXY` or a similar variable names one.
     Usual,
 }
 
 impl Route {
-    /// A proxy cannot reach our own host, and would be shown the login.
+    /// A loopback URL bypasses the proxy, which could not reach it and would see the credentials.
     pub fn to(url: &Url) -> Self {
         if is_loopback(url) { Self::Direct } else { Self::Usual }
     }
@@ -38,60 +44,61 @@ fn is_loopback(url: &Url) -> bool {
 pub struct Client {
     tls: Tls,
     route: Route,
-    deadline: Duration,
-    /// Made anew after a failure, in case the certificates have been renewed.
-    made: Arc<Mutex<Option<reqwest::Client>>>,
+    timeout: Duration,
+    /// Built on first use, and again after a failure, in case the certificates have been renewed.
+    cached: Arc<Mutex<Option<reqwest::Client>>>,
 }
 
 impl Client {
-    pub fn new(tls: &Tls, route: Route, deadline: Duration) -> Self {
-        Self { tls: tls.clone(), route, deadline, made: Arc::default() }
+    pub fn new(tls: &Tls, route: Route, timeout: Duration) -> Self {
+        Self { tls: tls.clone(), route, timeout, cached: Arc::default() }
     }
 
-    /// No error has the URL in it.
+    /// Errors omit the URL, which may contain a secret.
     pub async fn send(
         &self,
         request: impl FnOnce(&reqwest::Client) -> RequestBuilder,
     ) -> Result<Response> {
         let response = request(&self.client()?).send().await;
         if response.is_err() && self.tls != Tls::default() {
-            *self.made() = None;
+            *self.cached() = None;
         }
         Ok(response.map_err(reqwest::Error::without_url)?)
     }
 
     fn client(&self) -> Result<reqwest::Client> {
-        if let Some(client) = &*self.made() {
+        if let Some(client) = &*self.cached() {
             return Ok(client.clone());
         }
-        let client = reqwest::Client::builder()
+        let mut builder = reqwest::Client::builder()
             .tls_backend_preconfigured(self.tls.config().map_err(|cause| anyhow!(cause))?)
-            .timeout(self.deadline)
-            .connect_timeout(self.deadline * 2 / 5)
-            // A login must go only where it was meant for, and a POST must not become a GET.
+            .timeout(self.timeout)
+            .connect_timeout(self.timeout * CONNECT_TIMEOUT_PERCENT / 100)
+            // A redirect could send credentials to another host, or turn a POST into a GET.
             .redirect(Policy::none())
-            // RabbitMQ closes a connection after 5 idle seconds, which fails a request just then.
-            .pool_idle_timeout(Duration::from_secs(2));
-        let client = if self.route == Route::Direct { client.no_proxy() } else { client };
-        Ok(self.made().insert(client.build()?).clone())
+            .pool_idle_timeout(IDLE_CONNECTION_TIMEOUT);
+        if self.route == Route::Direct {
+            builder = builder.no_proxy();
+        }
+        Ok(self.cached().insert(builder.build()?).clone())
     }
 
-    fn made(&self) -> MutexGuard<'_, Option<reqwest::Client>> {
-        self.made.lock().expect("no holder of the lock panics")
+    fn cached(&self) -> MutexGuard<'_, Option<reqwest::Client>> {
+        self.cached.lock().expect("no holder of the lock panics")
     }
 }
 
-/// The body of an answer, unless it has more than `most` bytes.
-pub async fn text(mut response: Response, most: u64) -> Result<String> {
-    let (mut body, announced) = (Vec::new(), response.content_length().unwrap_or(0));
-    while announced <= most
-        && let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)?
-    {
+/// Reads the body of a response. Fails as soon as it is known to be larger than `max_bytes`.
+pub async fn text(mut response: Response, max_bytes: u64) -> Result<String> {
+    let check_size = |size: u64| {
+        ensure!(size <= max_bytes, "the answer is over {}", ByteSize(max_bytes));
+        Ok(())
+    };
+    check_size(response.content_length().unwrap_or(0))?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(reqwest::Error::without_url)? {
         body.extend_from_slice(&chunk);
-        if body.len() as u64 > most {
-            break;
-        }
+        check_size(body.len() as u64)?;
     }
-    ensure!(announced.max(body.len() as u64) <= most, "the answer is over {}", ByteSize(most));
     Ok(String::from_utf8_lossy(&body).into())
 }

@@ -1,4 +1,4 @@
-//! What all outgoing connections share: TLS, and an HTTP client with bounds.
+//! What all outgoing connections share: TLS, and an HTTP client with a timeout and a size limit.
 
 mod http;
 mod tls;

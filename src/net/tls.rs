@@ -1,4 +1,4 @@
-//! Whom a connection trusts and who it says that it is, and what to do when that fails.
+//! TLS client settings, and explanations of TLS errors.
 
 use std::{
     error::Error,
@@ -8,19 +8,19 @@ use std::{
 };
 
 use rustls::{
-    AlertDescription as Alert, CertificateError as Flaw, ClientConfig, RootCertStore,
+    AlertDescription, CertificateError, ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use rustls_platform_verifier::Verifier;
 
 use crate::limits::{SMALL_FILE, read_text};
 
-/// PEM files. They are read anew for each use, so that renewed ones need no restart.
+/// Paths of PEM files. The files are read on each use, so renewing them needs no restart.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tls {
-    /// Trusted in place of the system's authorities.
+    /// The certificate authorities to trust in place of the system's.
     pub ca: Option<PathBuf>,
-    /// Our own certificate, and its key.
+    /// The client certificate and its private key.
     pub identity: Option<(PathBuf, PathBuf)>,
 }
 
@@ -28,21 +28,23 @@ impl Tls {
     /// An error names the file, the cause and the remedy.
     pub fn config(&self) -> Result<ClientConfig, String> {
         // Reading the system's certificates takes a while, so it is done once.
-        static SYSTEM: LazyLock<Option<Arc<Verifier>>> =
+        static SYSTEM_VERIFIER: LazyLock<Option<Arc<Verifier>>> =
             LazyLock::new(|| Verifier::new(provider()).ok().map(Arc::new));
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .expect("ring has the usual versions");
+            .expect("ring has the default protocol versions");
         let builder = match &self.ca {
-            Some(ca) => builder.with_root_certificates(authorities(ca)?),
-            None => match SYSTEM.clone() {
+            Some(ca) => builder.with_root_certificates(read_root_store(ca)?),
+            None => match SYSTEM_VERIFIER.clone() {
                 Some(system) => builder.dangerous().with_custom_certificate_verifier(system),
                 None => builder.with_root_certificates(RootCertStore::empty()),
             },
         };
         let Some((cert, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
-        let config = builder.with_client_auth_cert(certificates(cert)?, private_key(key)?);
-        let (cert, key) = (cert.display(), key.display());
+        let config =
+            builder.with_client_auth_cert(read_certificates(cert)?, read_private_key(key)?);
+        let cert = cert.display();
+        let key = key.display();
         config.map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => {
                 format!("{key} is not the key of the certificate in {cert}: name a pair")
@@ -60,15 +62,16 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
-fn authorities(path: &Path) -> Result<RootCertStore, String> {
+fn read_root_store(path: &Path) -> Result<RootCertStore, String> {
     let mut roots = RootCertStore::empty();
-    match roots.add_parsable_certificates(certificates(path)?) {
-        (0, _) => Err(format!("the certificate in {} is damaged: copy it anew", path.display())),
-        _ => Ok(roots),
+    let (added, _ignored) = roots.add_parsable_certificates(read_certificates(path)?);
+    if added == 0 {
+        return Err(format!("the certificate in {} is damaged: copy it anew", path.display()));
     }
+    Ok(roots)
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+fn read_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let text = read_text(path, SMALL_FILE)?;
     let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(text.as_bytes()).collect();
     all.ok().filter(|all| !all.is_empty()).ok_or_else(|| {
@@ -76,8 +79,9 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     })
 }
 
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
-    let (text, path) = (read_text(path, SMALL_FILE)?, path.display());
+fn read_private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
+    let text = read_text(path, SMALL_FILE)?;
+    let path = path.display();
     if text.contains("BEGIN ENCRYPTED") || text.contains("Proc-Type: 4,ENCRYPTED") {
         return Err(format!("the key in {path} has a passphrase: take it off with `openssl pkey`"));
     }
@@ -86,34 +90,35 @@ fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
         .map_err(|_| format!("{path} holds no key: name a PEM file with BEGIN PRIVATE KEY"))
 }
 
-/// The cause and the remedy, if it was TLS that failed. `keys` are what the user calls the
-/// authority's certificate and our own. No host is named, as a webhook's is a secret.
+/// Gives the cause and the remedy if `error` is a TLS error. `ca` and `cert` are the names of the
+/// settings for the CA and the client certificate. The text names no host, because a webhook's
+/// host is a secret.
 pub fn tls_fault(error: &(dyn Error + 'static), [ca, cert]: [&str; 2]) -> Option<String> {
-    Some(match find(error)? {
-        rustls::Error::InvalidCertificate(flaw) => match flaw {
-            Flaw::UnknownIssuer | Flaw::BadSignature => format!(
+    Some(match find_tls_error(error)? {
+        rustls::Error::InvalidCertificate(problem) => match problem {
+            CertificateError::UnknownIssuer | CertificateError::BadSignature => format!(
                 "its certificate is not signed by a trusted authority: give the right one as {ca}"
             ),
-            Flaw::NotValidForName | Flaw::NotValidForNameContext { .. } => {
+            CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
                 "its certificate is for another name: \
                  use a host name or address from the certificate's subjectAltName"
                     .into()
             }
-            Flaw::Expired | Flaw::ExpiredContext { .. } => {
+            CertificateError::Expired | CertificateError::ExpiredContext { .. } => {
                 "its certificate has expired: renew it, or check this host's clock".into()
             }
-            Flaw::NotValidYet | Flaw::NotValidYetContext { .. } => {
+            CertificateError::NotValidYet | CertificateError::NotValidYetContext { .. } => {
                 "its certificate is not valid yet: check this host's clock".into()
             }
-            flaw => format!(
-                "its certificate cannot be used ({flaw}): \
+            problem => format!(
+                "its certificate cannot be used ({problem}): \
                  give it a server's X.509 v3 certificate, signed by the authority in {ca}"
             ),
         },
-        rustls::Error::AlertReceived(Alert::CertificateExpired) => {
+        rustls::Error::AlertReceived(AlertDescription::CertificateExpired) => {
             format!("our certificate has expired: renew {cert}")
         }
-        rustls::Error::AlertReceived(Alert::CertificateRequired) => {
+        rustls::Error::AlertReceived(AlertDescription::CertificateRequired) => {
             format!("it asks for a client certificate that it trusts: give one as {cert}")
         }
         rustls::Error::AlertReceived(alert) => format!(
@@ -125,11 +130,11 @@ pub fn tls_fault(error: &(dyn Error + 'static), [ca, cert]: [&str; 2]) -> Option
     })
 }
 
-fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a rustls::Error> {
-    // `source` passes over what an I/O error wraps.
+fn find_tls_error<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a rustls::Error> {
+    // The `source` of an I/O error skips the error that it wraps.
     let inner = match error.downcast_ref::<io::Error>() {
         Some(wrapper) => wrapper.get_ref().map(|inner| inner as &dyn Error),
         None => error.source(),
     };
-    error.downcast_ref().or_else(|| find(inner?))
+    error.downcast_ref().or_else(|| find_tls_error(inner?))
 }

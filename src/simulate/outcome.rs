@@ -4,20 +4,28 @@ use super::World;
 use crate::model::{Seconds, Sla};
 
 const MICROSECOND: Seconds = 1e-6;
+const HOUR: Seconds = 3600.0;
+const HISTOGRAM_SIGNIFICANT_DIGITS: u8 = 3;
 
-/// What a run cost, and how it kept the SLA, by the simulated world's own record.
+/// What a run cost and how well it kept the SLA, from the simulation's exact figures.
 #[derive(Clone)]
 pub struct Outcome {
     pub messages: u64,
     pub late: u64,
-    /// From when each worker was asked for until it had gone.
+    /// Each worker counts from when it was requested until it exited.
     pub worker_seconds: Seconds,
     pub busy_seconds: Seconds,
     pub starts: u64,
     sla: Option<Sla>,
-    times: Histogram<u64>,
-    /// The late messages and all messages, by the hour in which they were sent.
-    hours: Vec<(u64, u64)>,
+    critical_times: Histogram<u64>,
+    /// Indexed by the hour in which the messages were sent.
+    hours: Vec<HourCounts>,
+}
+
+#[derive(Clone, Default)]
+struct HourCounts {
+    messages: u64,
+    late: u64,
 }
 
 impl Outcome {
@@ -29,7 +37,8 @@ impl Outcome {
             busy_seconds: 0.0,
             starts: 0,
             sla,
-            times: Histogram::new(3).expect("three digits are within the limit"),
+            critical_times: Histogram::new(HISTOGRAM_SIGNIFICANT_DIGITS)
+                .expect("three digits are within the limit"),
             hours: Vec::new(),
         }
     }
@@ -37,14 +46,18 @@ impl Outcome {
     pub(super) fn record(&mut self, finished: &[(Seconds, Seconds)]) {
         let limit = self.sla.map_or(f64::INFINITY, |sla| sla.limit());
         for &(sent, time) in finished {
-            let (hour, late) = ((sent / 3600.0) as usize, u64::from(time > limit));
+            let hour = (sent / HOUR) as usize;
+            let late = u64::from(time > limit);
             if hour >= self.hours.len() {
-                self.hours.resize(hour + 1, (0, 0));
+                self.hours.resize(hour + 1, HourCounts::default());
             }
-            self.hours[hour] = (self.hours[hour].0 + late, self.hours[hour].1 + 1);
+            self.hours[hour].messages += 1;
+            self.hours[hour].late += late;
             self.messages += 1;
             self.late += late;
-            self.times.record((time / MICROSECOND) as u64).expect("the histogram grows to fit");
+            self.critical_times
+                .record((time / MICROSECOND) as u64)
+                .expect("the histogram grows to fit");
         }
     }
 
@@ -56,8 +69,10 @@ impl Outcome {
     }
 
     pub fn percentile(&self, percentile: f64) -> Option<Seconds> {
-        let value = self.times.median_equivalent(self.times.value_at_percentile(percentile));
-        (!self.times.is_empty()).then_some(value as f64 * MICROSECOND)
+        let value = self
+            .critical_times
+            .median_equivalent(self.critical_times.value_at_percentile(percentile));
+        (!self.critical_times.is_empty()).then_some(value as f64 * MICROSECOND)
     }
 
     pub fn late_share(&self) -> f64 {
@@ -70,15 +85,17 @@ impl Outcome {
 
     /// The highest late share among the hours.
     pub fn worst_hour(&self) -> f64 {
-        self.hours.iter().map(|&(late, all)| late as f64 / all.max(1) as f64).fold(0.0, f64::max)
+        let late_shares =
+            self.hours.iter().map(|hour| hour.late as f64 / hour.messages.max(1) as f64);
+        late_shares.fold(0.0, f64::max)
     }
 
-    /// Worker time paid for over worker time used: 1 is the physical limit.
+    /// The ratio of worker time to busy time. The best possible value is 1.
     pub fn cost(&self) -> f64 {
         self.worker_seconds / self.busy_seconds
     }
 
-    /// Worker time paid for each start.
+    /// The mean lifetime of a worker.
     pub fn life(&self) -> Seconds {
         self.worker_seconds / self.starts.max(1) as f64
     }

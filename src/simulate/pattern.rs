@@ -1,16 +1,32 @@
-//! Made-up traffic, for a first look without a trace.
+//! Synthetic traffic, for simulating without a trace.
 
-use std::f64::consts::TAU;
+use std::{f64::consts::TAU, ops::Range};
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Distribution, Poisson};
 
-use super::{
-    Trace,
-    trace::{Row, within_limits},
-};
+use super::trace::{Trace, TraceRow, check_run_size};
 use crate::model::Seconds;
+
+/// How the surges of a pattern come and go.
+struct SurgeShape {
+    /// The fraction of the time that is within a surge.
+    time_share: f64,
+    mean_length: Seconds,
+}
+
+const BURSTS: SurgeShape = SurgeShape { time_share: 0.1, mean_length: 20.0 };
+const BATCHES: SurgeShape = SurgeShape { time_share: 1.0 / 300.0, mean_length: 2.0 };
+/// The fractions of all messages that arrive in surges, and at a constant rate.
+const SURGE_SHARE: f64 = 0.8;
+const BASELINE_SHARE: f64 = 0.2;
+/// The height of a surge, relative to the mean height.
+const SURGE_HEIGHT_RANGE: Range<f64> = 0.4..1.6;
+/// How far a wave deviates from the mean rate, as a fraction of it.
+const WAVE_AMPLITUDE: f64 = 0.85;
+const WAVE_PERIOD: Seconds = 1800.0;
+const DAILY_PERIOD: Seconds = 86_400.0;
 
 /// Each has about the same number of messages in the long run.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -30,26 +46,31 @@ pub enum Pattern {
 impl Pattern {
     /// `rate` is in messages a second, on average.
     pub fn trace(self, rate: f64, length: Seconds, seed: u64) -> Result<Trace, String> {
-        within_limits(rate * length, length)?;
+        check_run_size(rate * length, length)?;
         let mut random = ChaCha8Rng::seed_from_u64(seed);
-        // A surge's share of the time, its mean length, and its present height over the mean rate.
-        let (share, span) = if self == Self::Batches { (1.0 / 300.0, 2.0) } else { (0.1, 20.0) };
+        let SurgeShape { time_share, mean_length } =
+            if self == Self::Batches { BATCHES } else { BURSTS };
+        // The probabilities that a surge ends and that one starts, in each second.
+        let end_probability = 1.0 / mean_length;
+        let start_probability = time_share / (1.0 - time_share) / mean_length;
+        // The rate of the current surge, relative to `rate`.
         let mut surge = 0.0;
         let rows = (0..length.ceil() as u64).map(|second| {
-            if surge > 0.0 && random.random_bool(1.0 / span) {
+            if surge > 0.0 && random.random_bool(end_probability) {
                 surge = 0.0;
-            } else if surge == 0.0 && random.random_bool(share / (1.0 - share) / span) {
-                surge = random.random_range(0.4..1.6) * 0.8 / share;
+            } else if surge == 0.0 && random.random_bool(start_probability) {
+                surge = random.random_range(SURGE_HEIGHT_RANGE) * SURGE_SHARE / time_share;
             }
-            let wave = |period: Seconds| 1.0 - 0.85 * (TAU * second as f64 / period).cos();
+            let wave =
+                |period: Seconds| 1.0 - WAVE_AMPLITUDE * (TAU * second as f64 / period).cos();
             let level = match self {
                 Self::Steady => 1.0,
-                Self::Bursts | Self::Batches => 0.2 + surge,
-                Self::Wave => wave(1800.0),
-                Self::Daily => wave(86_400.0),
+                Self::Bursts | Self::Batches => BASELINE_SHARE + surge,
+                Self::Wave => wave(WAVE_PERIOD),
+                Self::Daily => wave(DAILY_PERIOD),
             };
             let count = Poisson::new(rate * level).map_or(0.0, |count| count.sample(&mut random));
-            Row { at: second as f64, value: count }
+            TraceRow { at: second as f64, value: count }
         });
         Ok(Trace::counts(rows.collect()))
     }

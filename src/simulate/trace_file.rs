@@ -2,29 +2,30 @@
 
 use chrono::{DateTime, NaiveDateTime};
 
-use super::trace::{Form, Row, Trace};
+use super::trace::{Trace, TraceFormat, TraceRow};
 use crate::model::{Seconds, in_seconds};
 
 const TIME_COLUMNS: [&str; 8] =
     ["offset_s", "offset", "time", "timestamp", "@timestamp", "datetime", "date", "sent"];
-/// Numbers from here up count from 1970, not from the start of the trace.
-const EPOCH_FROM: Seconds = 1e8;
-const FORMS: &str = "a trace has the header `offset_s,work` or `offset_s,count`, \
+/// A time of at least this value is a Unix time, not an offset from the start of the trace.
+const MIN_UNIX_TIME: Seconds = 1e8;
+const FORMAT_HINT: &str = "a trace has the header `offset_s,work` or `offset_s,count`, \
                      or is a plain list of times";
 
 impl Trace {
     /// An error begins with its row, where it has one.
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = &text.replace("\r\n", "\n").replace('\r', "\n");
-        let layout = Layout::find(text)?;
+        let layout = CsvLayout::find(text)?;
         let mut reader = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .delimiter(layout.delimiter)
             .from_reader(&text.as_bytes()[layout.start..]);
-        let (mut record, mut rows) = (csv::StringRecord::new(), Vec::new());
+        let mut record = csv::StringRecord::new();
+        let mut rows = Vec::new();
         while reader.read_record(&mut record).map_err(|error| error.to_string())? {
-            // A spreadsheet's `#REF!` is no comment.
+            // A spreadsheet's `#REF!` is not a comment.
             let is_comment =
                 record.get(0).is_some_and(|cell| cell == "#" || cell.starts_with("# "));
             if !is_comment && record.iter().any(|cell| !cell.trim().is_empty()) {
@@ -37,36 +38,41 @@ impl Trace {
             }
         }
         rows.sort_by(|a, b| a.at.total_cmp(&b.at));
-        if layout.form == Form::Counts {
+        if layout.format == TraceFormat::Counts {
             rows.dedup_by(|row, kept| {
-                kept.value += if row.at == kept.at { row.value } else { 0.0 };
-                row.at == kept.at
+                let is_duplicate = row.at == kept.at;
+                if is_duplicate {
+                    kept.value += row.value;
+                }
+                is_duplicate
             });
         }
-        let first = rows.first().ok_or_else(|| format!("there are no messages: {FORMS}"))?.at;
-        let start = (first >= EPOCH_FROM).then(|| {
-            rows.iter_mut().for_each(|row| row.at -= first);
-            DateTime::from_timestamp_millis((first * 1000.0) as i64)
-        });
-        Ok(Self { form: layout.form, rows, start: start.flatten() })
+        let first = rows.first().ok_or_else(|| format!("there are no messages: {FORMAT_HINT}"))?.at;
+        let mut start = None;
+        if first >= MIN_UNIX_TIME {
+            for row in &mut rows {
+                row.at -= first;
+            }
+            start = DateTime::from_timestamp_millis((first * 1000.0) as i64);
+        }
+        Ok(Self { format: layout.format, rows, start })
     }
 }
 
-struct Layout {
+struct CsvLayout {
     /// Where the rows begin in the text.
     start: usize,
     delimiter: u8,
-    form: Form,
-    /// The columns of the time and of the value, and how many there are in all.
-    time: usize,
-    value: usize,
-    width: usize,
-    /// The name of a second and last column that is neither `work` nor `count`.
-    unknown: Option<String>,
+    format: TraceFormat,
+    time_column: usize,
+    value_column: usize,
+    column_count: usize,
+    /// The name of the value column, if the file has only two and it is not `work` or `count`.
+    unrecognized_column: Option<String>,
 }
 
-impl Layout {
-    /// Passes over titles and comments to the header, or to the first time of a plain list.
+impl CsvLayout {
+    /// Skips titles and comments, up to the header or the first time of a plain list.
     fn find(text: &str) -> Result<Self, String> {
         let mut start = 0;
         for (index, line) in text.split_inclusive('\n').enumerate() {
@@ -75,75 +81,97 @@ impl Layout {
                 .map(|cell| cell.trim().trim_matches('"').trim().to_lowercase().replace(' ', "_"))
                 .collect();
             let column = |name: &str| cells.iter().position(|cell| cell == name);
-            let (form, value) = match (column("work"), column("count")) {
-                (Some(work), None) => (Form::Work, work),
-                (None, Some(count)) => (Form::Counts, count),
-                _ => (Form::Times, 0),
+            let (format, value_column) = match (column("work"), column("count")) {
+                (Some(work), None) => (TraceFormat::Work, work),
+                (None, Some(count)) => (TraceFormat::Counts, count),
+                _ => (TraceFormat::Times, 0),
             };
-            let (delimiter, width) = (delimiter as u8, cells.len());
-            let filled = cells.iter().filter(|cell| !cell.is_empty()).count();
-            let time = TIME_COLUMNS.into_iter().find_map(column);
-            // Beside offsets, a column of another name is more likely a slip than a remark.
-            let misnamed = form == Form::Times && filled > 1 && column("offset_s").is_some();
-            if let Some(time) = time.filter(|_| !misnamed && !line.starts_with('#')) {
-                let other = (0..width).find(|it| *it != time && !cells[*it].is_empty());
-                let other = other.filter(|_| form == Form::Times && filled == 2);
-                let (value, unknown) = (other.unwrap_or(value), other.map(|it| cells[it].clone()));
-                let start = start + line.len();
-                return Ok(Self { start, delimiter, form, time, value, width, unknown });
+            let mut layout = Self {
+                start,
+                delimiter: delimiter as u8,
+                format,
+                time_column: 0,
+                value_column,
+                column_count: cells.len(),
+                unrecognized_column: None,
+            };
+            let filled_columns: Vec<usize> =
+                (0..cells.len()).filter(|&index| !cells[index].is_empty()).collect();
+            // Next to `offset_s`, an unknown column is more likely a misspelling than a note.
+            let misnamed = format == TraceFormat::Times
+                && filled_columns.len() > 1
+                && column("offset_s").is_some();
+            if let Some(time_column) = TIME_COLUMNS.into_iter().find_map(column)
+                && !misnamed
+                && !line.starts_with('#')
+            {
+                // This line is the header.
+                layout.start += line.len();
+                layout.time_column = time_column;
+                if format == TraceFormat::Times
+                    && let [first, second] = filled_columns[..]
+                {
+                    layout.value_column = if first == time_column { second } else { first };
+                    layout.unrecognized_column = Some(cells[layout.value_column].clone());
+                }
+                return Ok(layout);
             }
-            let is_data = cells.iter().any(|cell| seconds(&cell.replace('_', " ")).is_ok());
-            if misnamed || is_data && filled > 1 {
+            let is_data = cells.iter().any(|cell| parse_time(&cell.replace('_', " ")).is_ok());
+            if misnamed || (is_data && filled_columns.len() > 1) {
                 return Err(format!(
-                    "row {}: cannot tell what the columns are: {FORMS}",
+                    "row {}: cannot tell what the columns are: {FORMAT_HINT}",
                     index + 1
                 ));
-            } else if is_data {
-                let time = cells.iter().position(|cell| !cell.is_empty()).unwrap_or(0);
-                return Ok(Self { start, delimiter, form, time, value, width, unknown: None });
+            }
+            if is_data {
+                layout.time_column = filled_columns.first().copied().unwrap_or(0);
+                return Ok(layout);
             }
             start += line.len();
         }
-        Err(format!("no row has a time in seconds or like 2027-01-04T09:30:15Z: {FORMS}"))
+        Err(format!("no row has a time in seconds or like 2027-01-04T09:30:15Z: {FORMAT_HINT}"))
     }
 
-    fn row(&self, record: &csv::StringRecord) -> Result<Row, String> {
-        if record.iter().skip(self.width).any(|cell| !cell.trim().is_empty()) {
+    fn row(&self, record: &csv::StringRecord) -> Result<TraceRow, String> {
+        if record.iter().skip(self.column_count).any(|cell| !cell.trim().is_empty()) {
             return Err("it has more columns than the first: write decimals with a point".into());
         }
         let cell = |column| record.get(column).unwrap_or_default().trim();
-        let (at, text) = (seconds(cell(self.time))?, cell(self.value));
-        if let Some(name) = self.unknown.as_ref().filter(|_| amount(text).is_some()) {
+        let time_text = cell(self.time_column);
+        let at = parse_time(time_text)?;
+        let text = cell(self.value_column);
+        if let Some(name) =
+            self.unrecognized_column.as_ref().filter(|_| parse_non_negative(text).is_some())
+        {
             return Err(format!(
                 "cannot tell what the numbers under `{name}` are: name that column `count` or \
                  `work`, or remove it if each row is one message"
             ));
         }
-        if self.delimiter == b',' && may_be_thousands(cell(self.time)) {
-            return Err(format!(
-                "`{}` can be read two ways: write it without a comma",
-                cell(self.time)
-            ));
+        if self.delimiter == b',' && may_be_thousands(time_text) {
+            return Err(format!("`{time_text}` can be read two ways: write it without a comma"));
         }
-        let value = match self.form {
-            Form::Times => 1.0,
-            Form::Work => amount(text).ok_or_else(|| {
+        let value = match self.format {
+            TraceFormat::Times => 1.0,
+            TraceFormat::Work => parse_non_negative(text).ok_or_else(|| {
                 format!("`{text}` is no amount of work: write a number, where 1 is the mean")
             })?,
-            Form::Counts => count(text).ok_or_else(|| {
+            TraceFormat::Counts => parse_count(text).ok_or_else(|| {
                 format!("`{text}` is no count: write a whole number in digits alone")
             })?,
         };
-        Ok(Row { at, value })
+        Ok(TraceRow { at, value })
     }
 }
 
-/// No separator, since 1.000 is one to some and a thousand to others. With an exponent it is clear.
-fn count(text: &str) -> Option<f64> {
-    match text.contains(['e', 'E']) {
-        true => amount(text).filter(|count| count.fract() == 0.0),
-        false => Some(text.strip_suffix(".0").unwrap_or(text).parse::<u64>().ok()? as f64),
+/// Rejects separators, because `1.000` is one in some locales and a thousand in others. A number
+/// with an exponent is unambiguous.
+fn parse_count(text: &str) -> Option<f64> {
+    if text.contains(['e', 'E']) {
+        return parse_non_negative(text).filter(|count| count.fract() == 0.0);
     }
+    let digits = text.strip_suffix(".0").unwrap_or(text);
+    Some(digits.parse::<u64>().ok()? as f64)
 }
 
 fn may_be_thousands(text: &str) -> bool {
@@ -152,18 +180,18 @@ fn may_be_thousands(text: &str) -> bool {
 }
 
 /// A comma that is left inside a cell is a decimal comma.
-fn amount(text: &str) -> Option<f64> {
+fn parse_non_negative(text: &str) -> Option<f64> {
     let number = text.parse().or_else(|_| text.replacen(',', ".", 1).parse()).ok();
     number.filter(|number: &f64| number.is_finite() && *number >= 0.0)
 }
 
 /// Seconds, milliseconds or finer since 1970, or ISO 8601, which is UTC unless it names a zone.
-fn seconds(text: &str) -> Result<Seconds, String> {
-    if let Some(number) = amount(text) {
+fn parse_time(text: &str) -> Result<Seconds, String> {
+    if let Some(number) = parse_non_negative(text) {
         return Ok(in_seconds(number));
     }
     let iso = text.to_uppercase().replacen(' ', "T", 1).replace(',', ".");
-    let plain = |form| NaiveDateTime::parse_from_str(&iso, form).map(|time| time.and_utc());
+    let plain = |format| NaiveDateTime::parse_from_str(&iso, format).map(|time| time.and_utc());
     let time = (iso.parse().or_else(|_| plain("%Y-%m-%dT%H:%M:%S%.f")))
         .or_else(|_| plain("%Y-%m-%dT%H:%M"))
         .map_err(|_| format!("`{text}` is no time: write seconds, or like 2027-01-04T09:30:15Z"))?;

@@ -9,23 +9,28 @@ use clap::value_parser;
 use super::past::Past;
 use crate::{
     cli::{client::Remote, output::Output},
-    config::{Date, Flags, Headroom, Invalid, Policy},
+    config::{Date, Flags, Headroom, Invalid, Policy, Profile},
     limits::{TRACE, read_text},
     model::{Seconds, Sla, parse_duration},
     simulate::{Counting, Load, Pattern, Replay, Setup, Trace},
 };
 
-const USUAL_SLA: &str = "p95 < 15s";
-const MOST_WORKERS: i64 = 100_000;
+const DEFAULT_SLA: &str = "p95 < 15s";
+const DEFAULT_MAX_WORKERS: u32 = 1000;
+const DEFAULT_SERVICE_TIME: Seconds = 1.0;
+const DEFAULT_STARTUP_TIME: Seconds = 3.0;
+const DEFAULT_PATTERN_LENGTH: Seconds = 3600.0;
+const DEFAULT_DAILY_PATTERN_LENGTH: Seconds = 86_400.0;
+const MAX_WORKERS: i64 = 100_000;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    pub traffic: Traffic,
+    pub traffic: TrafficFlags,
     #[command(flatten)]
-    pub workers: Workers,
+    pub workers: WorkerFlags,
     #[command(flatten)]
-    pub rules: Rules,
+    pub rules: PolicyFlags,
     #[command(flatten)]
     pub output: Output,
     #[command(flatten)]
@@ -40,7 +45,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Traffic")]
-pub struct Traffic {
+pub struct TrafficFlags {
     /// A CSV with `offset_s,work` or `offset_s,count`, or a list of timestamps
     #[arg(long, value_name = "FILE", conflicts_with_all = ["pattern", "rate"])]
     trace: Option<PathBuf>,
@@ -51,10 +56,10 @@ pub struct Traffic {
     #[arg(long, default_value = "bursts")]
     pattern: Pattern,
     /// The pattern's messages a second, on average
-    #[arg(long, value_name = "N", default_value = "3", value_parser = amount)]
+    #[arg(long, value_name = "N", default_value = "3", value_parser = parse_non_negative)]
     rate: f64,
     /// How many messages each one in the trace stands for
-    #[arg(long, value_name = "N", default_value = "1", value_parser = amount)]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = parse_non_negative)]
     scale: f64,
     /// Begin this far into the trace
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = parse_duration)]
@@ -69,7 +74,7 @@ pub struct Traffic {
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     service_time: Option<Duration>,
     /// How much that varies: the sigma of a lognormal, unless the trace has `work`
-    #[arg(long, value_name = "SIGMA", default_value = "0.5", value_parser = amount)]
+    #[arg(long, value_name = "SIGMA", default_value = "0.5", value_parser = parse_non_negative)]
     spread: f64,
     /// The same seed gives the same run
     #[arg(long, value_name = "N", default_value = "1")]
@@ -78,12 +83,12 @@ pub struct Traffic {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Workers")]
-pub struct Workers {
+pub struct WorkerFlags {
     /// How long a worker takes to start [default: as measured with --history, else 3s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     startup: Option<Duration>,
     /// How many the engine starts in a second [default: any number]
-    #[arg(long, value_name = "N", value_parser = amount)]
+    #[arg(long, value_name = "N", value_parser = parse_non_negative)]
     starts_per_second: Option<f64>,
     /// How many messages a worker handles at once [default: as measured with --history, else 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
@@ -92,7 +97,7 @@ pub struct Workers {
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..))]
     prefetch: Option<u16>,
     /// How many are up at the start [default: the minimum]
-    #[arg(long = "workers", value_name = "N", value_parser = value_parser!(u32).range(..=MOST_WORKERS))]
+    #[arg(long = "workers", value_name = "N", value_parser = value_parser!(u32).range(..=MAX_WORKERS))]
     pub at_start: Option<u32>,
     /// Which statistics the broker has
     #[arg(long, default_value = "management")]
@@ -101,7 +106,7 @@ pub struct Workers {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Policy")]
-pub struct Rules {
+pub struct PolicyFlags {
     /// A pool of the settings file, with its rules and schedules; the flags below change it
     pool: Option<String>,
     #[arg(long = "pool", value_name = "POOL", conflicts_with = "pool", hide = true)]
@@ -116,22 +121,22 @@ pub struct Rules {
     #[arg(long, value_name = "PERCENT")]
     headroom: Option<Headroom>,
     /// The fewest workers [default: 0]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MOST_WORKERS))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(..=MAX_WORKERS))]
     min: Option<u32>,
     /// The most workers [default: 1000]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MOST_WORKERS))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_WORKERS))]
     max: Option<u32>,
     /// The price of one worker for an hour
-    #[arg(long, value_name = "PRICE", value_parser = amount)]
+    #[arg(long, value_name = "PRICE", value_parser = parse_non_negative)]
     cost_per_hour: Option<f64>,
 }
 
-fn amount(text: &str) -> Result<f64, &'static str> {
+fn parse_non_negative(text: &str) -> Result<f64, &'static str> {
     let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
     number.ok_or("write a number of 0 or more, such as 2 or 0.5")
 }
 
-impl Traffic {
+impl TrafficFlags {
     /// The messages, and the date and time at which they begin.
     pub fn load(&self, past: Option<&Past>) -> Result<(Load, DateTime<Utc>), Invalid> {
         let from = self.from.as_secs_f64();
@@ -141,15 +146,18 @@ impl Traffic {
             (_, Some(path)) => Trace::parse(&read_text(path, TRACE).map_err(Invalid)?)
                 .map_err(|cause| Invalid(format!("{}: {cause}", path.display())))?,
             _ => {
-                let usual: Seconds = if self.pattern == Pattern::Daily { 86_400.0 } else { 3600.0 };
-                let end = from + length.unwrap_or(usual);
+                let default_length = match self.pattern {
+                    Pattern::Daily => DEFAULT_DAILY_PATTERN_LENGTH,
+                    _ => DEFAULT_PATTERN_LENGTH,
+                };
+                let end = from + length.unwrap_or(default_length);
                 self.pattern.trace(self.rate, end, self.seed).map_err(Invalid)?
             }
         };
-        let (scale, spread, seed) = (self.scale, self.spread, self.seed);
+        let Self { scale, spread, seed, .. } = *self;
         let service_time = (self.service_time.map(|time| time.as_secs_f64()))
             .or(past.and_then(|past| past.pool.service_time))
-            .unwrap_or(1.0);
+            .unwrap_or(DEFAULT_SERVICE_TIME);
         let replay = Replay { from, length, scale, service_time, spread, seed };
         let load = trace.replay(&replay).map_err(Invalid)?;
         let recorded = trace.start.map(|start| start + self.from);
@@ -158,7 +166,7 @@ impl Traffic {
     }
 }
 
-impl Workers {
+impl WorkerFlags {
     pub fn setup(&self, past: Option<&Past>) -> Result<Setup, Invalid> {
         let concurrency = self.concurrency.or(past.and_then(Past::concurrency)).unwrap_or(1);
         let prefetch = self.prefetch.unwrap_or(concurrency);
@@ -170,7 +178,11 @@ impl Workers {
             )));
         }
         Ok(Setup {
-            startup: self.startup.map(|time| time.as_secs_f64()).or(measured).unwrap_or(3.0),
+            startup: self
+                .startup
+                .map(|time| time.as_secs_f64())
+                .or(measured)
+                .unwrap_or(DEFAULT_STARTUP_TIME),
             start_gap: self.starts_per_second.filter(|rate| *rate > 0.0).map_or(0.0, f64::recip),
             concurrency: concurrency.into(),
             prefetch: prefetch.into(),
@@ -179,7 +191,7 @@ impl Workers {
     }
 }
 
-impl Rules {
+impl PolicyFlags {
     pub fn pool(&self) -> Option<&String> {
         self.pool.as_ref().or(self.pool_flag.as_ref())
     }
@@ -201,14 +213,18 @@ impl Rules {
             };
             (pool.policy.clone(), pool.cost_per_hour)
         } else {
-            (Policy::of_sla(USUAL_SLA.parse().map_err(Invalid)?, 0.0, 0, 1000), None)
+            (
+                Policy::of_sla(DEFAULT_SLA.parse().map_err(Invalid)?, 0.0, 0, DEFAULT_MAX_WORKERS),
+                None,
+            )
         };
-        let usual = &mut policy.default_profile;
-        usual.sla = self.sla.or(usual.sla);
-        usual.headroom = self.headroom.map_or(usual.headroom, |share| share.0);
-        (usual.min, usual.max) = (self.min.unwrap_or(usual.min), self.max.unwrap_or(usual.max));
-        if usual.min > usual.max {
-            let (min, max) = (usual.min, usual.max);
+        let profile = &mut policy.default_profile;
+        profile.sla = self.sla.or(profile.sla);
+        profile.headroom = self.headroom.map_or(profile.headroom, |share| share.0);
+        profile.min = self.min.unwrap_or(profile.min);
+        profile.max = self.max.unwrap_or(profile.max);
+        let Profile { min, max, .. } = *profile;
+        if min > max {
             return Err(Invalid(format!(
                 "min ({min}) is above max ({max}): lower it or raise --max"
             )));

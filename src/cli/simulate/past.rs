@@ -7,10 +7,9 @@ use chrono::DateTime;
 use itertools::Itertools;
 
 use crate::{
-    cli::client::Client,
+    cli::client::DaemonClient,
     config::{Invalid, Policy},
-    model::PoolStatus,
-    model::Sla,
+    model::{PoolStatus, Sla},
     report::Arrivals,
     simulate::Trace,
 };
@@ -21,11 +20,16 @@ pub struct Past {
 }
 
 impl Past {
-    pub async fn fetch(client: &Client, name: Option<&String>, length: Duration) -> Result<Self> {
+    pub async fn fetch(
+        client: &DaemonClient,
+        name: Option<&String>,
+        length: Duration,
+    ) -> Result<Self> {
         let status = client.status().await?;
         let names = status.pools.iter().map(|pool| &pool.name).join(", ");
-        let meant = status.pools.into_iter().filter(|pool| name.is_none_or(|it| *it == pool.name));
-        let pool = (meant.exactly_one())
+        let matching =
+            status.pools.into_iter().filter(|pool| name.is_none_or(|it| *it == pool.name));
+        let pool = (matching.exactly_one())
             .map_err(|_| Invalid(format!("name the pool to replay, one of: {names}")))?;
         let recorded = client.arrivals(&pool.name, &format!("{}s", length.as_secs())).await?;
         let trace = trace(&recorded.arrivals, status.at.timestamp()).with_context(|| {
@@ -45,24 +49,38 @@ impl Past {
         Ok(Policy::of_sla(sla, 0.0, self.pool.min, self.pool.max))
     }
 
+    /// By Little's law, a worker's concurrency is its throughput times the service time.
     pub fn concurrency(&self) -> Option<u16> {
-        let at_once = self.pool.service_time? * self.pool.throughput_per_worker?;
-        Some((at_once.round() as u16).max(1))
+        let concurrent_messages = self.pool.service_time? * self.pool.throughput_per_worker?;
+        Some((concurrent_messages.round() as u16).max(1))
     }
 }
 
-/// From the first message up to `now`. A quiet stretch is one row.
+/// Builds a trace from the first recorded message until `now`. Returns `None` without a message.
 fn trace(blocks: &[Arrivals], now: i64) -> Option<Trace> {
-    let steps = blocks.iter().flat_map(|block| {
-        let times = (0..).map(|index| block.at + index * block.step);
-        times.zip(&block.counts).map(|(at, count)| (at, at + block.step, *count))
-    });
-    let busy = steps.filter(|(.., count)| *count > 0).collect_vec();
-    let (start, last) = (busy.first()?.0, busy.last()?.1);
-    // The last row lasts as long as the one before it, so two rows mark the end.
-    let end = [(now.max(last), 0), (now.max(last) + 1, 0)];
-    let rows = (busy.iter().flat_map(|&(at, until, count)| [(at, count), (until, 0)]).chain(end))
-        .coalesce(|a, b| if a.0 >= b.0 { Ok((a.0, a.1 + b.1)) } else { Err((a, b)) })
-        .map(|(at, count)| ((at - start) as f64, count as f64));
-    Some(Trace::recorded(DateTime::from_timestamp(start, 0)?, rows))
+    // Each row is a time, and the number of messages from then until the next row.
+    let mut rows: Vec<(i64, u64)> = Vec::new();
+    let mut add_row = |at: i64, count: u64| match rows.last_mut() {
+        Some((last_at, last_count)) if *last_at >= at => *last_count += count,
+        _ => rows.push((at, count)),
+    };
+    let mut end = now;
+    for block in blocks {
+        for (index, &count) in (0..).zip(&block.counts).filter(|(_, count)| **count > 0) {
+            let at = block.at + index * block.step;
+            add_row(at, count);
+            add_row(at + block.step, 0);
+            end = now.max(at + block.step);
+        }
+    }
+    let has_messages = blocks.iter().flat_map(|block| &block.counts).any(|count| *count > 0);
+    if !has_messages {
+        return None;
+    }
+    // The last row of a trace lasts as long as the one before it, so two rows mark the end.
+    add_row(end, 0);
+    add_row(end + 1, 0);
+    let (start, _) = rows[0];
+    let offsets = rows.into_iter().map(|(at, count)| ((at - start) as f64, count as f64));
+    Some(Trace::recorded(DateTime::from_timestamp(start, 0)?, offsets))
 }

@@ -1,4 +1,4 @@
-//! The result of a simulation, beside a fixed pool's.
+//! The result of a simulation, compared with that of a fixed number of workers.
 
 use serde::Serialize;
 
@@ -7,6 +7,10 @@ use crate::{
     model::{Rounded, Seconds, Sla, Span},
     simulate::Outcome,
 };
+
+const SECONDS_PER_HOUR: f64 = 3600.0;
+/// Avoids a division by zero for a run that had no workers.
+const MIN_WORKER_SECONDS: Seconds = 1e-9;
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -29,11 +33,11 @@ pub struct Run {
     cost: Option<f64>,
     starts: u64,
     peak_workers: u32,
-    critical_time: CriticalTime,
+    critical_time: CriticalTimePercentiles,
 }
 
 #[derive(Serialize)]
-struct CriticalTime {
+struct CriticalTimePercentiles {
     p50: Option<Seconds>,
     p95: Option<Seconds>,
     p99: Option<Seconds>,
@@ -48,15 +52,15 @@ impl Run {
             sla_kept: sla.map(|_| outcome.keeps_sla()),
             worker_seconds: outcome.worker_seconds,
             busy_seconds: outcome.busy_seconds,
-            cost: price.map(|price| price * outcome.worker_seconds / 3600.0),
+            cost: price.map(|price| price * outcome.worker_seconds / SECONDS_PER_HOUR),
             starts: outcome.starts,
             peak_workers,
-            critical_time: CriticalTime { p50, p95, p99 },
+            critical_time: CriticalTimePercentiles { p50, p95, p99 },
         }
     }
 
     fn row(&self, name: &str) -> [String; 10] {
-        let CriticalTime { p50, p95, p99 } = self.critical_time;
+        let CriticalTimePercentiles { p50, p95, p99 } = self.critical_time;
         let percent = |share: f64| format!("{}%", Rounded(100.0 * share));
         [
             name.into(),
@@ -64,8 +68,8 @@ impl Run {
             cell(p95.map(Span)),
             cell(p99.map(Span)),
             cell(self.late.map(|late| percent(late as f64 / self.messages as f64))),
-            Rounded(self.worker_seconds / 3600.0).to_string(),
-            percent(self.busy_seconds / self.worker_seconds.max(1e-9)),
+            Rounded(self.worker_seconds / SECONDS_PER_HOUR).to_string(),
+            percent(self.busy_seconds / self.worker_seconds.max(MIN_WORKER_SECONDS)),
             cell(self.cost.map(|cost| format!("{cost:.2}"))),
             self.starts.to_string(),
             self.peak_workers.to_string(),

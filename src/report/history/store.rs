@@ -1,4 +1,4 @@
-//! Writes the history, and thins it with age.
+//! Writes the history, and downsamples and deletes it as it ages.
 
 use std::{
     fs::{self, File},
@@ -13,18 +13,28 @@ use serde_json::json;
 use super::{arrivals, format};
 use crate::model::{Event, HistoryRecord, SERIES_STEP, SeriesPoint, variant_name};
 
-/// Each step of the series, with the seconds for which it is kept.
-pub(super) const TIERS: [(i64, i64); 3] = [(SERIES_STEP, 3600), (60, 86_400), (900, i64::MAX)];
-/// The columns of `series` from `watched_ms` on, for several rows as one.
-const MERGED: &str = "sum(watched_ms), sum(worker_ms), sum(arrived), sum(finished), sum(late), \
-    sum(critical_count), sum(critical_sum_ms), max(critical_max_ms), \
+/// One resolution of the series. Both fields are in seconds.
+pub(super) struct RetentionTier {
+    pub step: i64,
+    pub retention: i64,
+}
+
+/// From the finest to the coarsest.
+pub(super) const TIERS: [RetentionTier; 3] = [
+    RetentionTier { step: SERIES_STEP, retention: 3600 },
+    RetentionTier { step: 60, retention: 86_400 },
+    RetentionTier { step: 900, retention: i64::MAX },
+];
+/// Merges several rows of `series` into one. It covers the columns from `watched_ms` on.
+const MERGED_COLUMNS: &str = "sum(watched_ms), sum(worker_ms), sum(arrived), sum(finished), \
+    sum(late), sum(critical_count), sum(critical_sum_ms), max(critical_max_ms), \
     max(limit_ms), max(backlog), max(running), max(desired)";
-/// Beyond this many, the oldest events go before their time.
-const MOST_EVENTS: u32 = 250_000;
+/// Beyond this number, the oldest events are deleted before their retention ends.
+const MAX_EVENTS: u32 = 250_000;
 
 pub struct Store {
     database: Connection,
-    /// Earlier points are in the longer steps already.
+    /// Points before this time have already been merged into the coarser tiers.
     merged_until: i64,
     _lock: File,
 }
@@ -38,7 +48,8 @@ impl Store {
             })?;
         lock.try_lock().ok().context("another queuepace of this project is writing it")?;
         let mut database = format::connect(path, OpenFlags::default())?;
-        // A power cut may lose the last seconds this way, but cannot damage the file.
+        // With these settings a power failure may lose the last seconds, but cannot corrupt the
+        // file.
         database.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; \
              PRAGMA journal_size_limit = 4194304;",
@@ -48,65 +59,68 @@ impl Store {
     }
 
     pub fn write(&mut self, records: &[HistoryRecord]) -> Result<()> {
-        let batch = self.database.transaction()?;
+        let transaction = self.database.transaction()?;
         for record in records {
             match record {
-                HistoryRecord::Event(event) => write_event(&batch, event)?,
+                HistoryRecord::Event(event) => write_event(&transaction, event)?,
                 HistoryRecord::SeriesPoint(pool, point) => {
                     self.merged_until = self.merged_until.min(point.at);
-                    write_point(&batch, id(&batch, pool)?, point)?;
+                    write_point(&transaction, pool_id(&transaction, pool)?, point)?;
                 }
                 HistoryRecord::Arrivals(pool, counts) => {
-                    arrivals::add(&batch, id(&batch, pool)?, counts)?
+                    arrivals::add(&transaction, pool_id(&transaction, pool)?, counts)?
                 }
                 HistoryRecord::Learned { pool, at, json } => {
-                    let row = params![id(&batch, pool)?, at, json];
-                    batch.execute("REPLACE INTO learned VALUES (?, ?, ?)", row)?;
+                    let row = params![pool_id(&transaction, pool)?, at, json];
+                    transaction.execute("REPLACE INTO learned VALUES (?, ?, ?)", row)?;
                 }
             }
         }
-        Ok(batch.commit()?)
+        Ok(transaction.commit()?)
     }
 
-    /// Merges new points into the longer steps, and deletes what is too old.
+    /// Merges new points into the coarser tiers, and deletes what is older than `keep`.
     pub fn tidy(&mut self, now: i64, keep: Duration) -> Result<()> {
         let keep = i64::try_from(keep.as_secs()).unwrap_or(i64::MAX).min(now);
-        let batch = self.database.transaction()?;
-        for ((fine, _), (step, _)) in TIERS.into_iter().zip(TIERS.into_iter().skip(1)) {
+        let transaction = self.database.transaction()?;
+        for (fine, coarse) in TIERS.iter().zip(&TIERS[1..]) {
             let merge = format!(
-                "REPLACE INTO series SELECT pool, ?2, at / ?2 * ?2, {MERGED} FROM series \
+                "REPLACE INTO series SELECT pool, ?2, at / ?2 * ?2, {MERGED_COLUMNS} FROM series \
                  WHERE pool IN (SELECT id FROM pools) AND step = ?1 AND at >= ?3 / ?2 * ?2 \
                  GROUP BY pool, at / ?2"
             );
-            batch.execute(&merge, [fine, step, self.merged_until])?;
+            transaction.execute(&merge, [fine.step, coarse.step, self.merged_until])?;
         }
-        for (step, kept) in TIERS {
-            // Whole steps of the longest kind go at once, or merging again would lose a part.
-            let longest = TIERS[TIERS.len() - 1].0;
-            batch.execute(
+        // Rows are deleted in whole steps of the coarsest tier. Otherwise a later merge would
+        // replace a coarse row with one that lacks the deleted part.
+        let coarsest_step = TIERS[TIERS.len() - 1].step;
+        for tier in TIERS {
+            let cutoff = (now - tier.retention.min(keep)) / coarsest_step * coarsest_step;
+            transaction.execute(
                 "DELETE FROM series WHERE pool IN (SELECT id FROM pools) AND step = ? AND at < ?",
-                [step, (now - kept.min(keep)) / longest * longest],
+                [tier.step, cutoff],
             )?;
         }
         let oldest = now - keep;
-        arrivals::thin(&batch, now, oldest)?;
-        batch.execute("DELETE FROM learned WHERE at < ?", [oldest])?;
-        batch.execute("DELETE FROM events WHERE at_us < ? * 1000000", [oldest])?;
-        batch.execute(
+        arrivals::compact(&transaction, now, oldest)?;
+        transaction.execute("DELETE FROM learned WHERE at < ?", [oldest])?;
+        transaction.execute("DELETE FROM events WHERE at_us < ? * 1000000", [oldest])?;
+        transaction.execute(
             "DELETE FROM events WHERE at_us IN (SELECT at_us FROM events ORDER BY at_us \
              LIMIT max(0, (SELECT count(*) FROM events) - ?))",
-            [MOST_EVENTS],
+            [MAX_EVENTS],
         )?;
-        batch.commit()?;
+        transaction.commit()?;
         self.merged_until = now;
         Ok(())
     }
 }
 
-fn id(database: &Connection, pool: &str) -> Result<i64> {
-    let mut find = database.prepare_cached("SELECT id FROM pools WHERE name = ?")?;
-    if let Some(id) = find.query_row([pool], |row| row.get(0)).optional()? {
-        return Ok(id);
+/// Inserts the pool if it is new.
+fn pool_id(database: &Connection, pool: &str) -> Result<i64> {
+    let mut select = database.prepare_cached("SELECT id FROM pools WHERE name = ?")?;
+    if let Some(existing) = select.query_row([pool], |row| row.get(0)).optional()? {
+        return Ok(existing);
     }
     database.execute("INSERT INTO pools (name) VALUES (?)", [pool])?;
     Ok(database.last_insert_rowid())
@@ -117,7 +131,7 @@ fn write_event(database: &Connection, event: &Event) -> Result<()> {
         database.prepare_cached("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
     insert.execute(params![
         event.at.timestamp_micros(),
-        event.pool.as_ref().map(|pool| id(database, pool)).transpose()?,
+        event.pool.as_ref().map(|pool| pool_id(database, pool)).transpose()?,
         variant_name(event.kind),
         event.alert.map(variant_name),
         event.from,
