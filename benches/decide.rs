@@ -13,8 +13,9 @@ use std::{
 use chrono::DateTime;
 use queuepace::{
     config::{File, Flags, Policy},
-    decide::{Decider, Situation},
-    model::{Cohort, Fleet, Metrics, Now, Service, Time},
+    control::PoolScaler,
+    decide::DecisionInput,
+    model::{Cohort, Fleet, Metrics, Now, ServiceModel, Time},
 };
 
 /// As in the daemon.
@@ -100,10 +101,11 @@ fn run(policy: Policy, rate: u32) -> (Vec<Duration>, usize) {
         in_flight: Some(8.0),
         waiting: vec![Cohort { age: 0.2, count: 20.0 }],
         oldest_age: Some(0.2),
-        watched_for: 60.0,
+        observed_for: 60.0,
+        ever_consumed: true,
         arrival_rate: Some(rate.into()),
         completion_rate: Some(rate.into()),
-        service: Some(Service {
+        service: Some(ServiceModel {
             mean: 8.0 / f64::from(rate),
             spread: 0.3,
             concurrency: 1.0,
@@ -115,15 +117,15 @@ fn run(policy: Policy, rate: u32) -> (Vec<Duration>, usize) {
     };
     let mut times = Vec::with_capacity(3 * AN_HOUR as usize);
     let (before, mut most) = (HELD.load(Relaxed), 0);
-    let (mut decider, mut workers) = (Decider::new(policy), 10);
+    let (mut scaler, mut workers) = (PoolScaler::new(policy), 10);
     for index in 0..3 * AN_HOUR {
         let since = INTERVAL * index;
         let now =
             Now { time: Time::START + since.as_secs_f64(), wall: DateTime::UNIX_EPOCH + since };
-        (metrics.ready, metrics.working) = ((index % 40).into(), workers);
+        (metrics.ready, metrics.consuming) = ((index % 40).into(), workers);
         let fleet = Fleet { running: workers, containers: workers, ..Fleet::default() };
         let start = Instant::now();
-        workers = black_box(decider.decide(Situation::new(now, fleet, Some(&metrics)))).desired;
+        workers = black_box(scaler.decide(&DecisionInput::new(now, fleet, Some(&metrics)))).desired;
         times.push(start.elapsed());
         most = most.max(HELD.load(Relaxed).saturating_sub(before));
     }

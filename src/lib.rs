@@ -10,6 +10,7 @@ pub mod api;
 pub mod broker;
 pub mod cli;
 pub mod config;
+pub mod control;
 pub mod daemon;
 pub mod decide;
 pub mod limits;
@@ -19,4 +20,6 @@ pub mod net;
 pub mod report;
 pub mod simulate;
 pub mod sources;
+#[cfg(test)]
+mod testing;
 pub mod workers;

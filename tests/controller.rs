@@ -89,7 +89,7 @@ fn service_time_start_up_time_and_concurrency_are_learned() {
         let load = traffic(Pattern::Bursts, 4.0 * f64::from(concurrency), 3600.0, 1.0);
         let mut learned = None;
         play(&load, setup, policy("20s", 100), |world, scaler| {
-            let metrics = scaler.meter.metrics();
+            let metrics = scaler.estimator().metrics();
             learned = if world.totals().ready > 100 {
                 metrics.service.zip(metrics.startup)
             } else {
@@ -120,7 +120,7 @@ fn the_estimated_p95_of_a_burst_is_within_a_fifth_of_the_truth() {
         let four = Policy::of_sla("30s".parse().unwrap(), 0.0, 4, 4);
         let mut estimate = None;
         let outcome = play(&load, Setup { prefetch, counting, ..SETUP }, four, |_, scaler| {
-            [estimate] = scaler.meter.critical_time([95.0]);
+            [estimate] = scaler.estimator().critical_time([95.0]);
         });
         let ratio = estimate.unwrap() / outcome.percentile(95.0).unwrap();
         assert!((0.8..1.2).contains(&ratio), "prefetch {prefetch}, {counting:?}, {phase}: {ratio}");
@@ -143,7 +143,8 @@ fn deadlines_ask_for_no_more_workers_than_there_are_messages() {
         load.messages.splice(..0, [0.1, 3.0, 3.0].map(|at| Message { at, work: 1.0 }));
         let setup = Setup { start_gap, startup: 0.5, counting: Counting::Prometheus, ..SETUP };
         play(&load, setup, policy(sla, 100), |_, scaler| {
-            if let [Reason::Sla(SlaReason::Deadline { workers, .. })] = scaler.decision.reasons[..]
+            if let [Reason::Sla(SlaReason::Deadline { workers, .. })] =
+                scaler.decision().reasons[..]
             {
                 most = most.max(workers);
             }

@@ -4,8 +4,9 @@ use chrono::{DateTime, TimeDelta};
 use proptest::prelude::*;
 use queuepace::{
     config::Policy,
-    decide::{Decider, Situation},
-    measure::Meter,
+    control::PoolScaler,
+    decide::DecisionInput,
+    measure::Estimator,
     model::{
         Counters, CriticalTimeSource, Fleet, Now, QueueReading, QueueStats, Time, TimingReport,
         Warning,
@@ -16,7 +17,7 @@ const START: i64 = 1_799_055_015;
 
 /// A queue with two workers of ours, read twice a second.
 struct Bench {
-    meter: Meter,
+    estimator: Estimator,
     seconds: f64,
     fleet: Fleet,
     reading: QueueReading,
@@ -27,7 +28,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         Self {
-            meter: Meter::default(),
+            estimator: Estimator::default(),
             seconds: 0.0,
             fleet: Fleet { running: 2, containers: 2, ..Fleet::default() },
             reading: QueueReading { consumers: 2, ..QueueReading::default() },
@@ -44,7 +45,12 @@ impl Bench {
 
     fn read(&mut self, reports: &[TimingReport]) {
         let stats = Some(QueueStats { counters: Some(self.counters), ..self.stats });
-        self.meter.read(self.now(), &QueueReading { stats, ..self.reading }, self.fleet, reports);
+        self.estimator.read(
+            self.now(),
+            &QueueReading { stats, ..self.reading },
+            self.fleet,
+            reports,
+        );
         self.seconds += 0.5;
     }
 
@@ -66,7 +72,7 @@ fn one_message_every_twenty_seconds_is_a_steady_rate() {
         bench.counters.delivered += u64::from(tick % 40 == 39);
         bench.counters.finished = bench.counters.delivered;
         bench.read(&[]);
-        let rate = bench.meter.metrics().arrival_rate;
+        let rate = bench.estimator.metrics().arrival_rate;
         assert!(tick < 300 || (0.04..0.06).contains(&rate.unwrap()), "{tick}: {rate:?}");
     }
 }
@@ -75,19 +81,19 @@ fn one_message_every_twenty_seconds_is_a_steady_rate() {
 fn a_rate_ends_when_its_traffic_does() {
     let mut bench = Bench::new();
     bench.flow(30, 100, 100);
-    assert!((bench.meter.metrics().completion_rate.unwrap() - 100.0).abs() < 1.0);
+    assert!((bench.estimator.metrics().completion_rate.unwrap() - 100.0).abs() < 1.0);
     bench.flow(15, 0, 0);
-    assert_eq!(bench.meter.metrics().completion_rate, Some(0.0));
+    assert_eq!(bench.estimator.metrics().completion_rate, Some(0.0));
 }
 
 #[test]
 fn a_rate_is_right_from_the_first_seconds_and_a_batch_is_not_taken_for_one() {
     let mut bench = Bench::new();
     bench.flow(3, 10, 10);
-    assert_eq!(bench.meter.metrics().completion_rate, Some(10.0));
+    assert_eq!(bench.estimator.metrics().completion_rate, Some(10.0));
     bench.flow(30, 0, 0);
     bench.flow(1, 100, 100);
-    assert_eq!(bench.meter.metrics().completion_rate, Some(10.0));
+    assert_eq!(bench.estimator.metrics().completion_rate, Some(10.0));
 }
 
 #[test]
@@ -96,8 +102,8 @@ fn counters_that_reset_make_no_traffic() {
     bench.flow(20, 10, 10);
     bench.counters = Counters { live: true, ..Counters::default() };
     bench.flow(20, 10, 10);
-    assert!((bench.meter.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
-    assert_eq!(bench.meter.metrics().backlog(), 0);
+    assert!((bench.estimator.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
+    assert_eq!(bench.estimator.metrics().backlog(), 0);
 }
 
 #[test]
@@ -108,7 +114,7 @@ fn the_totals_that_a_returning_node_brings_make_no_traffic() {
     bench.counters.finished += 50_000;
     bench.stats.epoch += 1;
     bench.flow(2, 10, 10);
-    let metrics = bench.meter.metrics();
+    let metrics = bench.estimator.metrics();
     assert!(
         metrics.arrival_rate < Some(11.0) && metrics.completion_rate < Some(11.0),
         "{metrics:?}"
@@ -120,7 +126,7 @@ fn rejected_messages_do_not_stay_in_the_backlog() {
     let mut bench = Bench::new();
     bench.flow(20, 10, 8);
     bench.flow(30, 0, 0);
-    assert!(bench.meter.metrics().is_idle(), "{:?}", bench.meter.metrics());
+    assert!(bench.estimator.metrics().is_idle(), "{:?}", bench.estimator.metrics());
 }
 
 #[test]
@@ -130,17 +136,22 @@ fn a_job_that_the_first_gauge_was_too_old_for_is_counted_before_anything_is_stop
     bench.flow(4, 0, 0);
     bench.stats.unacked = Some(1);
     bench.flow(7, 0, 0);
-    assert_eq!(bench.meter.metrics().in_flight, Some(1.0));
+    assert_eq!(bench.estimator.metrics().in_flight, Some(1.0));
 }
 
 #[test]
 fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
-    let Bench { mut meter, fleet, .. } = Bench::new();
+    let Bench { mut estimator, fleet, .. } = Bench::new();
     for (tick, (ready, consumers)) in [(9, 0), (9, 0), (7, 2), (7, 2)].into_iter().enumerate() {
         let now = Now { time: Time::START + tick as f64, wall: Default::default() };
-        meter.read(now, &QueueReading { ready, consumers, ..QueueReading::default() }, fleet, &[]);
+        estimator.read(
+            now,
+            &QueueReading { ready, consumers, ..QueueReading::default() },
+            fleet,
+            &[],
+        );
     }
-    assert_eq!(meter.metrics().service, None);
+    assert_eq!(estimator.metrics().service, None);
 }
 
 #[test]
@@ -150,13 +161,13 @@ fn scheduled_tasks_are_no_backlog_until_they_are_due() {
     (bench.reading.scheduled, bench.stats.unacked) = (30, Some(30));
     bench.flow(1, 30, 0);
     bench.flow(120, 0, 0);
-    let metrics = bench.meter.metrics();
+    let metrics = bench.estimator.metrics();
     assert!(metrics.is_idle() && metrics.oldest_age == Some(0.0), "{metrics:?}");
     assert_eq!((metrics.scheduled, metrics.arrival_rate), (30, Some(0.0)));
 
     (bench.reading.scheduled, bench.reading.in_hand) = (0, 30);
     bench.flow(3, 0, 0);
-    let metrics = bench.meter.metrics();
+    let metrics = bench.estimator.metrics();
     assert!(metrics.backlog() == 30 && metrics.oldest_age < Some(4.0), "{metrics:?}");
 }
 
@@ -167,11 +178,11 @@ fn a_task_that_was_acked_early_is_in_flight_until_it_ends() {
     bench.reading.in_hand = 2;
     bench.flow(1, 2, 2);
     bench.flow(59, 0, 0);
-    assert_eq!(bench.meter.metrics().in_flight, Some(2.0));
+    assert_eq!(bench.estimator.metrics().in_flight, Some(2.0));
 
     bench.reading.in_hand = 0;
     bench.flow(2, 0, 0);
-    let metrics = bench.meter.metrics();
+    let metrics = bench.estimator.metrics();
     assert!(metrics.is_idle() && (55.0..65.0).contains(&metrics.service.unwrap().mean));
 }
 
@@ -184,7 +195,10 @@ fn reports_that_all_run_far_longer_than_the_queue_shows_point_at_the_publisher_s
             bench.counters.finished += 1;
             bench.read(&[TimingReport { critical_time, service_time: Some(0.1) }]);
         }
-        assert_eq!(bench.meter.warning().is_some_and(|it| it.to_string().contains("clock")), warns);
+        assert_eq!(
+            bench.estimator.warning().is_some_and(|it| it.to_string().contains("clock")),
+            warns
+        );
     }
 }
 
@@ -195,7 +209,7 @@ fn a_purge_swallows_no_later_traffic() {
     bench.flow(5, 0, 0);
     bench.reading.ready = 0;
     bench.flow(30, 10, 10);
-    assert!((bench.meter.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
+    assert!((bench.estimator.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
 }
 
 #[test]
@@ -205,8 +219,8 @@ fn messages_age_while_nothing_is_finished() {
     (bench.reading.ready, bench.stats.unacked) = (50, Some(2));
     bench.counters.delivered += 2;
     bench.flow(60, 0, 0);
-    assert!((57.0..61.0).contains(&bench.meter.metrics().oldest_age.unwrap()));
-    assert!(bench.meter.critical_time([95.0])[0].unwrap() > 55.0);
+    assert!((57.0..61.0).contains(&bench.estimator.metrics().oldest_age.unwrap()));
+    assert!(bench.estimator.critical_time([95.0])[0].unwrap() > 55.0);
 }
 
 #[test]
@@ -223,8 +237,9 @@ fn a_timestamp_dates_an_old_backlog_in_any_unit_unless_it_cannot_be_right() {
         let mut bench = Bench::new();
         (bench.reading.ready, bench.stats.head_timestamp) = (10, stamp);
         bench.read(&[]);
-        assert_eq!(bench.meter.metrics().oldest_age, age, "{stamp:?}");
-        let set_aside = matches!(bench.meter.warning(), Some(Warning::TimestampSetAside { .. }));
+        assert_eq!(bench.estimator.metrics().oldest_age, age, "{stamp:?}");
+        let set_aside =
+            matches!(bench.estimator.warning(), Some(Warning::TimestampSetAside { .. }));
         assert_eq!(set_aside, stamp.is_some() && age.is_none());
     }
 }
@@ -236,12 +251,15 @@ fn workers_are_told_from_other_consumers_and_their_start_is_timed() {
     bench.read(&[]);
     bench.fleet = Fleet { running: 2, containers: 2, ..Fleet::default() };
     bench.flow(2, 0, 0);
-    assert_eq!((bench.meter.metrics().working, bench.meter.metrics().coming.len()), (0, 2));
+    assert_eq!(
+        (bench.estimator.metrics().consuming, bench.estimator.metrics().booting_for.len()),
+        (0, 2)
+    );
     // Each worker is three consumers.
     bench.reading.consumers = 9;
     bench.flow(10, 0, 0);
-    let metrics = bench.meter.metrics();
-    assert_eq!((metrics.working, metrics.others), (2, 1.0));
+    let metrics = bench.estimator.metrics();
+    assert_eq!((metrics.consuming, metrics.external_workers), (2, 1.0));
     assert_eq!(metrics.startup.unwrap().first, 2.5);
 }
 
@@ -256,10 +274,10 @@ fn reports_are_exact_and_give_way_to_the_estimate_when_they_stop() {
             service_time: Some(0.1),
         }]);
     }
-    assert_eq!(bench.meter.source(), CriticalTimeSource::Reported);
-    assert!((bench.meter.critical_time([95.0])[0].unwrap() / 9.5 - 1.0).abs() < 0.005);
+    assert_eq!(bench.estimator.source(), CriticalTimeSource::Reported);
+    assert!((bench.estimator.critical_time([95.0])[0].unwrap() / 9.5 - 1.0).abs() < 0.005);
     bench.flow(30, 10, 10);
-    assert_eq!(bench.meter.source(), CriticalTimeSource::Estimate);
+    assert_eq!(bench.estimator.source(), CriticalTimeSource::Estimate);
 }
 
 fn any_step() -> impl Strategy<Value = (f64, QueueReading, Fleet)> {
@@ -299,16 +317,16 @@ proptest! {
         steps in prop::collection::vec(any_step(), 1..60),
     ) {
         let mut bench = Bench::new();
-        let mut decider = Decider::new(Policy::of_sla("p99 < 3s".parse().unwrap(), 0.0, 1, 30));
+        let mut scaler = PoolScaler::new(Policy::of_sla("p99 < 3s".parse().unwrap(), 0.0, 1, 30));
         for (span, reading, fleet) in steps {
             bench.seconds += span;
-            bench.meter.read(bench.now(), &reading, fleet, &[]);
-            let metrics = bench.meter.metrics();
-            let [p95] = bench.meter.critical_time([95.0]);
+            bench.estimator.read(bench.now(), &reading, fleet, &[]);
+            let metrics = bench.estimator.metrics();
+            let [p95] = bench.estimator.critical_time([95.0]);
             let service = metrics.service.map(|service| service.mean);
             let values = [metrics.in_flight, metrics.oldest_age, metrics.arrival_rate, service, p95];
             prop_assert!(values.iter().flatten().all(|v| v.is_finite() && *v >= 0.0), "{values:?}");
-            let decision = decider.decide(Situation::new(bench.now(), fleet, Some(metrics)));
+            let decision = scaler.decide(&DecisionInput::new(bench.now(), fleet, Some(metrics)));
             prop_assert!((1..=30).contains(&decision.desired));
         }
     }

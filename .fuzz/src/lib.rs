@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use chrono::{DateTime, TimeDelta, Utc};
 use queuepace::{
     config::{ServiceRef, Policy, pool_from_labels},
-    decide::{Decider, Situation, lint},
-    measure::Meter,
+    control::PoolScaler, decide::{ScaleOutGuard, DecisionInput, lint},
+    measure::Estimator,
     model::{Fleet, Now, QueueReading, TimingReport, QueueStats, Time},
 };
 use toml::Table;
@@ -30,18 +30,20 @@ pub fn policy(keys: Table) -> Option<Policy> {
 /// Measures and decides for a few seconds from `start`, and shows all that a user would see.
 pub fn run(policy: &Policy, start: DateTime<Utc>, head_timestamp: Option<u64>) {
     lint(policy, start);
-    let (mut meter, mut decider) = (Meter::default(), Decider::new(policy.clone()));
+    let (mut estimator, mut scaler) = (Estimator::default(), PoolScaler::new(policy.clone()));
+    let mut guard = ScaleOutGuard::default();
     let fleet = Fleet { running: 2, ..Fleet::default() };
     let stats = Some(QueueStats { head_timestamp, unacked: Some(2), ..QueueStats::default() });
     for (second, ready) in [(0, 40), (1, 90), (9, 500), (11, 0), (19, 3)] {
         let now =
             Now { time: Time::START + second as f64, wall: start + TimeDelta::seconds(second) };
         let reading = QueueReading { ready, consumers: 2, stats, ..QueueReading::default() };
-        meter.read(now, &reading, fleet, &[TimingReport { critical_time: 2.0, service_time: Some(0.5) }]);
-        let decision = decider.decide(Situation::new(now, fleet, Some(meter.metrics())));
+        estimator.read(now, &reading, fleet, &[TimingReport { critical_time: 2.0, service_time: Some(0.5) }]);
+        let decision = scaler.decide(&DecisionInput::new(now, fleet, Some(estimator.metrics())));
         assert!(decision.desired <= decision.max);
         decision.reasons.iter().for_each(|reason| drop(reason.to_string()));
-        let warnings = decider.warnings(&decision, meter.metrics()).chain(meter.warning());
+        guard.examine(now.time, decision.sla, estimator.metrics());
+        let warnings = guard.warnings(decision, estimator.metrics()).chain(estimator.warning());
         warnings.for_each(|warning| drop(warning.to_string()));
     }
 }

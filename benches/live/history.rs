@@ -5,7 +5,7 @@ use std::path::Path;
 use chrono::{DateTime, Utc};
 use itertools::Itertools;
 use queuepace::{
-    model::{Event, HistoryRecord, SERIES_STEP, ScaleOutcome, SeriesPoint},
+    model::{Event, EventKind, HistoryRecord, SERIES_STEP, ScaleOutcome, SeriesPoint},
     report::history::Store,
 };
 use rand::{RngExt, SeedableRng};
@@ -88,11 +88,13 @@ pub fn fill(path: &Path, pools: &[String], seconds: i64) {
             ]);
             if at % 900 == 0 {
                 let reason = "310 waiting at 80 ms each: 8 workers to finish them within 5 s";
+                let time = DateTime::from_timestamp(at, 1000 * index).unwrap();
                 records.push(HistoryRecord::Event(Box::new(Event {
-                    at: DateTime::from_timestamp(at, 1000 * index).unwrap(),
+                    from: Some(6),
+                    to: Some(8),
                     added: [7, 8].map(|number| format!("shop-{pool}-0123abcd-{number}")).into(),
                     outcome: Some(ScaleOutcome::Reached),
-                    ..Event::scale(pool, 6, 8, vec![reason.into()])
+                    ..Event::new(time, EventKind::Scale, Some(pool), reason)
                 })));
             }
         }

@@ -12,9 +12,12 @@ use super::{client::State, project};
 use crate::{
     api::{self, Access},
     config::Flags,
-    daemon::{self, SettingsSource, Setup, World},
+    daemon::{self, Connections, DaemonOptions, SettingsSource},
     report::History,
 };
+
+/// How many API requests may wait for the event loop.
+const QUEUED_REQUESTS: usize = 64;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,8 +41,8 @@ enum LogFormat {
 
 pub async fn run(args: Args) -> Result<()> {
     let hangup = signal(SignalKind::hangup())?;
-    let origin = SettingsSource { file: args.flags.file()?, flags: args.flags };
-    let settings = origin.flags.load_with(origin.file.as_ref(), |name| std::env::var(name).ok())?;
+    let source = SettingsSource { file: args.flags.file()?, flags: args.flags, hangup };
+    let settings = source.flags.load_with(source.file.as_ref(), |name| std::env::var(name).ok())?;
     let project = project::name(&settings).await?;
     let access = Access::new(&settings.http, &args.state.dir())?;
     let address = settings.http.listen();
@@ -50,16 +53,22 @@ pub async fn run(args: Args) -> Result<()> {
     let api = format!("http://{}", listener.local_addr()?);
     tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
 
-    let (dry_run, folder) = (args.dry_run, args.state.dir().of_project(&project, args.dry_run));
+    let folder = args.state.dir().of_project(&project, args.dry_run);
     let history = Arc::new(History::open(folder.join("history.db"), settings.keep));
-    let (origin, world) = (Some((origin, hangup)), World::real(&settings, &project)?);
-    let setup =
-        Setup { settings, origin, project, dry_run, folder, history: history.clone(), world };
-    let (ask, requests) = mpsc::channel(64);
+    let options = DaemonOptions {
+        connections: Connections::new(&settings, &project)?,
+        settings,
+        source: Some(source),
+        project,
+        dry_run: args.dry_run,
+        folder,
+        history: history.clone(),
+    };
+    let (request_sender, requests) = mpsc::channel(QUEUED_REQUESTS);
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        outcome = daemon::run(setup, requests) => outcome?,
-        outcome = api::serve(listener, access, history.clone(), ask) => outcome?,
+        outcome = daemon::run(options, requests) => outcome?,
+        outcome = api::serve(listener, access, history.clone(), request_sender) => outcome?,
         outcome = tokio::signal::ctrl_c() => outcome?,
         _ = terminate.recv() => {}
     }

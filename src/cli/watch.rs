@@ -23,18 +23,18 @@ use super::{
 use crate::{
     broker::{Broker, QueueSource, WatchSet},
     config::{BrokerFlags, Flags},
-    daemon::Gauge,
-    decide::Doctor,
+    decide::ScaleOutGuard,
+    measure::QueueObserver,
     model::{
-        BrokerSnapshot, CriticalTimeSource, Fleet, Now, QueueFault, Rounded, STATS_INTERVAL,
-        Seconds, Sla, Span, Time, Warning, is_pattern,
+        BrokerSnapshot, CriticalTimeSource, CriticalTimeStatus, Fleet, Now, QueueFault, Rounded,
+        STATS_INTERVAL, Seconds, Sla, Span, Time, Warning, is_pattern,
     },
 };
 
 const REDRAW: Duration = Duration::from_secs(1);
 /// Rates need counters that have moved: live ones do so at once, and the others within this time.
-const LIVE_LOOK: Seconds = 3.0;
-const LATE_LOOK: Seconds = 2.0 * STATS_INTERVAL + 1.0;
+const LIVE_COUNTER_WAIT: Seconds = 3.0;
+const DELAYED_COUNTER_WAIT: Seconds = 2.0 * STATS_INTERVAL + 1.0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,14 +57,14 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Sight {
+struct QueueOverview {
     /// The longest backlog first.
-    queues: Vec<Row>,
+    queues: Vec<QueueRow>,
     warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Row {
+struct QueueRow {
     name: String,
     backlog: Option<u64>,
     ready: Option<u64>,
@@ -74,23 +74,14 @@ struct Row {
     completion_rate: Option<f64>,
     service_time: Option<Seconds>,
     oldest_age: Option<Seconds>,
-    critical_time: CriticalTime,
+    critical_time: CriticalTimeStatus,
     warnings: Vec<String>,
 }
 
-#[derive(Serialize)]
-struct CriticalTime {
-    p50: Option<Seconds>,
-    p95: Option<Seconds>,
-    p99: Option<Seconds>,
-    at_sla: Option<Seconds>,
-    source: CriticalTimeSource,
-}
-
 #[derive(Default)]
-struct Watched {
-    gauge: Gauge,
-    doctor: Doctor,
+struct WatchedQueue {
+    observer: QueueObserver,
+    guard: ScaleOutGuard,
     consumers: Option<u32>,
 }
 
@@ -103,30 +94,31 @@ pub async fn run(args: Args) -> Result<()> {
     let mut wait = Some(Wait::show(format!("watching the broker at {}", settings.broker.amqp)));
     let broker = Broker::new(&settings.broker)?;
     let (_wanted, wanted) = watch::channel(WatchSet::for_show(queue.into_iter().collect()));
-    let (send, mut rounds) = mpsc::channel(1);
+    let (send, mut snapshots) = mpsc::channel(1);
     tokio::spawn(async move { broker.poll(wanted, send).await });
 
     let once = once || output.json || !stdout().is_terminal();
     let (mut queues, mut started, mut drawn) = (BTreeMap::new(), None, None::<Instant>);
     loop {
-        let round = match rounds.recv().await.context("the broker's task has ended")? {
-            Ok(round) => round,
+        let snapshot = match snapshots.recv().await.context("the broker's task has ended")? {
+            Ok(snapshot) => snapshot,
             Err(error) if once || started.is_none() => return Err(error),
             Err(error) => {
                 draw(&format!("warning: {error:#}"))?;
                 continue;
             }
         };
-        let watched_for = started.get_or_insert_with(Instant::now).elapsed().as_secs_f64();
-        let now = Now { time: Time::START + watched_for, wall: Utc::now() };
-        measure(&mut queues, now, &round, sla)?;
-        if once && watched_for >= look(&round) {
+        let observed_for = started.get_or_insert_with(Instant::now).elapsed().as_secs_f64();
+        let now = Now { time: Time::START + observed_for, wall: Utc::now() };
+        measure(&mut queues, now, &snapshot, sla)?;
+        if once && observed_for >= measuring_time(&snapshot) {
             drop(wait);
-            return output.print(&Sight::of(&queues, &round, sla), |sight| sight.text(sla));
+            return output
+                .print(&QueueOverview::of(&queues, &snapshot, sla), |overview| overview.text(sla));
         }
         if !once && drawn.is_none_or(|at| at.elapsed() >= REDRAW) {
             drop(wait.take());
-            draw(&Sight::of(&queues, &round, sla).text(sla))?;
+            draw(&QueueOverview::of(&queues, &snapshot, sla).text(sla))?;
             drawn = Some(Instant::now());
         }
     }
@@ -137,32 +129,34 @@ fn queue_name(name: &str) -> Result<String, &'static str> {
 }
 
 fn measure(
-    queues: &mut BTreeMap<String, Watched>,
+    queues: &mut BTreeMap<String, WatchedQueue>,
     now: Now,
-    round: &BrokerSnapshot,
+    snapshot: &BrokerSnapshot,
     sla: Option<Sla>,
 ) -> Result<()> {
-    queues.retain(|name, _| round.queues.contains_key(name));
-    for (name, reading) in &round.queues {
+    queues.retain(|name, _| snapshot.queues.contains_key(name));
+    for (name, reading) in &snapshot.queues {
         match reading {
             Err(fault @ QueueFault::Unlisted { .. }) => bail!("{fault}; or name each --queue"),
             Err(QueueFault::Missing { .. }) if is_pattern(name) => continue,
             _ => {}
         }
-        let Watched { gauge, doctor, consumers } = queues.entry(name.clone()).or_default();
-        gauge.read_queues(std::slice::from_ref(name), None, now, Some(round), Fleet::default());
-        gauge.fresh().inspect(|meter| doctor.examine(now.time, sla, meter.metrics()));
+        let WatchedQueue { observer, guard, consumers } = queues.entry(name.clone()).or_default();
+        observer.observe(now, std::slice::from_ref(name), None, Some(snapshot), Fleet::default());
+        if let Some(metrics) = observer.metrics() {
+            guard.examine(now.time, sla, metrics);
+        }
         *consumers = reading.as_ref().ok().map(|reading| reading.consumers);
     }
     Ok(())
 }
 
-/// How long it takes to see what can be seen.
-fn look(round: &BrokerSnapshot) -> Seconds {
-    let stats = round.queues.values().flatten().filter_map(|reading| reading.stats);
+/// How long the queues must be watched before their rates are known.
+fn measuring_time(snapshot: &BrokerSnapshot) -> Seconds {
+    let stats = snapshot.queues.values().flatten().filter_map(|reading| reading.stats);
     let late =
         stats.into_iter().any(|it| it.unacked.is_none() || it.counters.is_some_and(|it| !it.live));
-    if late || round.queues.is_empty() { LATE_LOOK } else { LIVE_LOOK }
+    if late || snapshot.queues.is_empty() { DELAYED_COUNTER_WAIT } else { LIVE_COUNTER_WAIT }
 }
 
 /// Replaces what the terminal shows with as much of `text` as fits.
@@ -177,12 +171,16 @@ fn draw(text: &str) -> Result<()> {
     Ok(writeln!(stdout(), "\x1b[H\x1b[J{}", lines.join("\n"))?)
 }
 
-impl Sight {
-    fn of(queues: &BTreeMap<String, Watched>, round: &BrokerSnapshot, sla: Option<Sla>) -> Self {
-        let rows = queues.iter().map(|(name, watched)| Row::of(name, watched, sla));
+impl QueueOverview {
+    fn of(
+        queues: &BTreeMap<String, WatchedQueue>,
+        snapshot: &BrokerSnapshot,
+        sla: Option<Sla>,
+    ) -> Self {
+        let rows = queues.iter().map(|(name, watched)| QueueRow::of(name, watched, sla));
         Self {
             queues: rows.sorted_by_key(|row| std::cmp::Reverse(row.backlog)).collect(),
-            warnings: round.warnings().map(|warning| warning.to_string()).collect(),
+            warnings: snapshot.warnings().map(|warning| warning.to_string()).collect(),
         }
     }
 
@@ -206,19 +204,21 @@ impl Sight {
             "WARNINGS",
         ];
         let gap = if warnings.is_empty() { "" } else { "\n" };
-        format!("{warnings}{gap}{}", table(header, self.queues.iter().map(Row::cells)))
+        format!("{warnings}{gap}{}", table(header, self.queues.iter().map(QueueRow::cells)))
     }
 }
 
-impl Row {
-    fn of(name: &str, Watched { gauge, doctor, consumers }: &Watched, sla: Option<Sla>) -> Self {
-        let metrics = gauge.fresh().map(|meter| meter.metrics());
-        let percentiles = [50.0, 95.0, 99.0, sla.map_or(95.0, |sla| sla.percentile())];
-        let [p50, p95, p99, at_sla] =
-            gauge.fresh().map_or([None; 4], |meter| meter.critical_time(percentiles));
-        let (at_sla, source) = (sla.and(at_sla), gauge.meter.source());
-        let troubles = doctor.troubles().iter().copied().map(Warning::Bottleneck);
-        let missed = (sla.zip(at_sla).filter(|(sla, time)| *time > sla.limit()))
+impl QueueRow {
+    fn of(
+        name: &str,
+        WatchedQueue { observer, guard, consumers }: &WatchedQueue,
+        sla: Option<Sla>,
+    ) -> Self {
+        let metrics = observer.metrics();
+        let critical_time = observer.fresh().map(|estimator| estimator.critical_time_status(sla));
+        let critical_time = critical_time.unwrap_or_default();
+        let troubles = guard.troubles().iter().copied().map(Warning::Bottleneck);
+        let missed = (sla.zip(critical_time.at_sla).filter(|(sla, time)| *time > sla.limit()))
             .map(|(sla, time)| format!("{sla} is missed by {}", Span(time - sla.limit())));
         Self {
             name: name.into(),
@@ -230,8 +230,8 @@ impl Row {
             completion_rate: metrics.and_then(|metrics| metrics.completion_rate),
             service_time: metrics.and_then(|metrics| Some(metrics.service?.mean)),
             oldest_age: metrics.and_then(|metrics| metrics.oldest_age),
-            critical_time: CriticalTime { p50, p95, p99, at_sla, source },
-            warnings: gauge
+            critical_time,
+            warnings: observer
                 .warnings()
                 .chain(troubles)
                 .map(|it| it.to_string())

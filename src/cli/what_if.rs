@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{output::Output, wait::Wait};
 use crate::{
     config::{Date, Flags, Invalid, Names},
-    decide::what_if,
+    control::what_if,
     model::{Count, Metric},
 };
 
@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Answer {
+struct WhatIfOutput {
     desired: u32,
     profile: String,
     reasons: Vec<String>,
@@ -52,12 +52,12 @@ pub fn run(args: Args) -> Result<()> {
     let at = args.at.map_or_else(Utc::now, |date| date.moment(Tz::UTC));
     let decision = what_if(&pool.policy, at, args.workers, &values);
     drop(wait);
-    let answer = Answer {
+    let answer = WhatIfOutput {
         desired: decision.desired,
         profile: decision.profile.to_string(),
         reasons: decision.reasons.iter().map(ToString::to_string).collect(),
     };
-    args.output.print(&answer, |Answer { desired, profile, reasons }| {
+    args.output.print(&answer, |WhatIfOutput { desired, profile, reasons }| {
         let (to, from) = (Count(*desired, "worker"), args.workers);
         format!("{to} (from {from}, under profile `{profile}`)\n  {}", reasons.join("\n  "))
     })

@@ -1,108 +1,149 @@
-//! Which instance of a project acts.
+//! Elects the one instance of a project that acts, by a lock on the broker.
 //!
-//! A try for a lock that is taken is an error in the broker's log. So a standby tries only when
-//! the leader leaves a call of its `peers` unanswered.
+//! An attempt on a lock that is taken shows as an error in the broker's log. So a standby makes one
+//! only when the leader has left its heartbeat unanswered: see `gossip`.
 
-use std::{sync::Arc, time::Duration};
-
-use tokio::{
-    sync::{Mutex, watch},
-    time::{Instant, sleep},
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
 };
+
+use tokio::time::{Instant, sleep};
 
 use crate::{
     broker::{Coordination, LockOutcome},
     model::Role,
 };
 
-pub(super) const CALL: Duration = Duration::from_millis(500);
-/// An instance that has said nothing for this long is gone, or cannot be heard.
-pub(super) const SILENT: Duration = Duration::from_secs(20);
+/// How often a standby sends a heartbeat, and how often the leader confirms its lock.
+pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// An instance that has sent nothing for this long is gone, or cannot be heard.
+pub(super) const PEER_TIMEOUT: Duration = Duration::from_secs(20);
+/// A standby tries for the lock once the leader has not replied for one and a half heartbeats.
+const LEADER_TIMEOUT: Duration = Duration::from_millis(750);
+/// The pause after an inconclusive attempt, since the caller would ask again at once.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 pub(super) struct Election {
-    link: Arc<dyn Coordination>,
+    coordination: Arc<dyn Coordination>,
     project: String,
+    state: Mutex<ElectionState>,
+    /// Locked during an attempt, so that callers who wait can share the next one.
+    last_attempt: tokio::sync::Mutex<Option<LockAttempt>>,
+}
+
+struct ElectionState {
     /// `None` until the broker has first answered, or failed to.
-    role: watch::Sender<Option<Role>>,
-    /// The last claim, and when it was sent.
-    claimed: Mutex<Option<(LockOutcome, Instant)>>,
-    /// When the leader last answered, or else when we began to stand by.
-    answered: watch::Sender<Instant>,
+    role: Option<Role>,
+    /// When the leader last replied, or else when this instance became a standby.
+    leader_heard_at: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct LockAttempt {
+    sent_at: Instant,
+    outcome: LockOutcome,
 }
 
 impl Election {
-    pub fn new(link: Arc<dyn Coordination>, project: &str) -> Self {
-        let (role, claimed) = Default::default();
-        let answered = watch::Sender::new(Instant::now());
-        Self { link, project: project.into(), role, claimed, answered }
+    pub fn new(coordination: Arc<dyn Coordination>, project: &str) -> Self {
+        Self {
+            coordination,
+            project: project.into(),
+            state: Mutex::new(ElectionState { role: None, leader_heard_at: Instant::now() }),
+            last_attempt: tokio::sync::Mutex::default(),
+        }
     }
 
     pub fn role(&self) -> Option<Role> {
-        *self.role.borrow()
+        self.state().role
     }
 
-    /// Whether we stand by, and holds do not pass between us and the leader.
-    pub fn is_out_of_touch(&self) -> bool {
-        self.role() == Some(Role::Standby) && self.answered.borrow().elapsed() >= SILENT
+    pub fn is_standby(&self) -> bool {
+        self.role() == Some(Role::Standby)
     }
 
-    /// Without a broker there is no lock to hold, and a pool should still have its minimum.
+    /// Whether this instance starts and stops workers: it has a role, and is no standby.
+    pub fn is_active(&self) -> bool {
+        self.role().is_some_and(|role| role != Role::Standby)
+    }
+
+    /// Whether this is a standby that has not heard from the leader for a long time.
+    pub fn leader_silent(&self) -> bool {
+        self.is_standby() && self.state().leader_heard_at.elapsed() >= PEER_TIMEOUT
+    }
+
+    pub fn record_leader_reply(&self) {
+        self.state().leader_heard_at = Instant::now();
+    }
+
+    /// Without a broker there is no lock to hold, and a pool should still get its minimum.
     pub async fn may_start(&self) -> bool {
-        matches!(
-            self.confirm().await,
-            Some(LockOutcome::Ours | LockOutcome::Forbidden | LockOutcome::Unreachable)
-        )
+        use LockOutcome::{Forbidden, Ours, Unreachable};
+        matches!(self.confirm().await, Some(Ours | Forbidden | Unreachable))
     }
 
     pub async fn may_stop(&self) -> bool {
         matches!(self.confirm().await, Some(LockOutcome::Ours | LockOutcome::Forbidden))
     }
 
-    async fn confirm(&self) -> Option<LockOutcome> {
-        self.role().filter(|role| *role != Role::Standby)?;
-        let claim = self.claim().await;
-        if claim == LockOutcome::Unknown {
-            // Whoever asks will ask again at once.
-            sleep(CALL / 2).await;
-        }
-        (self.role() != Some(Role::Standby)).then_some(claim)
-    }
-
-    /// The broker's answer to a request that is sent after this call. Those who wait share one.
-    async fn claim(&self) -> LockOutcome {
-        let asked = Instant::now();
-        let mut claimed = self.claimed.lock().await;
-        if let Some((claim, _)) = claimed.filter(|(_, sent)| *sent > asked) {
-            return claim;
-        }
-        let (sent, claim) = (Instant::now(), self.link.try_lock(&self.project).await);
-        *claimed = Some((claim, sent));
-        let role = match (claim, self.role()) {
-            (LockOutcome::Ours, _) => Role::Leader,
-            (LockOutcome::Forbidden, _) => Role::Alone,
-            (LockOutcome::Unknown, _) | (_, Some(Role::Standby)) => return claim,
-            (LockOutcome::Unreachable, _) => Role::CutOff,
-            (LockOutcome::Theirs, _) => {
-                self.leader_answered();
-                Role::Standby
-            }
-        };
-        self.role.send_replace(Some(role));
-        claim
-    }
-
-    pub fn leader_answered(&self) {
-        self.answered.send_replace(Instant::now());
-    }
-
-    /// Takes part until it is dropped.
-    pub async fn contend(&self) {
+    /// Takes part in the election until it is dropped.
+    pub async fn run(&self) {
         loop {
-            let leader_lives = self.answered.borrow().elapsed() < CALL * 3 / 2;
-            if self.role() != Some(Role::Standby) || !leader_lives {
-                self.claim().await;
+            let leader_is_alive = self.state().leader_heard_at.elapsed() < LEADER_TIMEOUT;
+            if !(self.is_standby() && leader_is_alive) {
+                self.try_lock().await;
             }
-            sleep(CALL).await;
+            sleep(HEARTBEAT_INTERVAL).await;
         }
+    }
+
+    /// The state of the lock right now. `None` unless this instance is active before and after.
+    async fn confirm(&self) -> Option<LockOutcome> {
+        if !self.is_active() {
+            return None;
+        }
+        let outcome = self.try_lock().await;
+        if outcome == LockOutcome::Unknown {
+            sleep(RETRY_PAUSE).await;
+        }
+        self.is_active().then_some(outcome)
+    }
+
+    /// The outcome of an attempt that is sent after this call began.
+    async fn try_lock(&self) -> LockOutcome {
+        let called_at = Instant::now();
+        let mut last_attempt = self.last_attempt.lock().await;
+        if let Some(attempt) = *last_attempt
+            && attempt.sent_at > called_at
+        {
+            return attempt.outcome;
+        }
+        let sent_at = Instant::now();
+        let outcome = self.coordination.try_lock(&self.project).await;
+        *last_attempt = Some(LockAttempt { sent_at, outcome });
+        self.update_role(outcome);
+        outcome
+    }
+
+    fn update_role(&self, outcome: LockOutcome) {
+        let mut state = self.state();
+        match outcome {
+            LockOutcome::Ours => state.role = Some(Role::Leader),
+            LockOutcome::Forbidden => state.role = Some(Role::Alone),
+            LockOutcome::Unknown => {}
+            // A standby that loses the broker stays a standby, because the leader may still act.
+            LockOutcome::Unreachable | LockOutcome::Theirs if state.role == Some(Role::Standby) => {
+            }
+            LockOutcome::Unreachable => state.role = Some(Role::CutOff),
+            LockOutcome::Theirs => {
+                state.role = Some(Role::Standby);
+                state.leader_heard_at = Instant::now();
+            }
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, ElectionState> {
+        self.state.lock().expect("nothing panics while it holds the lock")
     }
 }

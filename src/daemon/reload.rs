@@ -9,16 +9,16 @@ use tokio::{
     time::timeout,
 };
 
-use crate::config::{File, Flags, Invalid, PoolSettings, Settings, Target};
+use crate::config::{File, Flags, Invalid, Settings};
 
 /// Polling also sees a file that is replaced, or mounted into a container.
-const POLL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Where the settings came from.
-#[derive(Clone)]
+/// Where the settings came from, and the signal to read them again.
 pub struct SettingsSource {
     pub flags: Flags,
     pub file: Option<File>,
+    pub hangup: Signal,
 }
 
 impl SettingsSource {
@@ -26,73 +26,75 @@ impl SettingsSource {
         std::path::absolute(self.file.as_ref()?.path()).ok()
     }
 
-    fn load(&self, file: &File, old: &Settings) -> Result<Settings, String> {
-        let path = file.path().display();
-        if file.is_blank() {
-            return Err(format!("{path} is empty: to drain every pool, use `queuepace down`"));
-        }
-        let loaded = self.flags.load_with(Some(file), |name| std::env::var(name).ok());
-        let new = loaded.map_err(|Invalid(problem)| problem)?;
-        let project = |it: &Settings| it.project.clone().or(it.namespace.clone());
-        let fixed = [
-            ("project", project(&new) == project(old)),
-            ("[broker]", new.broker == old.broker),
-            ("[brokers]", new.brokers == old.brokers),
-            ("[http]", new.http == old.http),
-        ];
-        if let Some((key, _)) = fixed.iter().find(|(_, same)| !same) {
-            return Err(format!(
-                "{path}: {key} cannot change while queuepace runs: restart it, or undo that change"
-            ));
-        }
-        // Nobody would look after the workers that it has now. Between an image and a Compose
-        // service they are replaced, as after a restart.
-        let replaced = |from: &Target, to: &Target| {
-            matches!((from, to), (Target::Image(_), Target::Compose { .. }))
+    /// Sends the new settings after each change, or why they are rejected.
+    pub(super) async fn watch(
+        mut self,
+        current: watch::Receiver<Arc<Settings>>,
+        reloads: mpsc::Sender<Result<Settings, String>>,
+    ) {
+        let Some(file) = self.file else {
+            while self.hangup.recv().await.is_some() {
+                tracing::info!("there is no settings file to read again");
+            }
+            return;
         };
-        let moved = |pool: &&PoolSettings| {
-            old.pool(&pool.name).is_ok_and(|was| {
-                let (was, is) = (&was.target, &pool.target);
-                was.service_ref() != is.service_ref() && !replaced(was, is) && !replaced(is, was)
-            })
-        };
-        match new.pools.iter().find(moved) {
-            Some(PoolSettings { name, .. }) => Err(format!(
-                "{path}: pool `{name}` gets other workers: give it a new name too, \
-                 so that the old ones are drained"
-            )),
-            None => Ok(new),
+        let path = file.path().to_owned();
+        let mut last_loaded = Ok(file.clone());
+        let mut last_read = Ok(file);
+        loop {
+            let signalled = timeout(POLL_INTERVAL, self.hangup.recv()).await.is_ok();
+            let path = path.clone();
+            let Ok(read) = spawn_blocking(move || File::read(&path)).await else { return };
+            let read = read.map_err(|Invalid(problem)| problem);
+            // A half-written file may be valid and lack pools, so it must read the same twice.
+            let is_stable = read == last_read;
+            last_read = read.clone();
+            if !signalled && (!is_stable || read == last_loaded) {
+                continue;
+            }
+            last_loaded = read.clone();
+            let flags = self.flags.clone();
+            let old = current.borrow().clone();
+            let Ok(outcome) = spawn_blocking(move || load(&flags, &read?, &old)).await else {
+                return;
+            };
+            if reloads.send(outcome).await.is_err() {
+                return;
+            }
         }
     }
 }
 
-/// Sends the new settings, or why they are refused.
-pub(super) async fn follow(
-    origin: SettingsSource,
-    settings: watch::Receiver<Arc<Settings>>,
-    mut hangup: Signal,
-    changes: mpsc::Sender<Result<Settings, String>>,
-) -> Option<()> {
-    let Some(file) = origin.file.clone() else {
-        while hangup.recv().await.is_some() {
-            tracing::info!("there is no settings file to read again");
-        }
-        return None;
-    };
-    let path = file.path().to_owned();
-    let (mut taken, mut seen) = (Ok(file.clone()), Ok(file));
-    loop {
-        let asked = timeout(POLL, hangup.recv()).await.is_ok();
-        let path = path.clone();
-        let read = spawn_blocking(move || File::read(&path).map_err(|Invalid(problem)| problem));
-        let read = read.await.ok()?;
-        // A file that is half written may be valid and lack pools, so it must first hold still.
-        let still = std::mem::replace(&mut seen, read) == seen;
-        if asked || still && seen != taken {
-            taken = seen.clone();
-            let (origin, old, file) = (origin.clone(), settings.borrow().clone(), seen.clone());
-            let loaded = spawn_blocking(move || origin.load(&file?, &old)).await.ok()?;
-            changes.send(loaded).await.ok()?;
+/// The new settings, if a running instance can switch to them from `old`.
+fn load(flags: &Flags, file: &File, old: &Settings) -> Result<Settings, String> {
+    let path = file.path().display();
+    if file.is_blank() {
+        return Err(format!("{path} is empty: to drain every pool, use `queuepace down`"));
+    }
+    let loaded = flags.load_with(Some(file), |name| std::env::var(name).ok());
+    let new = loaded.map_err(|Invalid(problem)| problem)?;
+
+    let project = |settings: &Settings| settings.project.clone().or(settings.namespace.clone());
+    let needs_restart = [
+        ("project", project(&new) != project(old)),
+        ("[broker]", new.broker != old.broker),
+        ("[brokers]", new.brokers != old.brokers),
+        ("[http]", new.http != old.http),
+    ];
+    if let Some((key, _)) = needs_restart.iter().find(|(_, changed)| *changed) {
+        return Err(format!(
+            "{path}: {key} cannot change while queuepace runs: restart it, or undo that change"
+        ));
+    }
+    for pool in &new.pools {
+        // Nothing would manage the workers that the pool has now.
+        if old.pool(&pool.name).is_ok_and(|before| !before.target.may_change_to(&pool.target)) {
+            return Err(format!(
+                "{path}: pool `{}` gets other workers: give it a new name too, \
+                 so that the old ones are drained",
+                pool.name
+            ));
         }
     }
+    Ok(new)
 }

@@ -14,7 +14,7 @@ type Wall = DateTime<Utc>;
 
 /// A time in which no schedule starts or ends.
 #[derive(Clone, Copy)]
-pub(super) struct Stretch {
+pub(super) struct ScheduleInterval {
     pub from: Wall,
     pub until: Wall,
     /// Its place among the policy's scheduled profiles.
@@ -23,7 +23,7 @@ pub(super) struct Stretch {
 
 /// The present stretch and those that are about to begin, so that time zones are seldom needed.
 #[derive(Default)]
-pub(super) struct Calendar(VecDeque<Stretch>);
+pub(super) struct Calendar(VecDeque<ScheduleInterval>);
 
 impl Calendar {
     /// The profile in force, and the one with the highest minimum of those that begin within
@@ -39,22 +39,23 @@ impl Calendar {
         }
         while self.0.pop_front_if(|stretch| stretch.until <= now).is_some() {}
         if self.0.front().is_none_or(|stretch| now < stretch.from) {
-            self.0 = [Stretch::at(policy, now)].into();
+            self.0 = [ScheduleInterval::at(policy, now)].into();
         }
         let horizon = now + TimeDelta::seconds(lead().ceil() as i64);
         while let Some(last) = self.0.back().filter(|last| last.until <= horizon) {
-            self.0.push_back(Stretch::at(policy, last.until));
+            self.0.push_back(ScheduleInterval::at(policy, last.until));
         }
         let coming = self.0.iter().skip(1).map(|stretch| stretch.profile(policy));
         (self.0[0].profile(policy), coming.max_by_key(|profile| profile.min))
     }
 }
 
-impl Stretch {
+impl ScheduleInterval {
     pub fn at(policy: &Policy, now: Wall) -> Self {
-        let spells = Vec::from_iter(policy.scheduled.iter().map(|(when, _)| Spell::at(when, now)));
+        let spells =
+            Vec::from_iter(policy.scheduled.iter().map(|(when, _)| Occurrence::at(when, now)));
         let latest_start = spells.iter().filter(|s| s.recurs).filter_map(|s| s.start).max();
-        let lasts = |spell: &Spell| {
+        let lasts = |spell: &Occurrence| {
             spell.start.is_some() && spell.end.map_or(spell.start == latest_start, |end| now < end)
         };
         let first = |recurs| spells.iter().position(|spell| spell.recurs == recurs && lasts(spell));
@@ -72,14 +73,14 @@ impl Stretch {
 }
 
 /// The latest time that a schedule started, when that one ends, and when it starts next.
-struct Spell {
+struct Occurrence {
     recurs: bool,
     start: Option<Wall>,
     end: Option<Wall>,
     next: Option<Wall>,
 }
 
-impl Spell {
+impl Occurrence {
     fn at(schedule: &Schedule, now: Wall) -> Self {
         match *schedule {
             Schedule::Dates { start, end } => Self {
@@ -109,5 +110,53 @@ impl Spell {
         }
         let end = end.as_ref().zip(last).and_then(|(end, last)| after(end, last));
         Self { recurs: true, start: last.map(real), end: end.map(real), next: next.map(real) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    use super::*;
+    use crate::testing::{policy, wall};
+
+    #[test]
+    fn a_profile_is_in_force_by_the_clock_on_its_own_wall() {
+        // In 2027 Prague skips 02:00 to 03:00 on 28 March, and repeats it on 31 October.
+        for (keys, day, expected) in [
+            ("from = '08:00', to = '18:00'", "2027-03-27", "07:00-17:00 06:00-16:00"),
+            ("days = 'sat', from = '22:00', to = '06:00'", "2027-03-27", "21:00-04:00"),
+            ("days = 'sat', from = '22:00', to = '06:00'", "2027-10-30", "20:00-05:00"),
+            ("days = 'sun', from = '02:30', to = '04:00'", "2027-03-27", "01:00-02:00"),
+            ("days = 'sun', from = '02:15', to = '02:45'", "2027-03-27", ""),
+            ("days = 'sun', from = '02:30', to = '03:00'", "2027-10-30", "00:30-02:00"),
+            ("days = 'sun', from = '01:00', to = '02:30'", "2027-10-30", "23:00-00:30"),
+            ("days = 'Sat-Sun'", "2027-10-29 12:00", "22:00-12:00"),
+            ("days = ['fri-mon'], from = '9:00', to = '24:00'", "2027-01-04", "08:00-23:00"),
+            ("cron = '0 6 L * *', until = '30 7 * * *'", "2027-02-27", "05:00-06:30"),
+            ("start = 2027-01-04T10:00:00, end = '2027-01-04 12:00Z'", "2027-01-04", "09:00-12:00"),
+        ] {
+            let policy = policy(&format!(
+                "profile = [{{ name = 'on', min = 5, timezone = 'europe/prague', {keys} }}]"
+            ))
+            .unwrap();
+            let mut calendar = Calendar::default();
+            let quarters = (0..48 * 4).map(|quarter| wall(day) + TimeDelta::minutes(15 * quarter));
+            let on = quarters.filter(|now| {
+                let cached = calendar.at(&policy, *now, || 0.0).0;
+                assert_eq!(
+                    cached,
+                    ScheduleInterval::at(&policy, *now).profile(&policy),
+                    "{keys} at {now}"
+                );
+                cached.min == 5
+            });
+            let spells = on.map(|now| (now, now + TimeDelta::minutes(15)));
+            let spells =
+                spells.coalesce(|a, b| if a.1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
+            let mut spells =
+                spells.map(|(from, to)| format!("{}-{}", from.format("%R"), to.format("%R")));
+            assert_eq!(spells.join(" "), expected, "{keys}");
+        }
     }
 }

@@ -1,83 +1,86 @@
-//! The one place where the votes of the SLA and the rules become a count.
+//! Combines the votes of the SLA and the rules into one worker count.
 
-use super::vote::{Say, Standing, Vote};
+use super::vote::{PoolContext, Vote, VoteKind};
 use crate::{
     config::{Agreement, Profile},
-    model::{Decision, Reason},
+    model::Reason,
 };
 
-/// Any vote scales out. Scaling in takes agreement, and a count at which no vote would turn round.
-/// Either way the vote that leaves the most workers wins. The bounds are not yet applied.
-pub(super) fn combine(profile: &Profile, votes: &[Vote], standing: Standing) -> Decision {
-    let current = standing.current;
-    let counts = votes.iter().filter_map(|vote| match vote.say {
-        Say::Count(count) => Some(count),
+/// The worker count that a pool's policy asks for, before any limit is applied.
+#[derive(Clone, Debug)]
+pub struct Recommendation {
+    pub count: u32,
+    pub reasons: Vec<Reason>,
+    /// The profile in force.
+    pub profile: Profile,
+    /// Of the profiles that begin within a start-up time, the one with the highest minimum.
+    pub upcoming: Option<Profile>,
+    /// The SLA or a rule has no data.
+    pub data_missing: bool,
+}
+
+impl Recommendation {
+    pub(super) fn new(profile: &Profile, count: u32, reasons: Vec<Reason>) -> Self {
+        Self { count, reasons, profile: profile.clone(), upcoming: None, data_missing: false }
+    }
+}
+
+/// Any one vote scales out. Scaling in takes agreement, and stops short of a count at which a vote
+/// would scale out again. In both directions the vote that leaves the most workers wins.
+pub(super) fn combine(profile: &Profile, votes: &[Vote], context: PoolContext) -> Recommendation {
+    let current = context.current;
+    let counts = votes.iter().filter_map(|vote| match vote.kind {
+        VoteKind::Count(count) => Some(count),
         _ => None,
     });
-    let decide = |desired, chosen: &dyn Fn(Say) -> bool| {
-        let mut reasons = Vec::new();
-        for vote in votes.iter().filter(|vote| chosen(vote.say)) {
-            if !reasons.contains(&vote.reason) {
-                reasons.push(vote.reason.clone());
-            }
-        }
-        let (name, sla) = (profile.name.clone(), profile.sla);
-        Decision { desired, min: 0, max: profile.max, profile: name, sla, reasons }
+    let recommend = |count, explains: &dyn Fn(VoteKind) -> bool| Recommendation {
+        data_missing: votes.iter().any(|vote| vote.kind == VoteKind::Missing),
+        ..Recommendation::new(profile, count, reasons_of(votes, explains))
     };
-    let most = counts.clone().max();
-    if let Some(most) = most.filter(|most| *most > current) {
-        return decide(most, &|say| say == Say::Count(most) || say == Say::Missing);
+    if votes.is_empty() {
+        // A pool with nothing but a schedule runs its minimum.
+        return Recommendation::new(profile, 0, Vec::new());
     }
-    if votes.iter().any(|vote| matches!(vote.say, Say::Veto | Say::Missing)) {
-        return decide(current, &|say| matches!(say, Say::Veto | Say::Missing));
+
+    let highest = counts.clone().max();
+    if let Some(highest) = highest
+        && highest > current
+    {
+        let explains = |kind| kind == VoteKind::Count(highest) || kind == VoteKind::Missing;
+        return recommend(highest, &explains);
     }
+    let blocks_scale_in = |kind| matches!(kind, VoteKind::Veto | VoteKind::Missing);
+    if votes.iter().any(|vote| blocks_scale_in(vote.kind)) {
+        return recommend(current, &blocks_scale_in);
+    }
+
     let agreed = match profile.scale_in_when {
-        // With nothing but a schedule, the pool runs its minimum.
-        _ if votes.is_empty() => return decide(0, &|_| false),
-        Agreement::All => most.filter(|most| *most < current),
+        Agreement::All => highest.filter(|highest| *highest < current),
         Agreement::Any => counts.filter(|count| *count < current).max(),
     };
     let Some(agreed) = agreed else {
-        return decide(current, &|say| most.is_none() || say == Say::Count(current));
+        return recommend(current, &|kind| highest.is_none() || kind == VoteKind::Count(current));
     };
-    let mut decision = decide(agreed, &|say| say == Say::Count(agreed));
-    let objection = |workers| votes.iter().find_map(|vote| vote.objection(workers, standing));
-    let objections = (agreed.max(profile.min)..current).map_while(|n| Some((n, objection(n)?)));
-    if let Some((too_few, reason)) = objections.last() {
-        decision.desired = too_few + 1;
-        decision.reasons.push(reason);
+    let mut recommendation = recommend(agreed, &|kind| kind == VoteKind::Count(agreed));
+    let mut last_objection = None;
+    for workers in agreed.max(profile.min)..current {
+        let Some(objection) = votes.iter().find_map(|vote| vote.objection(workers, context)) else {
+            break;
+        };
+        recommendation.count = workers + 1;
+        last_objection = Some(objection);
     }
-    decision
+    recommendation.reasons.extend(last_objection);
+    recommendation
 }
 
-/// Brings a decision within its profile's bounds, and above any further floors.
-pub(super) fn bound(
-    decision: &mut Decision,
-    profile: &Profile,
-    votes: &[Vote],
-    floors: impl IntoIterator<Item = (u32, Reason)>,
-) {
-    let missing = votes.iter().any(|vote| vote.say == Say::Missing);
-    let Decision { desired, min, max, reasons, .. } = decision;
-    let mut raise = |floor: u32, reason| {
-        if *desired < floor || reasons.is_empty() && floor > 0 {
-            *desired = floor.max(*desired);
-            reasons.retain(|given| *given != reason);
-            reasons.push(reason);
+/// The distinct reasons of the votes that explain a count.
+fn reasons_of(votes: &[Vote], explains: &dyn Fn(VoteKind) -> bool) -> Vec<Reason> {
+    let mut reasons = Vec::new();
+    for vote in votes {
+        if explains(vote.kind) && !reasons.contains(&vote.reason) {
+            reasons.push(vote.reason.clone());
         }
-    };
-    for (floor, reason) in [(profile.min, Reason::Min(profile.min))].into_iter().chain(floors) {
-        *min = floor.min(*max).max(*min);
-        raise(floor, reason);
     }
-    if missing {
-        raise(profile.default, Reason::Default(profile.default));
-    }
-    if *desired > *max {
-        reasons.push(Reason::Max { max: *max, wanted: *desired });
-        *desired = *max;
-    }
-    if reasons.is_empty() {
-        reasons.push(Reason::Min(profile.min));
-    }
+    reasons
 }

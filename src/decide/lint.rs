@@ -5,7 +5,7 @@ use std::iter::successors;
 use chrono::{DateTime, Utc};
 use itertools::Itertools;
 
-use super::calendar::Stretch;
+use super::calendar::ScheduleInterval;
 use crate::{
     config::{Policy, Profile, Rule, Schedule, Signal, Steps},
     model::{Amount, Builtin, Metric, Step},
@@ -149,8 +149,10 @@ fn never(
         Schedule::Dates { start, end } => (start.max(now), end),
         Schedule::Recurring(_) => (now, DateTime::<Utc>::MAX_UTC),
     };
-    let next = |last: &Stretch| (last.until < until).then(|| Stretch::at(policy, last.until));
-    let mut stretches = successors(Some(Stretch::at(policy, from)), next).take(SEARCHED);
+    let next = |last: &ScheduleInterval| {
+        (last.until < until).then(|| ScheduleInterval::at(policy, last.until))
+    };
+    let mut stretches = successors(Some(ScheduleInterval::at(policy, from)), next).take(SEARCHED);
     (!stretches.any(|stretch| stretch.profile(policy).name == profile.name)).then_some(
         "it can never be active, as other profiles come first at all its times: move it up",
     )

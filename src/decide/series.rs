@@ -1,11 +1,9 @@
 //! Aggregation in two stages: samples become grains, and the grains of a window one number.
 
-use super::{
-    times::Times,
-    window::{Window, join},
-};
+use super::window::{Window, join};
 use crate::{
     config::Signal,
+    measure::LatencyHistogram,
     model::{Builtin, Metric, Sample, Seconds, Statistic, Summary, Time},
 };
 
@@ -27,7 +25,7 @@ pub(super) struct Series {
     samples: Option<Summary>,
     /// One sample a second is taken, so that totals and counts do not depend on who asks how often.
     sampled_second: Option<u64>,
-    times: Option<Times>,
+    times: Option<LatencyHistogram>,
     window: Window,
     /// The second since which the metric has been watched.
     since: Option<u64>,

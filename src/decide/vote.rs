@@ -7,7 +7,7 @@ use crate::{
 
 /// The pool as its rules see it.
 #[derive(Clone, Copy)]
-pub(super) struct Standing {
+pub(super) struct PoolContext {
     /// The count so far, with the workers that are only ordered.
     pub current: u32,
     /// Those past their warm-up.
@@ -18,7 +18,7 @@ pub(super) struct Standing {
     pub dispensable: bool,
 }
 
-impl Standing {
+impl PoolContext {
     /// An idle worker still uses some CPU and memory, which is no reason to keep it.
     fn can_do_without(self, signal: &Signal) -> bool {
         self.dispensable && signal.metric.is_own_usage()
@@ -26,13 +26,13 @@ impl Standing {
 }
 
 pub(super) struct Vote<'a> {
-    pub say: Say,
+    pub kind: VoteKind,
     pub reason: Reason,
     pub guard: Guard<'a>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Say {
+pub(super) enum VoteKind {
     /// Below the current count, this is an agreement to scale in.
     Count(u32),
     Abstain,
@@ -50,91 +50,94 @@ pub(super) enum Guard<'a> {
 }
 
 impl<'a> Vote<'a> {
-    pub fn without_count(say: Say, reason: Reason) -> Self {
-        Self { say, reason, guard: Guard::Below(0) }
+    pub fn without_count(kind: VoteKind, reason: Reason) -> Self {
+        Self { kind, reason, guard: Guard::Below(0) }
     }
 
     pub fn without_value(signal: &Signal, finding: Finding) -> Self {
-        let say = match finding {
-            Finding::NoWorker => Say::Abstain,
-            Finding::Measuring => Say::Veto,
-            _ => Say::Missing,
+        let kind = match finding {
+            Finding::NoWorker => VoteKind::Abstain,
+            Finding::Measuring => VoteKind::Veto,
+            _ => VoteKind::Missing,
         };
-        Self::without_count(say, reason(signal, None, finding))
+        Self::without_count(kind, reason(signal, None, finding))
     }
 
     pub fn of_sla(Proposal { count, reason }: Proposal, scale_in: bool, current: u32) -> Self {
-        let say = if scale_in || count > current { Say::Count(count) } else { Say::Abstain };
-        Self { say, reason, guard: Guard::Below(count) }
+        let kind =
+            if scale_in || count > current { VoteKind::Count(count) } else { VoteKind::Abstain };
+        Self { kind, reason, guard: Guard::Below(count) }
     }
 
     /// `load` is what one worker alone would show.
-    pub fn of_track(rule: &Track, load: f64, standing: Standing) -> Self {
+    pub fn of_track(rule: &Track, load: f64, context: PoolContext) -> Self {
         let Track { ref signal, target, scale_in, .. } = *rule;
         let workers = match (load / target * (1.0 - TOLERANCE)).ceil() as u32 {
-            1 if standing.can_do_without(signal) => 0,
+            1 if context.can_do_without(signal) => 0,
             workers => workers,
         };
-        let value = load / f64::from(standing.warm.max(1));
+        let value = load / f64::from(context.warm.max(1));
         let reason = reason(signal, Some(value), Finding::Target { target, workers });
-        let least = workers.max(standing.occupied.into());
-        let mut vote =
-            Self::of_sla(Proposal { count: workers, reason }, scale_in, standing.current);
+        let least = workers.max(context.occupied.into());
+        let mut vote = Self::of_sla(Proposal { count: workers, reason }, scale_in, context.current);
         vote.guard = Guard::Below(least);
-        if !scale_in && workers < standing.current {
-            vote.hold(Say::Abstain, Delay::NeverIn);
+        if !scale_in && workers < context.current {
+            vote.hold(VoteKind::Abstain, Delay::NeverIn);
         }
         vote
     }
 
     /// `level` is the aggregate, before any division by workers.
-    pub fn of_steps(rule: &'a Steps, level: f64, standing: Standing) -> Self {
-        let Standing { current, warm, .. } = standing;
+    pub fn of_steps(rule: &'a Steps, level: f64, context: PoolContext) -> Self {
+        let PoolContext { current, warm, .. } = context;
         let value = if rule.signal.per_worker { level / f64::from(warm.max(1)) } else { level };
         let idle = resting(rule, current);
-        let (say, finding) = match matching(rule, value) {
+        let (kind, finding) = match matching(rule, value) {
             None => (idle, Finding::NoStep),
             // Workers that are warming count towards a step, so that it is not taken twice.
             Some(step) if step.change.direction().is_gt() => {
                 let workers = step.change.applied_to(warm, rule.min_change);
-                (Say::Count(workers.max(current)), Finding::Step { step, workers })
+                (VoteKind::Count(workers.max(current)), Finding::Step { step, workers })
             }
             Some(step) => {
                 let workers = step.change.applied_to(current, rule.min_change);
                 let acts = step.change.direction().is_lt() || matches!(step.change, Change::To(_));
-                (if acts { Say::Count(workers) } else { idle }, Finding::Step { step, workers })
+                (
+                    if acts { VoteKind::Count(workers) } else { idle },
+                    Finding::Step { step, workers },
+                )
             }
         };
         let reason = reason(&rule.signal, Some(value), finding);
-        Self { say, reason, guard: Guard::Steps(rule, value) }
+        Self { kind, reason, guard: Guard::Steps(rule, value) }
     }
 
     /// Takes back what a rule said, for now.
-    pub fn hold(&mut self, say: Say, delay: Delay) {
-        self.say = say;
+    pub fn hold(&mut self, kind: VoteKind, delay: Delay) {
+        self.kind = kind;
         if let Reason::Rule(reason) = &mut self.reason {
             reason.delay = Some(delay);
         }
     }
 
     /// Why the pool should not shrink to `workers`, if so.
-    pub fn objection(&self, workers: u32, standing: Standing) -> Option<Reason> {
+    pub fn objection(&self, workers: u32, context: PoolContext) -> Option<Reason> {
         let (rule, value) = match self.guard {
             Guard::Below(least) if workers >= least => return None,
-            Guard::Below(_) if workers == 0 && standing.occupied => {
+            Guard::Below(_) if workers == 0 && context.occupied => {
                 return Some(Reason::LastWorker);
             }
             Guard::Below(_) => return Some(self.reason.clone()),
             Guard::Steps(rule, value) => (rule, value),
         };
         let signal = &rule.signal;
-        if workers == 0 && standing.can_do_without(signal) {
+        if workers == 0 && context.can_do_without(signal) {
             return None;
         }
-        if workers == 0 && (standing.occupied || signal.is_shared() && value > 0.0) {
+        if workers == 0 && (context.occupied || signal.is_shared() && value > 0.0) {
             return Some(Reason::LastWorker);
         }
-        let share = f64::from(standing.warm.max(1)) / f64::from(workers.max(1));
+        let share = f64::from(context.warm.max(1)) / f64::from(workers.max(1));
         let value = if signal.is_shared() { value * share } else { value };
         let again = matching(rule, value)?.change.applied_to(workers, rule.min_change);
         (again > workers).then(|| reason(signal, Some(value), Finding::WouldFlap { workers }))
@@ -142,8 +145,8 @@ impl<'a> Vote<'a> {
 }
 
 /// What a step rule says while it does not act: only one that can scale in must agree to that.
-pub(super) fn resting(rule: &Steps, current: u32) -> Say {
-    if rule.steps.iter().any(Step::removes) { Say::Count(current) } else { Say::Abstain }
+pub(super) fn resting(rule: &Steps, current: u32) -> VoteKind {
+    if rule.steps.iter().any(Step::removes) { VoteKind::Count(current) } else { VoteKind::Abstain }
 }
 
 fn matching(rule: &Steps, value: f64) -> Option<Step> {

@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use hdrhistogram::Histogram;
 
-use crate::model::{Cohort, CriticalTimeSource, Seconds, Service, Time, TimingReport, Warning};
+use crate::model::{
+    Cohort, CriticalTimeSource, Seconds, ServiceModel, Time, TimingReport, Warning,
+};
 
 const SLOTS: usize = 10;
 const SLOT: Seconds = 30.0;
@@ -49,7 +51,7 @@ impl Critical {
     pub fn read(
         &mut self,
         now: Time,
-        service: Option<Service>,
+        service: Option<ServiceModel>,
         reports: &[TimingReport],
         finished: &mut Vec<Cohort>,
     ) {
@@ -135,14 +137,14 @@ impl Critical {
 
 /// A wait as its part in the broker's queue, and the time in the worker that follows. The wait in
 /// a prefetch buffer belongs to the latter, as it varies with the few messages ahead in it.
-fn split(wait: Seconds, service: Service) -> (Seconds, Service) {
+fn split(wait: Seconds, service: ServiceModel) -> (Seconds, ServiceModel) {
     let buffered = wait.min(service.buffer());
     if buffered <= 0.0 {
         return (wait, service);
     }
     let messages = 1.0 + buffered * service.throughput();
     let spread = (service.spread.powi(2).exp_m1() / messages).ln_1p().sqrt();
-    (wait - buffered, Service { mean: service.mean + buffered, spread, ..service })
+    (wait - buffered, ServiceModel { mean: service.mean + buffered, spread, ..service })
 }
 
 #[derive(Default)]

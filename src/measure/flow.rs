@@ -8,7 +8,7 @@ use super::{
     line::Line,
     service::{Learner, Load, Work},
 };
-use crate::model::{Cohort, STATS_INTERVAL, Seconds, Slice, Time};
+use crate::model::{ArrivalInterval, Cohort, STATS_INTERVAL, Seconds, Time};
 
 #[derive(Default)]
 pub(super) struct Flow {
@@ -35,7 +35,7 @@ struct Tick {
     at: Time,
     span: Seconds,
     ready: f64,
-    servers: f64,
+    total_workers: f64,
     draining: f64,
     /// The share of the tick in which every worker had all it could take.
     full: f64,
@@ -51,14 +51,14 @@ struct Tick {
 #[derive(Default)]
 pub(super) struct Settled {
     pub until: Time,
-    pub arrivals: Vec<Slice>,
+    pub arrivals: Vec<ArrivalInterval>,
     /// How long the messages that were begun had waited.
     pub waits: Vec<Cohort>,
 }
 
 impl Tick {
     fn is_full(&self) -> bool {
-        self.ready > 0.0 && self.servers > 0.0
+        self.ready > 0.0 && self.total_workers > 0.0
     }
 
     /// Moves `line` through this tick, and returns how many joined it.
@@ -71,7 +71,7 @@ impl Tick {
         let share = if self.waiting > self.ready { 1.0 } else { self.full };
         let pace = learner.service().map_or(0.0, |service| service.throughput());
         // A new worker begins a message at once.
-        share * (self.steady_servers * self.span * pace + self.servers - self.steady_servers)
+        share * (self.steady_servers * self.span * pace + self.total_workers - self.steady_servers)
     }
 }
 
@@ -90,17 +90,26 @@ impl Flow {
         self.settled.copy_from(&self.live);
     }
 
-    pub fn tick(&mut self, at: Time, ready: u64, servers: f64, draining: u32, learner: &Learner) {
+    pub fn tick(
+        &mut self,
+        at: Time,
+        ready: u64,
+        total_workers: f64,
+        draining: u32,
+        learner: &Learner,
+    ) {
         let last = self.last.unwrap_or_default();
         let (ready, draining) = (ready as f64, f64::from(draining));
-        let mut tick = Tick { at, span: at - last.at, ready, servers, draining, ..Tick::default() };
-        tick.steady_servers = if tick.span > 0.0 { servers.min(last.servers) } else { servers };
+        let mut tick =
+            Tick { at, span: at - last.at, ready, total_workers, draining, ..Tick::default() };
+        tick.steady_servers =
+            if tick.span > 0.0 { total_workers.min(last.total_workers) } else { total_workers };
         tick.full = f64::from(u8::from(last.is_full()) + u8::from(tick.is_full())) / 2.0;
         self.guess(tick, learner);
     }
 
     fn guess(&mut self, mut tick: Tick, learner: &Learner) {
-        let buffered = if tick.is_full() { learner.buffer_of(tick.servers) } else { None };
+        let buffered = if tick.is_full() { learner.buffer_of(tick.total_workers) } else { None };
         tick.waiting = tick.ready + buffered.unwrap_or(self.buffered);
         let expected = tick.expected(learner) - self.guessed_ahead;
         tick.started = expected.max(self.live.len() - tick.waiting).max(0.0);
@@ -126,7 +135,7 @@ impl Flow {
         let end = *ticks.last()?;
         let load = Load {
             held: progress.in_flight,
-            servers: end.servers,
+            total_workers: end.total_workers,
             draining: end.draining,
             full: end.is_full(),
         };
@@ -148,7 +157,7 @@ impl Flow {
         outcome.waits.clear();
         for tick in ticks {
             let count = tick.apply(&mut self.settled, |wait| outcome.waits.push(wait));
-            outcome.arrivals.push(Slice { span: tick.span, count });
+            outcome.arrivals.push(ArrivalInterval { span: tick.span, count });
         }
         self.live.copy_from(&self.settled);
         self.guessed_ahead = 0.0;
@@ -168,14 +177,14 @@ impl Flow {
             (ticks.iter().map(|tick| tick.span).sum::<Seconds>(), ticks[count - 1].at);
         let calm_rate = std::mem::replace(&mut self.rate, progress.delivered / span.max(1e-3));
         let pace =
-            learner.service().map_or(0.0, |service| service.throughput()) * self.load.servers;
+            learner.service().map_or(0.0, |service| service.throughput()) * self.load.total_workers;
         // A burst that vanished into empty buffers shows only in how long it has kept all busy.
         let busy_for = (before < 1.0 && buffered > pace && pace > calm_rate)
             .then(|| (progress.finished - calm_rate * span) / (pace - calm_rate));
         // Each tick started at least as many as the line shrank by.
         let mut shown = 0.0;
         for (index, tick) in ticks.iter_mut().enumerate() {
-            let known = learner.buffer_of(tick.servers).filter(|_| tick.is_full());
+            let known = learner.buffer_of(tick.total_workers).filter(|_| tick.is_full());
             let ago = now - tick.at;
             let between = match busy_for {
                 Some(busy_for) if ago > busy_for.max(0.0) => before,
@@ -196,7 +205,7 @@ impl Flow {
 
         // The rest went to busy workers at their usual pace, and beyond that to idle ones.
         let busy = |tick: &Tick| (tick.expected(learner) - tick.started).max(0.0);
-        let idle = |tick: &Tick| tick.span * (1.0 - tick.full + 1e-9) * (tick.servers + 1e-3);
+        let idle = |tick: &Tick| tick.span * (1.0 - tick.full + 1e-9) * (tick.total_workers + 1e-3);
         let all_busy: f64 = ticks.iter().map(busy).sum();
         let all_idle: f64 = ticks.iter().map(idle).sum();
         let to_busy = unseen.clamp(0.0, all_busy);
@@ -211,7 +220,8 @@ impl Flow {
     pub fn in_flight(&self, counted: f64) -> f64 {
         let Some(last) = self.last else { return counted };
         let begun = self.ahead.0 + self.pending.iter().map(|tick| tick.started).sum::<f64>();
-        let at_least = if last.is_full() { last.servers } else { begun.ceil().min(last.servers) };
+        let at_least =
+            if last.is_full() { last.total_workers } else { begun.ceil().min(last.total_workers) };
         counted.max(at_least + last.waiting - last.ready)
     }
 

@@ -1,204 +1,22 @@
 //! Readings become metrics. Nothing here does I/O or reads a clock.
+//!
+//! A pool's [`QueueObserver`] picks its queues out of each broker snapshot and feeds its
+//! [`Estimator`], which produces the pool's [`Metrics`](crate::model::Metrics).
 
-mod crew;
+mod arrivals;
 mod critical;
+mod estimator;
 mod flow;
+mod histogram;
 mod ledger;
 mod line;
+mod observer;
 mod rate;
+mod readiness;
 mod service;
 mod sum;
 
-use serde::{Deserialize, Serialize};
-
-use crate::model::{
-    Cohort, CriticalTimeSource, Fleet, Metrics, Now, OLDEST_MESSAGE, QueueReading, Seconds,
-    Startup, Time, TimingReport, Warning, in_seconds,
-};
-use crew::Crew;
-use critical::Critical;
-use flow::Flow;
-use ledger::Ledger;
-use rate::Rate;
-use service::Learner;
-pub use sum::Sum;
-
-/// After a longer gap between readings, nothing is concluded about what happened in it.
-const LONGEST_GAP: Seconds = 10.0;
-/// A timestamp that makes a message older than this, or younger than that, is wrong.
-const BELIEVABLE_AGE: std::ops::Range<Seconds> = -5.0..OLDEST_MESSAGE;
-
-/// Measures one pool.
-#[derive(Default)]
-pub struct Meter {
-    crew: Crew,
-    ledger: Ledger,
-    flow: Flow,
-    learner: Learner,
-    critical: Critical,
-    arrivals: Rate,
-    completions: Rate,
-    redeliveries: Rate,
-    metrics: Metrics,
-    last_read: Option<Time>,
-    watched_since: Time,
-    /// When a message was last seen.
-    last_busy: Time,
-    /// From when on it is sure that the messages in workers have not been finished.
-    last_progress: Time,
-    set_aside: Option<Seconds>,
-}
-
-/// What a meter has learned of its workers, to be kept across a restart.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Learned {
-    learner: Learner,
-    startup: Option<Startup>,
-}
-
-impl Meter {
-    pub fn learned(&self) -> Learned {
-        Learned { learner: self.learner.clone(), startup: self.crew.startup }
-    }
-
-    pub fn recall(&mut self, learned: Learned) {
-        (self.learner, self.crew.startup) = (learned.learner, learned.startup);
-    }
-
-    /// Forgets the queue and who serves it, but not what has been learned.
-    pub fn restart(&mut self) {
-        let learned = std::mem::take(self).learned();
-        self.recall(learned);
-    }
-
-    /// Something is amiss with the queue or the engine, so the starts that are under way say
-    /// nothing of how long one takes.
-    pub fn held_up(&mut self) {
-        self.crew.held_up();
-    }
-
-    /// Takes in a reading, and the reports that came since the one before.
-    pub fn read(
-        &mut self,
-        now: Now,
-        reading: &QueueReading,
-        fleet: Fleet,
-        reports: &[TimingReport],
-    ) {
-        let time = now.time;
-        if self.last_read.replace(time).is_none_or(|last| time - last > LONGEST_GAP) {
-            self.ledger = Ledger::default();
-            self.flow.resume(time, reading.ready);
-            (self.watched_since, self.last_busy, self.last_progress) = (time, time, time);
-        }
-        let progress = self.ledger.read(time, reading);
-        self.crew.read(time, fleet, reading, progress.finished > 0.0);
-        self.date_old_backlog(now, reading);
-        reports.iter().filter_map(|r| r.service_time).for_each(|s| self.learner.reported(s));
-
-        self.metrics.arrivals.clear();
-        self.metrics.completed = progress.finished;
-        self.redeliveries.add(time, progress.redelivered);
-        let servers = f64::from(self.crew.working) + self.crew.others();
-        self.flow.tick(time, reading.ready, servers, fleet.draining, &self.learner);
-        if let Some(settled) = self.flow.settle(progress, &mut self.learner) {
-            self.metrics.arrivals.extend(&settled.arrivals);
-            self.critical.started(&settled.waits);
-            if progress.lag.is_some() {
-                self.arrivals.add(settled.until, settled.arrivals.iter().map(|s| s.count).sum());
-                self.completions.add(settled.until, progress.finished);
-            }
-        }
-        let in_flight = self.ledger.in_flight().map(|counted| self.flow.in_flight(counted));
-        if reading.ready > 0 || in_flight > Some(0.0) || progress.finished > 0.0 {
-            self.last_busy = time;
-        }
-        if progress.finished > 0.0 || progress.lag.is_none() || in_flight <= Some(0.0) {
-            self.last_progress = time + progress.lag.unwrap_or(0.0);
-        }
-        self.critical.read(time, self.learner.service(), reports, &mut self.metrics.finished);
-        self.describe(time, reading, in_flight, progress.lag.is_some());
-    }
-
-    fn describe(
-        &mut self,
-        time: Time,
-        reading: &QueueReading,
-        in_flight: Option<f64>,
-        counted: bool,
-    ) {
-        let metrics = &mut self.metrics;
-        metrics.ready = reading.ready;
-        metrics.in_flight = in_flight;
-        metrics.waiting.clear();
-        metrics.waiting.extend(self.flow.line().cohorts(time));
-        let longest_wait = self.flow.line().longest_wait(time);
-        metrics.stalled_for = (time - self.last_progress).max(0.0);
-        metrics.oldest_age =
-            (!self.flow.line().undated()).then(|| longest_wait.max(metrics.stalled_for));
-        metrics.quiet_for = time - self.last_busy;
-        metrics.watched_for = time - self.watched_since;
-        metrics.unacked_withheld = reading.stats.is_some() && in_flight.is_none();
-        metrics.arrival_rate = self.arrivals.per_second().filter(|_| counted);
-        metrics.completion_rate = self.completions.per_second().filter(|_| counted);
-        metrics.redelivery_rate = self.redeliveries.per_second().filter(|_| counted);
-        metrics.service = self.learner.service();
-
-        metrics.working = self.crew.working;
-        metrics.others = self.crew.others();
-        let concurrency = self.learner.concurrency();
-        metrics.busy = in_flight.map(|held| (held / concurrency).min(metrics.servers()));
-        metrics.coming.clear();
-        metrics.coming.extend(self.crew.coming(time));
-        metrics.startup = self.crew.startup;
-        if let Some(stats) = reading.stats {
-            (metrics.auto_delete, metrics.single_active) = (stats.auto_delete, stats.single_active);
-            metrics.prefetch = stats.prefetch;
-        }
-        let in_the_way = reading.scheduled + reading.early;
-        metrics.clogged = self.crew.filled_by(in_the_way, metrics.prefetch);
-        (metrics.scheduled, metrics.alarm) = (in_the_way + reading.delayed, reading.alarm);
-    }
-
-    /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only
-    /// those that were there first need the publisher's.
-    fn date_old_backlog(&mut self, now: Now, reading: &QueueReading) {
-        if !self.flow.line().undated() {
-            self.set_aside = None;
-        } else if let Some(stamp) = reading.stats.and_then(|stats| stats.head_timestamp) {
-            // It should be seconds, but publishers also write milliseconds and finer units.
-            let age = now.wall.timestamp_millis() as f64 / 1000.0 - in_seconds(stamp as f64);
-            self.set_aside = (!BELIEVABLE_AGE.contains(&age)).then_some(age);
-            if self.set_aside.is_none() {
-                self.flow.date(now.time + -age);
-            }
-        }
-    }
-
-    pub fn metrics(&self) -> &Metrics {
-        &self.metrics
-    }
-
-    /// Percentiles of critical time over the last five minutes, counting what is unfinished too.
-    pub fn critical_time<const N: usize>(&self, percentiles: [f64; N]) -> [Option<Seconds>; N] {
-        let held =
-            Cohort { age: self.metrics.stalled_for, count: self.metrics.in_flight.unwrap_or(0.0) };
-        let unfinished = self.metrics.waiting.iter().copied().chain([held]);
-        self.critical.percentiles(percentiles, unfinished)
-    }
-
-    pub fn source(&self) -> CriticalTimeSource {
-        self.critical.source()
-    }
-
-    pub fn warning(&self) -> Option<Warning> {
-        if self.ledger.auto_ack {
-            return Some(Warning::AutoAck);
-        }
-        // A new queue has no statistics for its first seconds.
-        let withheld = self.metrics.unacked_withheld && self.metrics.is_settled();
-        let set_aside =
-            self.set_aside.map(|claimed_age| Warning::TimestampSetAside { claimed_age });
-        set_aside.or(withheld.then_some(Warning::UnackedWithheld)).or(self.critical.warning())
-    }
-}
+pub use arrivals::ArrivalAverages;
+pub use estimator::{Estimator, EstimatorState};
+pub use histogram::LatencyHistogram;
+pub use observer::QueueObserver;

@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{STATS_INTERVAL, Seconds, Service};
+use crate::model::{STATS_INTERVAL, Seconds, ServiceModel};
 
 const CONCURRENCIES: [f64; 14] = [1., 2., 3., 4., 6., 8., 12., 16., 24., 32., 48., 64., 128., 256.];
 /// The mean rests on this many messages or this many seconds, whichever is more.
@@ -23,7 +23,7 @@ const USUAL_VARIANCE: (f64, f64) = (0.6, 10.0);
 #[derive(Clone, Copy, Default)]
 pub(super) struct Load {
     pub held: f64,
-    pub servers: f64,
+    pub total_workers: f64,
     pub draining: f64,
     /// Messages are ready, so every worker holds all it can.
     pub full: bool,
@@ -31,7 +31,7 @@ pub(super) struct Load {
 
 impl Load {
     pub fn in_service(&self, concurrency: f64) -> f64 {
-        self.held.min((self.servers + self.draining) * concurrency)
+        self.held.min((self.total_workers + self.draining) * concurrency)
     }
 }
 
@@ -141,11 +141,11 @@ pub(super) struct Learner {
     variance: Average,
     /// Reported service times, and their squares.
     reports: [Average; 2],
-    service: Option<Service>,
+    service: Option<ServiceModel>,
 }
 
 impl Learner {
-    pub fn service(&self) -> Option<Service> {
+    pub fn service(&self) -> Option<ServiceModel> {
         self.service
     }
 
@@ -154,8 +154,8 @@ impl Learner {
     }
 
     /// How many messages this many full workers hold and have not begun.
-    pub fn buffer_of(&self, servers: f64) -> Option<f64> {
-        Some(servers * (self.prefetch()? - self.concurrency()))
+    pub fn buffer_of(&self, total_workers: f64) -> Option<f64> {
+        Some(total_workers * (self.prefetch()? - self.concurrency()))
     }
 
     fn prefetch(&self) -> Option<f64> {
@@ -174,18 +174,19 @@ impl Learner {
     pub fn observe(&mut self, work: &Work) {
         let [before, after] = work.ends;
         // Without counters, what a new worker takes would pass for finished.
-        let misleading = !work.counted && after.servers > before.servers;
+        let misleading = !work.counted && after.total_workers > before.total_workers;
         if misleading || work.finished + work.full_span + before.held + after.held == 0.0 {
             return;
         }
         if after.full && after.held > 0.0 {
-            self.prefetch.add(after.held / (after.servers + after.draining), 4.0);
+            self.prefetch.add(after.held / (after.total_workers + after.draining), 4.0);
         }
         // A message in progress has had busy time too. If all take as long, it is half done; if
         // their times vary as widely as their mean, having begun says nothing of the end.
         let progress = ((1.0 - self.variance()) / 2.0).max(0.0);
-        self.most_held =
-            self.most_held.max((after.held / (after.servers + after.draining).max(1.0)).round());
+        self.most_held = self
+            .most_held
+            .max((after.held / (after.total_workers + after.draining).max(1.0)).round());
         let most = self.prefetch().unwrap_or(self.most_held.max(1.0));
         for (fit, concurrency) in self.fits.iter_mut().zip(CONCURRENCIES) {
             let concurrency =
@@ -210,8 +211,8 @@ impl Learner {
         let Fit { past, window, .. } = self.fits[self.best];
         let output = Output { predicted: past.predict(window.busy), done: window.done.max(0.0) };
         let mut keep = (-(output.done / MEMORY.0).min(span / MEMORY.1)).exp();
-        let crew = window.busy / span;
-        let last_crew = std::mem::replace(&mut self.last_crew, (slack == 0.0).then_some(crew));
+        let readiness = window.busy / span;
+        let last_crew = std::mem::replace(&mut self.last_crew, (slack == 0.0).then_some(readiness));
         // Busy time is only sampled while workers are idle, which would pass for variance.
         if past.done > 10.0 && slack < span / 4.0 {
             let variance = self.variance().max(0.3);
@@ -222,10 +223,11 @@ impl Learner {
                 keep = keep.min(FRESH_START / past.done);
                 self.recent = Output::default();
             }
-            let same_crew = last_crew.is_some_and(|last| (crew / last - 1.0).abs() < 0.25);
+            let same_crew = last_crew.is_some_and(|last| (readiness / last - 1.0).abs() < 0.25);
             if slack == 0.0 && span >= mean && same_crew {
                 // Each worker's unfinished message adds a variance of about a sixth.
-                self.variance.add(output.variance(past, crew / 6.0).min(12.0 * variance), 200.0);
+                self.variance
+                    .add(output.variance(past, readiness / 6.0).min(12.0 * variance), 200.0);
             }
         }
         for fit in &mut self.fits {
@@ -256,13 +258,13 @@ impl Learner {
         variance.clamp(0.01, 4.0)
     }
 
-    fn conclude(&self, counted: bool) -> Option<Service> {
+    fn conclude(&self, counted: bool) -> Option<ServiceModel> {
         let Fit { past, window, .. } = self.fits[self.best];
         let busy = past.busy + window.busy;
         let measured =
             (self.finished_any && busy > 0.0).then(|| busy / (past.done + window.done).max(1.0));
         let reported = self.reports[0].mean().filter(|_| !counted || measured.is_none());
-        Some(Service {
+        Some(ServiceModel {
             mean: reported.or(measured)?.max(1e-5),
             spread: self.variance().ln_1p().sqrt(),
             concurrency: self.concurrency(),

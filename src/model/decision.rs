@@ -6,16 +6,84 @@ use super::{Bottleneck, Count, Rounded, RuleReason, Seconds, Sla, Span};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decision {
     pub desired: u32,
-    /// What the pool keeps even under a shared limit.
+    /// The count before the limit that all pools share was applied.
+    pub requested: u32,
+    /// The lower bound in force. The shared limit does not go below it.
     pub min: u32,
-    /// The maximum in force, as are the profile and the SLA.
+    /// The upper bound in force.
     pub max: u32,
+    /// Set while the broker is lost: no worker is started or replaced above this count.
+    pub outage_limit: Option<u32>,
+    pub mode: Mode,
+    /// The limits that changed the count, in the order in which they were applied.
+    pub limited_by: Vec<Limit>,
+    /// The name of the profile in force, and its SLA.
     pub profile: Arc<str>,
     pub sla: Option<Sla>,
+    /// Explanations for people. Code looks at `mode` and `limited_by` instead.
     pub reasons: Vec<Reason>,
 }
 
-/// One policy's wish.
+impl Decision {
+    /// The count that the engine is asked for.
+    pub fn engine_count(&self) -> u32 {
+        self.outage_limit.map_or(self.desired, |limit| self.desired.min(limit))
+    }
+
+    pub fn is_limited_by(&self, limit: Limit) -> bool {
+        self.limited_by.contains(&limit)
+    }
+}
+
+/// Who sets a pool's worker count.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Mode {
+    /// The pool's SLA, rules and schedules.
+    #[default]
+    Automatic,
+    /// An operator has set a count.
+    Override,
+    /// An operator has stopped the service, so the count is zero until it is started again.
+    Stopped,
+    /// An operator has paused scaling.
+    Paused,
+    /// Another instance is the leader.
+    Standby,
+}
+
+impl Mode {
+    /// Whether the workers are only observed, and none is started or stopped.
+    pub fn is_passive(self) -> bool {
+        matches!(self, Self::Paused | Self::Standby)
+    }
+}
+
+/// A bound that changed a pool's worker count.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Limit {
+    /// Scale-out waits until the workers that were started consume.
+    SlowStart,
+    /// The profile's `min`.
+    Min,
+    /// The higher `min` of a profile that is about to begin.
+    UpcomingMin,
+    /// One worker runs, because it may declare the queue.
+    MissingQueue,
+    /// One worker stays, because the queue would be deleted with its last consumer.
+    AutoDelete,
+    /// Workers stay to hold messages that are not yet due.
+    ScheduledMessages,
+    /// The profile's `default`, while metrics are missing.
+    Default,
+    /// The profile's `max`.
+    Max,
+    /// `limits.max_workers`, which all pools share.
+    Shared,
+    /// Draining workers still take up the pool's part of the shared limit.
+    Draining,
+}
+
+/// The worker count that an SLA or a rule asks for.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Proposal {
     pub count: u32,
@@ -30,7 +98,7 @@ pub enum Reason {
     LastWorker,
     Unseen,
     /// A profile with this minimum is about to begin.
-    Coming {
+    UpcomingMin {
         profile: Arc<str>,
         min: u32,
     },
@@ -39,9 +107,9 @@ pub enum Reason {
         wanted: u32,
     },
     /// The pool's share of the limit is still taken by workers that are on their way out.
-    AwaitsRoom {
+    Draining {
         limit: u32,
-        due: u32,
+        share: u32,
     },
     /// This and the next five are said of values that are only supposed.
     ToClear {
@@ -82,7 +150,7 @@ pub enum Reason {
         wanted: u32,
     },
     /// No worker has got to work yet, or one is overdue.
-    Unproven {
+    SlowStart {
         wanted: u32,
     },
 }
@@ -113,14 +181,14 @@ impl fmt::Display for Reason {
                 write!(f, "nothing is stopped until the broker shows what workers hold")
             }
             Self::LastWorker => write!(f, "the last worker stays while there is any load"),
-            Self::Coming { ref profile, min } => {
+            Self::UpcomingMin { ref profile, min } => {
                 write!(f, "profile `{profile}` is about to begin, with a minimum of {min}")
             }
             Self::Shared { limit, wanted } => {
                 write!(f, "{wanted} wanted, but all pools share a limit of {limit}")
             }
-            Self::AwaitsRoom { limit, due } => {
-                write!(f, "{due} once draining workers have left room under the limit of {limit}")
+            Self::Draining { limit, share } => {
+                write!(f, "{share} once draining workers have left room under the limit of {limit}")
             }
             Self::ToClear { waiting, each, workers, limit } => write!(
                 f,
@@ -166,7 +234,7 @@ impl fmt::Display for Reason {
             Self::Override { count, wanted } => {
                 write!(f, "an operator set {count}, in place of {wanted}")
             }
-            Self::Unproven { wanted } => {
+            Self::SlowStart { wanted } => {
                 write!(f, "{wanted} wanted, once those that were started get to work")
             }
         }

@@ -1,9 +1,6 @@
 //! The one stream of events behind the log, the history and the alerts.
 
-use std::{
-    fmt,
-    sync::atomic::{AtomicI64, Ordering::Relaxed},
-};
+use std::fmt;
 
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
@@ -91,9 +88,14 @@ pub fn variant_name(variant: impl Serialize) -> String {
 }
 
 impl Event {
-    pub fn new(kind: EventKind, pool: Option<&str>, reason: impl ToString) -> Self {
+    pub fn new(
+        at: DateTime<Utc>,
+        kind: EventKind,
+        pool: Option<&str>,
+        reason: impl ToString,
+    ) -> Self {
         Self {
-            at: unique_now(),
+            at,
             pool: pool.map(Into::into),
             kind,
             alert: None,
@@ -106,34 +108,7 @@ impl Event {
         }
     }
 
-    pub fn scale(pool: &str, from: u32, to: u32, reasons: Vec<String>) -> Self {
-        Self {
-            from: Some(from),
-            to: Some(to),
-            reasons,
-            ..Self::new(EventKind::Scale, Some(pool), "")
-        }
-    }
-
     pub fn text(&self) -> String {
         self.reasons.join("; ")
     }
-
-    pub fn log(&self) {
-        let (pool, text) = (self.pool.as_deref(), self.text());
-        match self.kind {
-            EventKind::Warning | EventKind::Alert => tracing::warn!(pool, "{text}"),
-            EventKind::WarningOver => tracing::info!(pool, "over: {text}"),
-            _ => tracing::info!(pool, from = self.from, to = self.to, "{text}"),
-        }
-    }
-}
-
-/// The time in whole microseconds, moved on past any that was just given out.
-fn unique_now() -> DateTime<Utc> {
-    static LAST: AtomicI64 = AtomicI64::new(0);
-    let (now, last) = (Utc::now().timestamp_micros(), LAST.load(Relaxed));
-    let micros = if (0..1_000_000).contains(&(last - now)) { last + 1 } else { now };
-    LAST.store(micros, Relaxed);
-    DateTime::from_timestamp_micros(micros).unwrap_or_default()
 }

@@ -115,19 +115,21 @@ impl Builtin {
             (_, None) => None,
             (Self::CriticalTime(_), Some(metrics)) => return Sample::Times(metrics),
             (Self::Backlog, Some(m)) => Some(m.backlog() as f64),
-            (Self::BacklogPerWorker, Some(m)) => Some(m.backlog() as f64 / m.servers().max(1.0)),
+            (Self::BacklogPerWorker, Some(m)) => {
+                Some(m.backlog() as f64 / m.total_workers().max(1.0))
+            }
             (Self::Ready, Some(m)) => Some(m.ready as f64),
             (Self::InFlight, Some(m)) => m.in_flight,
             (Self::OldestAge, Some(m)) => m.oldest_age,
             (Self::ServiceTime, Some(m)) => m.service.map(|service| service.mean),
             (Self::ArrivalRate, Some(m)) => m.arrival_rate,
             (Self::CompletionRate, Some(m)) => m.completion_rate,
-            (Self::Workers, Some(m)) => Some(m.servers()),
+            (Self::Workers, Some(m)) => Some(m.total_workers()),
             // With no worker, a message that waits is all the load that the pool can take.
-            (Self::Utilization, Some(m)) if m.servers() == 0.0 => {
+            (Self::Utilization, Some(m)) if m.total_workers() == 0.0 => {
                 Some(if m.ready > 0 { 100.0 } else { 0.0 })
             }
-            (Self::Utilization, Some(m)) => m.busy.map(|busy| 100.0 * busy / m.servers()),
+            (Self::Utilization, Some(m)) => m.busy.map(|busy| 100.0 * busy / m.total_workers()),
         };
         Sample::of(value)
     }

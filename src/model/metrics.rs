@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{STATS_INTERVAL, Seconds, Service, Startup};
+use super::{STATS_INTERVAL, Seconds, ServiceModel, StartupTime};
 
 /// What is known of a pool after a reading. Workers are counted in capacity units.
 #[derive(Clone, Debug, Default)]
@@ -17,24 +17,29 @@ pub struct Metrics {
     /// How long workers have surely held messages without finishing one.
     pub stalled_for: Seconds,
     /// How long readings have come without a gap.
-    pub watched_for: Seconds,
+    pub observed_for: Seconds,
     /// An API answers, but leaves out the unacked count.
     pub unacked_withheld: bool,
     /// Messages a second.
     pub arrival_rate: Option<f64>,
+    pub traffic: Traffic,
     pub completion_rate: Option<f64>,
     pub redelivery_rate: Option<f64>,
-    pub service: Option<Service>,
+    pub service: Option<ServiceModel>,
 
     /// Our workers that take messages.
-    pub working: u32,
+    pub consuming: u32,
     /// Consumers that are not ours, as a number of workers like ours.
-    pub others: f64,
+    pub external_workers: f64,
     /// How many of `working` and `others` have a message.
     pub busy: Option<f64>,
     /// How long ago each worker that is not yet at work was asked for, oldest first.
-    pub coming: Vec<Seconds>,
-    pub startup: Option<Startup>,
+    pub booting_for: Vec<Seconds>,
+    /// Whether any of our workers has ever been seen to consume.
+    pub ever_consumed: bool,
+    /// How long workers have been running without any of them consuming.
+    pub none_consuming_for: Option<Seconds>,
+    pub startup: Option<StartupTime>,
     /// The queue goes away with its last consumer.
     pub auto_delete: bool,
     /// These four are as the broker gave them: see `QueueReading` and `QueueStats`.
@@ -43,10 +48,10 @@ pub struct Metrics {
     pub scheduled: u64,
     pub alarm: bool,
     /// How many workers' whole prefetch the scheduled messages would take up.
-    pub clogged: u32,
+    pub workers_filled_by_scheduled: u32,
 
     /// The stretches of time whose arrivals became known with this reading, in order.
-    pub arrivals: Vec<Slice>,
+    pub arrivals: Vec<ArrivalInterval>,
     /// How many messages were counted as finished with this reading.
     pub completed: f64,
     /// The critical times that became known with this reading.
@@ -61,7 +66,7 @@ impl Metrics {
 
     /// Whether the statistics have had time to show all that the workers hold.
     pub fn is_settled(&self) -> bool {
-        self.watched_for >= 2.0 * STATS_INTERVAL
+        self.observed_for >= 2.0 * STATS_INTERVAL
     }
 
     /// Whether the queue and its workers are known to hold no message.
@@ -76,13 +81,45 @@ impl Metrics {
     }
 
     /// How many messages no worker has begun.
-    pub fn line(&self) -> f64 {
+    pub fn waiting_count(&self) -> f64 {
         self.waiting.iter().map(|cohort| cohort.count).sum()
     }
 
+    /// Whether a worker has taken far longer to start consuming than starts usually take.
+    /// `requested` is the number of workers that the pool has asked for.
+    pub fn start_is_overdue(&self, requested: u32) -> bool {
+        /// A start is overdue after this many usual start-up times, and this much more.
+        const OVERDUE_FACTOR: f64 = 3.0;
+        const OVERDUE_MARGIN: Seconds = 5.0;
+        let (Some(startup), Some(&longest)) = (self.startup, self.booting_for.first()) else {
+            return false;
+        };
+        let batch = self.booting_for.len().max(requested as usize);
+        let expected = startup.first + startup.each_more * batch as f64;
+        longest > OVERDUE_MARGIN + OVERDUE_FACTOR * expected
+    }
+
     /// All that serve the queue, ours or not.
-    pub fn servers(&self) -> f64 {
-        f64::from(self.working) + self.others
+    pub fn total_workers(&self) -> f64 {
+        f64::from(self.consuming) + self.external_workers
+    }
+}
+
+/// The arrival rate over other periods than that of [`Metrics::arrival_rate`].
+#[derive(Clone, Copy, Debug)]
+pub struct Traffic {
+    /// Messages a second that have kept arriving over the last few seconds. One batch of messages
+    /// does not raise it.
+    pub sustained_rate: f64,
+    /// Messages a second over the last few minutes.
+    pub average_rate: f64,
+    /// Near 0 for an even flow, and about 1 when messages come in bursts or one by one.
+    pub burstiness: f64,
+}
+
+impl Default for Traffic {
+    fn default() -> Self {
+        Self { sustained_rate: 0.0, average_rate: 0.0, burstiness: 1.0 }
     }
 }
 
@@ -94,16 +131,17 @@ pub struct Cohort {
 }
 
 /// The messages that arrived in a stretch of time.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Slice {
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ArrivalInterval {
     pub span: Seconds,
     pub count: f64,
 }
 
 /// Where critical times come from.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum CriticalTimeSource {
+    #[default]
     Estimate,
     Reported,
 }

@@ -2,6 +2,9 @@
 
 use super::Metrics;
 
+/// The latest value from a source: `None` until the first has come, or why there is none.
+pub type Latest<T> = Result<Option<T>, String>;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Sample<'a> {
     Missing,

@@ -4,7 +4,7 @@ use super::Seconds;
 
 /// How long messages take inside a worker, as a lognormal distribution.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Service {
+pub struct ServiceModel {
     pub mean: Seconds,
     /// The standard deviation of the logarithm: 0.5 puts one message in 100 at 2.8 times the mean.
     pub spread: f64,
@@ -14,7 +14,7 @@ pub struct Service {
     pub prefetch: f64,
 }
 
-impl Service {
+impl ServiceModel {
     /// Messages a second from one busy worker.
     pub fn throughput(&self) -> f64 {
         self.concurrency / self.mean
@@ -45,7 +45,7 @@ impl Service {
 
 /// How long workers take from being asked for to taking messages.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Startup {
+pub struct StartupTime {
     pub first: Seconds,
     /// What each further one of a batch adds: engines start only so many a second.
     pub each_more: Seconds,
@@ -57,7 +57,7 @@ mod tests {
 
     #[test]
     fn quantiles_and_tails_match_the_lognormal_distribution() {
-        let service = Service { mean: 2.0, spread: 0.5, concurrency: 1.0, prefetch: 1.0 };
+        let service = ServiceModel { mean: 2.0, spread: 0.5, concurrency: 1.0, prefetch: 1.0 };
         for (share, exact) in [(0.5, 1.765), (0.95, 4.017), (0.99, 5.648)] {
             assert!((service.quantile(share) / exact - 1.0).abs() < 0.01);
             assert!((service.share_over(exact) / (1.0 - share) - 1.0).abs() < 0.02);

@@ -47,6 +47,12 @@ pub enum QueueFault {
     Unlisted { pattern: String, cause: String },
 }
 
+impl QueueFault {
+    pub fn is_missing(&self) -> bool {
+        matches!(self, Self::Missing { .. })
+    }
+}
+
 impl BrokerSnapshot {
     /// The queues that these names and patterns select, each once and sorted by name.
     pub fn select<'a>(

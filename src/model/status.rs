@@ -3,14 +3,7 @@
 use chrono::{DateTime, Utc};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    config,
-    measure::Meter,
-    model::{
-        Alert, CriticalTimeSource, Decision, Fleet, Override, Role, Seconds, Warning, Worker,
-        WorkerState,
-    },
-};
+use super::{Alert, CriticalTimeSource, Override, Role, Seconds, Worker, WorkerState};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -98,7 +91,7 @@ pub struct WorkerCounts {
 }
 
 /// Over the last five minutes.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct CriticalTimeStatus {
     pub p50: Option<Seconds>,
     pub p95: Option<Seconds>,
@@ -106,56 +99,4 @@ pub struct CriticalTimeStatus {
     /// At the SLA's own percentile.
     pub at_sla: Option<Seconds>,
     pub source: CriticalTimeSource,
-}
-
-impl PoolStatus {
-    /// `meter` is `None` without a fresh reading.
-    pub fn new<'a>(
-        pool: &config::PoolSettings,
-        meter: Option<&Meter>,
-        fleet: Option<Fleet>,
-        decision: Option<&Decision>,
-        warnings: impl Iterator<Item = &'a Warning>,
-    ) -> Self {
-        let usual = &pool.policy.default_profile;
-        let sla = decision.map_or(usual.sla, |decision| decision.sla);
-        let percentiles = [50.0, 95.0, 99.0, sla.map_or(95.0, |sla| sla.percentile())];
-        let [p50, p95, p99, at_sla] = meter.map_or([None; 4], |m| m.critical_time(percentiles));
-        let source = meter.map_or(CriticalTimeSource::Estimate, Meter::source);
-        let metrics = meter.map(Meter::metrics);
-        let service = metrics.and_then(|metrics| metrics.service);
-        Self {
-            name: pool.name.clone(),
-            queues: pool.queues.clone(),
-            sla: sla.map(|sla| sla.to_string()),
-            sla_percentile: sla.map(|sla| sla.percentile()),
-            sla_limit: sla.map(|sla| sla.limit()),
-            min: decision.map_or(usual.min, |decision| decision.min),
-            max: decision.map_or(usual.max, |decision| decision.max),
-            desired: decision.map(|decision| decision.desired),
-            workers: WorkerCounts {
-                running: fleet.map(|fleet| fleet.running),
-                starting: fleet.map(|fleet| fleet.starting),
-                draining: fleet.map(|fleet| fleet.draining),
-            },
-            backlog: metrics.map(|metrics| metrics.backlog()),
-            ready: metrics.map(|metrics| metrics.ready),
-            in_flight: metrics.and_then(|metrics| Some(metrics.in_flight?.round() as u64)),
-            critical_time: CriticalTimeStatus { p50, p95, p99, at_sla: sla.and(at_sla), source },
-            oldest_age: metrics.and_then(|metrics| metrics.oldest_age),
-            service_time: service.map(|service| service.mean),
-            startup_time: metrics.and_then(|metrics| Some(metrics.startup?.first)),
-            arrival_rate: metrics.and_then(|metrics| metrics.arrival_rate),
-            completion_rate: metrics.and_then(|metrics| metrics.completion_rate),
-            throughput_per_worker: service.map(|service| service.throughput()),
-            profile: decision.map_or(&usual.name, |decision| &decision.profile).to_string(),
-            reasons: decision.iter().flat_map(|d| &d.reasons).map(ToString::to_string).collect(),
-            warnings: warnings.map(ToString::to_string).collect(),
-            alerts: Vec::new(),
-            hold: None,
-            containers: Vec::new(),
-            cost_per_hour: pool.cost_per_hour,
-            totals: PoolTotals::default(),
-        }
-    }
 }

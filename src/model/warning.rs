@@ -39,7 +39,7 @@ pub enum Warning {
     /// A service's labels are wrong; the text has the cause and the remedy.
     Labels(String),
     /// The settings file, the history or a webhook fails; the text has the cause and the remedy.
-    Upkeep(String),
+    Instance(String),
     Bottleneck(Bottleneck),
     Overload(Overload),
     Workers(WorkerWarning),
@@ -57,7 +57,7 @@ impl Warning {
             }
             Self::Broker(_)
             | Self::Labels(_)
-            | Self::Upkeep(_)
+            | Self::Instance(_)
             | Self::Metric(_)
             | Self::Workers(_) => self == other,
             Self::Bottleneck(ours) => {
@@ -71,7 +71,7 @@ impl Warning {
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Broker(problem) | Self::Outage(problem) | Self::Labels(problem) | Self::Upkeep(problem) | Self::Metric(problem) => f.write_str(problem),
+            Self::Broker(problem) | Self::Outage(problem) | Self::Labels(problem) | Self::Instance(problem) | Self::Metric(problem) => f.write_str(problem),
             Self::DepthAlone(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"

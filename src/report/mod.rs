@@ -1,10 +1,10 @@
 //! Where events and figures go: the log, the history, webhooks and Prometheus.
 
 pub mod history;
-mod journal;
 pub mod prometheus;
+mod reporter;
 mod webhook;
 
 pub use history::{Arrivals, History};
-pub use journal::Journal;
-pub use webhook::Unsent;
+pub use reporter::Reporter;
+pub use webhook::UndeliveredEvents;

@@ -6,7 +6,8 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use tokio::{sync::watch, task::JoinHandle, time::sleep};
+use tokio::{sync::watch, time::sleep};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     config::{Form, Webhook},
@@ -14,20 +15,21 @@ use crate::{
     net::{Client, Route, tls_fault},
 };
 
-/// Beyond this many undelivered events, the oldest are dropped, changes of a count first.
-const WAITING: usize = 1024;
-const DEADLINE: Duration = Duration::from_secs(10);
+/// Beyond this many undelivered events, the oldest are dropped, scale events first.
+const MAX_UNDELIVERED: usize = 1024;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRIES: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter()
     .with_max_delay(Duration::from_secs(30))
     .with_total_delay(Some(Duration::from_hours(1)))
     .without_max_times();
 
-/// The [`tag`] of each webhook, and the events that it has yet to take.
-pub type Unsent = Vec<(u16, Vec<Event>)>;
+/// The [`fingerprint`] of each webhook, and the events that it has not accepted yet. The state file
+/// stores this.
+pub type UndeliveredEvents = Vec<(u16, Vec<Event>)>;
 
 /// Tells a few webhooks apart, and is too short to give away anything of an address.
-pub(super) fn tag(webhook: &Webhook) -> u16 {
+pub(super) fn fingerprint(webhook: &Webhook) -> u16 {
     let digest = Sha256::digest(webhook.url.expose());
     u16::from_be_bytes([digest[0], digest[1]])
 }
@@ -37,20 +39,21 @@ pub(super) struct Outbox {
     /// An event stays here until it is delivered or given up.
     events: watch::Sender<VecDeque<Event>>,
     problem: watch::Receiver<Option<String>>,
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
 }
 
-struct Failure {
+struct DeliveryFailure {
     cause: String,
-    may_pass: bool,
+    retryable: bool,
 }
 
 impl Outbox {
-    pub fn open(webhook: Webhook, project: String, unsent: &[Event]) -> Self {
-        let (events, (tell, problem)) = (watch::Sender::default(), watch::channel(None));
-        let task = tokio::spawn(deliver(webhook.clone(), project, events.clone(), tell));
-        let outbox = Self { webhook, events, problem, task };
-        unsent.iter().for_each(|event| outbox.offer(event));
+    pub fn open(webhook: Webhook, project: String, undelivered: &[Event]) -> Self {
+        let events = watch::Sender::default();
+        let (problem_sender, problem) = watch::channel(None);
+        let task = tokio::spawn(deliver(webhook.clone(), project, events.clone(), problem_sender));
+        let outbox = Self { webhook, events, problem, _task: AbortOnDropHandle::new(task) };
+        undelivered.iter().for_each(|event| outbox.offer(event));
         outbox
     }
 
@@ -60,7 +63,7 @@ impl Outbox {
         {
             self.events.send_modify(|events| {
                 events.push_back(event.clone());
-                if events.len() > WAITING {
+                if events.len() > MAX_UNDELIVERED {
                     events.remove(
                         events.iter().position(|it| it.kind == EventKind::Scale).unwrap_or(0),
                     );
@@ -70,18 +73,12 @@ impl Outbox {
         }
     }
 
-    pub fn unsent(&self) -> (u16, Vec<Event>) {
-        (tag(&self.webhook), self.events.borrow().iter().cloned().collect())
+    pub fn undelivered(&self) -> Vec<Event> {
+        self.events.borrow().iter().cloned().collect()
     }
 
     pub fn problem(&self) -> Option<String> {
         self.problem.borrow().clone()
-    }
-}
-
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }
 
@@ -92,12 +89,14 @@ async fn deliver(
     problem: watch::Sender<Option<String>>,
 ) {
     let route = webhook.url.expose().parse().map_or(Route::Usual, |url| Route::to(&url));
-    let (client, mut waiting) = (Client::new(&webhook.tls, route, DEADLINE), events.subscribe());
+    let client = Client::new(&webhook.tls, route, REQUEST_TIMEOUT);
+    let mut waiting = events.subscribe();
     while let Ok(event) = waiting.wait_for(|all| !all.is_empty()).await.map(|all| all[0].clone()) {
-        let (body, mut pauses) = (body(webhook.form, &project, &event), RETRIES.build());
+        let body = body(webhook.form, &project, &event);
+        let mut pauses = RETRIES.build();
         loop {
             let failure = post(&client, &webhook, &body).await.err();
-            let again = failure.as_ref().is_some_and(|failure| failure.may_pass);
+            let again = failure.as_ref().is_some_and(|failure| failure.retryable);
             problem.send_replace(failure.map(|failure| failure.cause));
             let Some(pause) = pauses.next().filter(|_| again) else { break };
             sleep(pause).await;
@@ -106,13 +105,13 @@ async fn deliver(
     }
 }
 
-async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), Failure> {
+async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), DeliveryFailure> {
     let answer = client.send(|client| client.post(webhook.url.expose()).json(body)).await;
     match answer.map(|answer| answer.status()) {
         Ok(status) if status.is_success() => Ok(()),
-        Ok(status) => Err(Failure {
+        Ok(status) => Err(DeliveryFailure {
             cause: format!("answers {status}"),
-            may_pass: status.is_server_error()
+            retryable: status.is_server_error()
                 || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status),
         }),
         Err(error) => {
@@ -123,7 +122,7 @@ async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), Fa
                 }
                 None => "cannot be reached".into(),
             };
-            Err(Failure { cause, may_pass: true })
+            Err(DeliveryFailure { cause, retryable: true })
         }
     }
 }
@@ -136,7 +135,8 @@ fn body(form: Form, project: &str, event: &Event) -> Value {
         Form::Json => {
             let mut body = json!(event);
             body["id"] = event.at.timestamp_micros().to_string().into();
-            (body["project"], body["text"]) = (project.into(), text.into());
+            body["project"] = project.into();
+            body["text"] = text.into();
             body
         }
         Form::Slack => {
@@ -158,7 +158,8 @@ mod tests {
 
     #[test]
     fn a_name_cannot_mention_anyone_in_slack() {
-        let event = Event::new(EventKind::Alert, Some("<!channel>"), "workers fail");
+        let event =
+            Event::new(Default::default(), EventKind::Alert, Some("<!channel>"), "workers fail");
         let body = body(Form::Slack, "a&b", &event);
         assert_eq!(body["text"], "🔴 a&amp;b/&lt;!channel&gt;: workers fail");
     }

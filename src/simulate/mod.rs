@@ -1,4 +1,4 @@
-//! A simulated queue and workers around the daemon's own `measure` and `decide`.
+//! A simulated queue and workers around the daemon's own control loop.
 
 mod outcome;
 mod pattern;
@@ -11,6 +11,8 @@ mod world;
 pub use outcome::Outcome;
 pub use pattern::Pattern;
 pub use plot::Plot;
+#[cfg(test)]
+pub(crate) use scaler::unnamed_workers;
 pub use scaler::{Fixed, Queuepace, Scaler};
 pub use trace::{Message, Replay, Trace};
 pub use world::{Counting, Setup, Totals, World};

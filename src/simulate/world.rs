@@ -149,7 +149,7 @@ impl<'a> World<'a> {
     }
 
     /// Scale-in takes starting workers first, then idle ones; a busy one finishes first.
-    pub(super) fn scale_to(&mut self, desired: u32) {
+    pub(crate) fn scale_to(&mut self, desired: u32) {
         for _ in self.fleet().size()..desired {
             let turn = self.starting.back().map_or(0.0, |last| last + self.setup.start_gap);
             self.starting.push_back(turn.max(self.now + self.setup.startup));
@@ -188,7 +188,7 @@ impl<'a> World<'a> {
     }
 
     /// Plays one tick.
-    pub(super) fn advance(&mut self) {
+    pub(crate) fn advance(&mut self) {
         let end = self.now + TICK;
         self.finished.clear();
         self.paid += TICK * f64::from(self.fleet().size() + self.draining);

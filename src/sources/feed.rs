@@ -1,61 +1,89 @@
+//! A value that is kept up to date outside the control loop, and that expires.
+
 use std::time::Duration;
 
 use tokio::{
     sync::watch,
-    task::JoinHandle,
     time::{Instant, sleep},
 };
+use tokio_util::task::AbortOnDropHandle;
 
-/// How long a polled value outlasts its interval while the next answer is awaited.
-const PATIENCE: Duration = Duration::from_secs(10);
+use crate::model::Latest;
 
-/// `None` until the first answer has come. An error has the cause and the remedy.
-pub type Latest<T> = Result<Option<T>, String>;
+/// How long the first value may take, and how late a polled one may be, before it is an error.
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
-/// A value that is kept up to date outside the control loop, and that expires.
 pub struct Feed<T> {
-    /// With the time at which it was set, and for how long.
-    entry: watch::Sender<(Latest<T>, Instant, Duration)>,
-    /// What it means that the value has expired.
-    silence: String,
-    task: Option<JoinHandle<()>>,
+    entry: watch::Sender<FeedEntry<T>>,
+    /// The error that takes the place of an expired value.
+    expired_error: String,
+    _poller: Option<AbortOnDropHandle<()>>,
+}
+
+struct FeedEntry<T> {
+    value: Latest<T>,
+    set_at: Instant,
+    lifetime: Duration,
+}
+
+impl<T> FeedEntry<T> {
+    fn new(value: Latest<T>, lifetime: Duration) -> Self {
+        Self { value, set_at: Instant::now(), lifetime }
+    }
 }
 
 impl<T: Clone + Send + Sync + 'static> Feed<T> {
-    pub fn pushed(silence: String) -> Self {
-        let entry = watch::Sender::new((Ok(None), Instant::now(), PATIENCE));
-        Self { entry, silence, task: None }
+    /// A feed whose values come from [`set`](Self::set).
+    pub fn pushed(expired_error: String) -> Self {
+        let entry = watch::Sender::new(FeedEntry::new(Ok(None), GRACE_PERIOD));
+        Self { entry, expired_error, _poller: None }
     }
 
-    /// Asks again and again, until it is dropped.
-    pub fn polled<F>(interval: Duration, ask: impl Fn() -> F + Send + 'static) -> Self
+    /// A feed that calls `fetch` at every `interval`, until it is dropped.
+    pub fn polled<F>(interval: Duration, fetch: impl Fn() -> F + Send + 'static) -> Self
     where
         F: Future<Output = Result<T, String>> + Send,
     {
-        let mut feed = Self::pushed("its source does not answer in time: check its load".into());
+        let feed = Self::pushed("its source does not answer in time: check its load".into());
         let entry = feed.entry.clone();
-        feed.task = Some(tokio::spawn(async move {
+        let poller = tokio::spawn(async move {
             loop {
-                let latest = ask().await.map(Some);
-                _ = entry.send_replace((latest, Instant::now(), interval + PATIENCE));
+                let value = fetch().await.map(Some);
+                entry.send_replace(FeedEntry::new(value, interval + GRACE_PERIOD));
                 sleep(interval).await;
             }
-        }));
-        feed
+        });
+        Self { _poller: Some(AbortOnDropHandle::new(poller)), ..feed }
     }
 
-    pub fn set(&self, value: T, lasts: Duration) {
-        _ = self.entry.send_replace((Ok(Some(value)), Instant::now(), lasts));
+    pub fn set(&self, value: T, lifetime: Duration) {
+        self.entry.send_replace(FeedEntry::new(Ok(Some(value)), lifetime));
     }
 
     pub fn latest(&self) -> Latest<T> {
-        let (latest, since, lasts) = &*self.entry.borrow();
-        if since.elapsed() < *lasts { latest.clone() } else { Err(self.silence.clone()) }
+        let entry = self.entry.borrow();
+        let has_expired = entry.set_at.elapsed() >= entry.lifetime;
+        if has_expired { Err(self.expired_error.clone()) } else { entry.value.clone() }
+    }
+
+    /// How long ago the latest value was set.
+    pub fn age(&self) -> Duration {
+        self.entry.borrow().set_at.elapsed()
     }
 }
 
-impl<T> Drop for Feed<T> {
-    fn drop(&mut self) {
-        self.task.iter().for_each(JoinHandle::abort);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_pushed_value_is_awaited_then_known_and_then_expired() {
+        let feed = Feed::pushed("expired".into());
+        assert_eq!(feed.latest(), Ok(None));
+        feed.set(7, Duration::from_secs(60));
+        sleep(Duration::from_secs(59)).await;
+        assert_eq!(feed.latest(), Ok(Some(7)));
+        sleep(Duration::from_secs(1)).await;
+        assert_eq!(feed.latest(), Err("expired".into()));
     }
 }

@@ -134,7 +134,7 @@ impl Series {
 
     fn record(&mut self, world: &World, scaler: &Queuepace) {
         let Ok(file) = &mut self.0 else { return };
-        let (totals, fleet, decision) = (world.totals(), world.fleet(), &scaler.decision);
+        let (totals, fleet, decision) = (world.totals(), world.fleet(), scaler.decision());
         let slowest = world.finished().iter().map(|(_, time)| *time as f32).reduce(f32::max);
         let queue = (totals.published, totals.acked, totals.ready + totals.unacked, totals.ready);
         let workers = (fleet.running, fleet.starting, fleet.draining, decision.desired);

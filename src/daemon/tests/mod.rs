@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Setup, World as Outer, run};
+use super::{Connections, DaemonOptions, run};
 use crate::{
     api::Request,
     broker::QueueSource,
@@ -55,14 +55,19 @@ impl Run {
             let hours = 500_000 + [-1, 1].into_iter().filter(off).sum::<i64>();
             DateTime::UNIX_EPOCH + TimeDelta::hours(hours) + began.elapsed()
         });
-        let setup = Setup {
+        let setup = DaemonOptions {
             settings: self.settings.clone(),
-            origin: None,
+            source: None,
             project: "shop".into(),
             dry_run: false,
             folder: self.folder.path().join(instance.to_string()),
             history: History::none().into(),
-            world: Outer { links: [(None, link)].into(), coordination, engine, wall },
+            connections: Connections {
+                brokers: [(None, link)].into(),
+                coordination,
+                engines: engine,
+                wall_clock: wall,
+            },
         };
         let (ask, requests) = mpsc::channel(1);
         let task = tokio::spawn(async move {

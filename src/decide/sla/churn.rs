@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::model::{Seconds, Startup};
+use crate::model::{Seconds, StartupTime};
 
 /// A worker should live ten start-up times, and five minutes under steady load. Some debt is
 /// always open, so a little more is charged.
@@ -31,7 +31,7 @@ pub(super) struct Churn {
 }
 
 impl Churn {
-    pub fn price(&mut self, base: f64, unevenness: f64, startup: Startup) {
+    pub fn price(&mut self, base: f64, unevenness: f64, startup: StartupTime) {
         let Range { start, end } = STEADY_TO_BURSTY;
         let steadiness = ((end - unevenness) / (end - start)).clamp(0.0, 1.0);
         self.base = base;

@@ -1,18 +1,23 @@
 use super::budget::Margin;
-use crate::model::{Seconds, Service, Startup};
+use crate::model::{Seconds, ServiceModel, StartupTime};
 
 /// What the parts of the controller plan with.
 pub(super) struct Plan {
     pub limit: Seconds,
     pub margin: Margin,
-    pub service: Service,
-    pub startup: Startup,
+    pub service: ServiceModel,
+    pub startup: StartupTime,
     /// How long a message may wait for a worker.
     pub slack: Seconds,
 }
 
 impl Plan {
-    pub fn new(limit: Seconds, margin: Margin, service: Service, startup: Startup) -> Self {
+    pub fn new(
+        limit: Seconds,
+        margin: Margin,
+        service: ServiceModel,
+        startup: StartupTime,
+    ) -> Self {
         if service.mean >= limit {
             // A limit that no number of workers can meet is no reason to start them all, nor to
             // keep a reserve: any share may be late.

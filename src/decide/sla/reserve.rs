@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Plan;
-use crate::model::{Seconds, Slice};
+use super::plan::Plan;
+use crate::model::{ArrivalInterval, Seconds};
 
 /// How many sizes are tried: none, then the usual load and ever more beyond it, to some 2,000.
 const SIZES: usize = 36;
@@ -34,7 +34,7 @@ struct Trial {
 
 impl Reserve {
     /// `load` is the number of workers that the usual arrivals keep busy.
-    pub fn size(&mut self, plan: &Plan, load: f64, arrivals: &[Slice]) -> u32 {
+    pub fn size(&mut self, plan: &Plan, load: f64, arrivals: &[ArrivalInterval]) -> u32 {
         if !arrivals.is_empty() {
             let kept = self.size.min(for_random_arrivals(plan, load * HYSTERESIS));
             self.size =
@@ -44,7 +44,7 @@ impl Reserve {
     }
 
     /// The smallest reserve that would have kept the late messages within the allowance.
-    fn replay(&mut self, plan: &Plan, load: f64, arrivals: &[Slice]) -> u32 {
+    fn replay(&mut self, plan: &Plan, load: f64, arrivals: &[ArrivalInterval]) -> u32 {
         let keep = (-arrivals.iter().map(|slice| slice.span).sum::<f64>() / MEMORY).exp();
         self.messages =
             self.messages * keep + arrivals.iter().map(|slice| slice.count).sum::<f64>();
@@ -67,7 +67,12 @@ impl Reserve {
 
 impl Trial {
     /// Returns whether the reserve was too few at any time in the slice.
-    fn play(&mut self, plan: &Plan, workers: f64, Slice { span, count }: Slice) -> bool {
+    fn play(
+        &mut self,
+        plan: &Plan,
+        workers: f64,
+        ArrivalInterval { span, count }: ArrivalInterval,
+    ) -> bool {
         let Plan { service, startup, margin, .. } = plan;
         let excess = count / service.throughput() - workers * span;
         if self.work == 0.0 && excess <= 0.0 {

@@ -1,0 +1,11 @@
+//! The control loop on simulated time.
+
+mod alerts;
+mod bottlenecks;
+mod checkpoints;
+mod driver;
+mod operators;
+mod policy;
+mod rules;
+mod scaling;
+mod simulation;
