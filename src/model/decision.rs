@@ -1,3 +1,5 @@
+//! How many workers a pool should have, and the reasons that users see.
+
 use std::{fmt, sync::Arc};
 
 use super::{Bottleneck, Count, Rounded, RuleReason, Seconds, Sla, Span};
@@ -90,12 +92,14 @@ pub struct Proposal {
     pub reason: Reason,
 }
 
+/// Why a count is what it is. In each variant, `wanted` is the count that it overrules.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
     Sla(SlaReason),
     Rule(RuleReason),
     Bottleneck(Bottleneck),
     LastWorker,
+    /// The broker has not shown yet what the workers hold.
     Unseen,
     /// A profile with this minimum is about to begin.
     UpcomingMin {
@@ -106,12 +110,12 @@ pub enum Reason {
         limit: u32,
         wanted: u32,
     },
-    /// The pool's share of the limit is still taken by workers that are on their way out.
+    /// The pool's share of the limit is still taken by draining workers.
     Draining {
         limit: u32,
         share: u32,
     },
-    /// This and the next five are said of values that are only supposed.
+    /// This and the next five are given only by `what-if`.
     ToClear {
         waiting: f64,
         each: Seconds,
@@ -141,7 +145,6 @@ pub enum Reason {
     Standby {
         wanted: u32,
     },
-    /// This and the next are an operator's doing. `wanted` is what the policy asks for.
     Paused {
         wanted: u32,
     },
@@ -149,7 +152,7 @@ pub enum Reason {
         count: u32,
         wanted: u32,
     },
-    /// No worker has got to work yet, or one is overdue.
+    /// No worker has begun to consume yet, or a start is overdue.
     SlowStart {
         wanted: u32,
     },

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// No two events have the same, so it also names the event.
+    /// No two events have the same timestamp, so it also identifies the event.
     pub at: DateTime<Utc>,
     /// `None` for what concerns the whole project.
     pub pool: Option<String>,

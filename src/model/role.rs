@@ -1,16 +1,18 @@
+//! Leader and standby.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// An instance's part among those of its project.
+/// An instance's role among the instances of its project.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     Leader,
     Standby,
-    /// It may not take the lock, and acts without it.
+    /// The broker's user lacks the permission for the lock, so the instance acts without it.
     Alone,
-    /// It cannot reach the lock's broker, and was no standby when it last could.
+    /// The instance cannot reach the broker that has the lock, and was not a standby before that.
     CutOff,
 }
 

@@ -15,7 +15,7 @@ pub struct Status {
     pub pools: Vec<PoolStatus>,
     /// Pools that left the settings and are being drained.
     pub removed: Vec<String>,
-    /// Those that belong to no one pool.
+    /// The warnings that belong to no single pool.
     pub warnings: Vec<String>,
 }
 
@@ -23,7 +23,7 @@ pub struct Status {
 pub struct PoolStatus {
     pub name: String,
     pub queues: Vec<String>,
-    /// The one in force, as are `min`, `max` and `profile`.
+    /// The SLA in force now. `min`, `max` and `profile` are the current ones too.
     pub sla: Option<String>,
     pub sla_percentile: Option<f64>,
     pub sla_limit: Option<Seconds>,
@@ -45,7 +45,7 @@ pub struct PoolStatus {
     pub profile: String,
     pub reasons: Vec<String>,
     pub warnings: Vec<String>,
-    /// Those that are on.
+    /// The alerts that are firing.
     pub alerts: Vec<Alert>,
     pub hold: Option<Override>,
     pub containers: Vec<WorkerStatus>,
@@ -75,7 +75,7 @@ impl From<&Worker> for WorkerStatus {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct PoolTotals {
     pub arrived: f64,
-    /// Those that finished while an SLA was in force.
+    /// The messages that finished while an SLA was in force.
     pub finished: f64,
     pub late: f64,
     pub worker_seconds: Seconds,

@@ -1,3 +1,5 @@
+//! Problems that a person should look at.
+
 use std::{fmt, mem::discriminant};
 
 use super::{Bottleneck, Count, Overload, Seconds, Span, WorkerWarning};
@@ -7,11 +9,11 @@ use super::{Bottleneck, Count, Overload, Seconds, Span, WorkerWarning};
 pub enum Warning {
     /// A queue cannot be read; the text has the cause and the remedy.
     Broker(String),
-    /// The broker is lost. It is one trouble, though its cause may change from try to try.
+    /// The broker is lost. It is one warning, though its cause may change with each attempt.
     Outage(String),
     /// No HTTP API answers, for this reason.
     DepthAlone(String),
-    /// The broker is short of this.
+    /// The broker has an alarm for this resource.
     Alarm(String),
     /// The oldest message claims an age that cannot be right.
     TimestampSetAside {
@@ -38,7 +40,8 @@ pub enum Warning {
     UnackedWithheld,
     /// A service's labels are wrong; the text has the cause and the remedy.
     Labels(String),
-    /// The settings file, the history or a webhook fails; the text has the cause and the remedy.
+    /// The settings file, the state folder, a webhook or the election has a problem;
+    /// the text has the cause and the remedy.
     Instance(String),
     Bottleneck(Bottleneck),
     Overload(Overload),
@@ -46,10 +49,10 @@ pub enum Warning {
 }
 
 impl Warning {
-    /// Whether both tell of the same trouble, though their measurements may differ.
+    /// Whether both describe the same problem, though their measurements may differ.
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
-            // Each try has another worker's name.
+            // Each attempt to start a worker has another name.
             Self::Workers(
                 ours @ (WorkerWarning::Crashed { .. } | WorkerWarning::NeverWorked { .. }),
             ) => {

@@ -4,27 +4,30 @@ use std::{fmt, net::IpAddr, time::Duration};
 
 use super::{Metrics, STATS_INTERVAL, Seconds, Span};
 
-/// A pool's workers in numbers, in capacity units.
+/// How many workers a pool has in each state.
+///
+/// Like every worker count, these are in capacity units: a worker counts for its `weight`, which is
+/// 1 unless the pool has several sizes of worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Fleet {
-    /// The process is up, whether or not it takes messages yet.
+    /// The process is up, whether or not it consumes yet.
     pub running: u32,
-    /// Asked for and not up yet.
+    /// Requested, but the process is not up yet.
     pub starting: u32,
-    /// Told to stop, and finishing what they hold.
+    /// Sent their stop signal, and finishing the messages that they hold.
     pub draining: u32,
     /// How many containers make up `running`.
     pub containers: u32,
 }
 
 impl Fleet {
-    /// The workers that are meant to stay.
+    /// The workers that are not draining.
     pub fn size(&self) -> u32 {
         self.running + self.starting
     }
 }
 
-/// One look at a pool's workers.
+/// A pool's workers as the engine lists them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ObservedWorkers {
     pub workers: Vec<Worker>,
@@ -67,20 +70,21 @@ pub enum WorkerState {
     Draining,
 }
 
-/// What a pool's workers should become, in capacity units.
+/// What the control loop asks of a pool's reconciler, with the facts from the broker that it needs
+/// to get there safely.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DesiredState {
     pub count: u32,
     /// Nothing is started beyond this, draining workers included.
     pub max: u32,
-    /// How many of the running workers take messages.
+    /// How many of the running workers consume, going by the broker's consumer count.
     pub consuming: u32,
     /// The whole pool is known to hold no message.
     pub idle: bool,
     /// The metrics are stale or the leader lock is out of reach: workers may be started, and none
     /// may be stopped.
     pub scale_in_blocked: bool,
-    /// Given while there are spare workers on an engine that kills those that it stops.
+    /// Set during a scale-in on an engine that is [scaled by count](ObservedWorkers::scaled_by_count).
     pub jobs: Option<JobStats>,
 }
 
@@ -91,17 +95,20 @@ pub struct JobStats {
     pub held: Option<u64>,
     /// How long a worker may need for all that it holds, going by the jobs that have finished.
     pub longest: Option<Seconds>,
-    /// None has finished for so long that the broker's list of consumers has caught up.
+    /// No job has finished for so long that the broker's list of consumers has caught up.
     pub consumers_current: bool,
     /// How long no message has been seen, ready or in a worker.
     pub quiet_for: Seconds,
 }
 
 impl JobStats {
+    /// The quantile of service time that stands for the longest job.
+    const LONGEST_QUANTILE: f64 = 0.999;
+
     pub fn of(metrics: &Metrics) -> Self {
         Self {
             held: metrics.in_flight.filter(|_| metrics.is_settled()).map(|it| it.ceil() as u64),
-            longest: metrics.service.map(|service| service.quantile(0.999) + service.buffer()),
+            longest: metrics.service.map(|service| service.quantile(Self::LONGEST_QUANTILE) + service.buffer()),
             consumers_current: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
             quiet_for: metrics.quiet_for,
         }
@@ -135,7 +142,7 @@ pub struct ResourceUsage {
 /// Something wrong with a pool's workers. Its value stays the same while its cause lasts.
 #[derive(Clone, Debug, PartialEq)]
 pub enum WorkerWarning {
-    /// The engine cannot be reached or refuses; the text has the cause and the remedy.
+    /// The engine cannot be reached or rejects a request; the text has the cause and the remedy.
     Engine(String),
     /// The engine would not pull, create or start a worker, for this reason.
     CannotStart(String),
@@ -163,11 +170,12 @@ pub enum WorkerWarning {
     WaitsForDrain,
     /// A cluster has no node for a worker, for this reason.
     Unplaced(String),
-    /// A cluster's workers run, and none has taken messages.
+    /// A cluster's workers run, and none consumes.
     NoneWorks {
         within: Duration,
     },
-    /// Spare workers stay, as a cluster would kill a busy one after the grace period of this key.
+    /// Scale-in waits, because the cluster would kill a busy worker after the grace period that the
+    /// setting `key` gives.
     WaitsForIdle {
         grace: Duration,
         key: &'static str,
@@ -180,7 +188,7 @@ pub enum WorkerWarning {
 }
 
 impl WorkerWarning {
-    /// Whether it keeps workers from getting to work, and is not only about how they stop.
+    /// Whether it keeps workers from consuming, and is not only about how they stop.
     pub fn is_failure(&self) -> bool {
         use WorkerWarning::*;
         !matches!(

@@ -12,7 +12,7 @@ use crate::{
     net::{self, Client, Route, tls_fault},
 };
 
-const DEADLINE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Prometheus {
@@ -23,7 +23,7 @@ pub struct Prometheus {
 impl Prometheus {
     pub fn new(mut query: Query) -> Self {
         query.server.login.take_if(|_| query.token.is_some());
-        Self { client: Client::new(&query.tls, Route::to(&query.server.url), DEADLINE), query }
+        Self { client: Client::new(&query.tls, Route::to(&query.server.url), REQUEST_TIMEOUT), query }
     }
 
     /// An error has the cause and the remedy.
