@@ -54,11 +54,6 @@ impl Target {
         matches!(self, Self::Kubernetes(_))
     }
 
-    /// Whether the engine is given a count, and itself starts and stops the workers.
-    pub fn is_replicated(&self) -> bool {
-        matches!(self, Self::Swarm { .. } | Self::Kubernetes(_))
-    }
-
     /// The capacity of each size of worker that can be started.
     pub fn weights(&self) -> Vec<u32> {
         match self {
