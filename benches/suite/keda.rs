@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use itertools::iproduct;
 use queuepace::{
     model::Seconds,
-    simulate::{Scaler, Totals, World},
+    simulate::{QueueTotals, Scaler, World},
 };
 
 const HPA_PERIOD: Seconds = 15.0;
@@ -124,7 +124,7 @@ pub struct Keda {
     next_hpa: Seconds,
     /// The management API: the length that it will show next, and what it shows now.
     sampled_length: u64,
-    shown: Totals,
+    shown: QueueTotals,
     shown_length: u64,
     shown_rate: f64,
 }
@@ -140,7 +140,7 @@ impl Keda {
             next_poll: PHASE % settings.poll,
             next_hpa: PHASE,
             sampled_length: 0,
-            shown: Totals::default(),
+            shown: QueueTotals::default(),
             shown_length: 0,
             shown_rate: 0.0,
         }

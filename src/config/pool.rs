@@ -169,6 +169,10 @@ fn timing_source(
 }
 
 impl PoolSettings {
+    pub fn has_same_queues(&self, other: &Self) -> bool {
+        self.broker == other.broker && self.queues == other.queues
+    }
+
     /// The queues that its rules name.
     pub fn watched_queues(&self) -> impl Iterator<Item = String> {
         self.policy.metrics().filter_map(|metric| match metric {

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use itertools::Itertools;
+
 use super::{
     AlertKey, ElectionStatus, Inputs, Outputs, OverrideTable, PoolCheckpoint,
     alerts::{AlertCondition, Alerts},
@@ -39,6 +41,9 @@ pub struct ProjectSettings {
     pub max_workers: Option<u32>,
     /// How long a condition must last before its alert begins.
     pub alert_delay: Duration,
+    /// Outputs only the desired states of a tick, and no history, scale events or alerts. That
+    /// halves the time of a simulation, which keeps its own record.
+    pub decisions_only: bool,
 }
 
 /// What an earlier run left behind.
@@ -131,6 +136,18 @@ impl ControlLoop {
         let decisions = apply_limits(requests, shared_limit);
         self.apply_decisions(now, inputs.broker, decisions);
 
+        if !self.project.decisions_only {
+            self.report(now, inputs);
+        }
+        self.output.take()
+    }
+
+    /// Brings the history, the warnings, the alerts and the checkpoints up to date.
+    fn report(&mut self, now: Now, inputs: &Inputs) {
+        let instance = self.instance();
+        for pool in self.pools.iter_mut().filter(|pool| pool.settings.broker == *inputs.broker) {
+            pool.report(now, instance, &mut self.output);
+        }
         self.update_warnings(now, inputs.problems);
         if now.time - self.alerts_evaluated_at >= ALERT_INTERVAL {
             self.update_alerts(now);
@@ -138,7 +155,6 @@ impl ControlLoop {
         if now.time - self.checkpointed_at >= CHECKPOINT_INTERVAL {
             self.record_checkpoints(now);
         }
-        self.output.take()
     }
 
     fn update_role(&mut self, now: Now, election: &ElectionStatus) {
@@ -213,13 +229,12 @@ impl ControlLoop {
     /// `decisions` are in the order of [`collect_requests`](Self::collect_requests).
     fn apply_decisions(&mut self, now: Now, broker: &BrokerName, decisions: Vec<Decision>) {
         let instance = self.instance();
-        let mut decisions = decisions.into_iter();
-        for pool in self.pools.iter_mut().filter(|pool| pool.settings.broker == *broker) {
-            if pool.is_ready(instance) {
-                let decision = decisions.next().expect("a pool that is ready has made a request");
-                pool.apply(now, decision, instance, &mut self.output);
-            }
-            pool.report(now, instance, &mut self.output);
+        let ready = self
+            .pools
+            .iter_mut()
+            .filter(|pool| pool.settings.broker == *broker && pool.is_ready(instance));
+        for (pool, decision) in ready.zip_eq(decisions) {
+            pool.apply(now, decision, instance, &mut self.output);
         }
     }
 
@@ -408,7 +423,11 @@ impl ControlLoop {
     }
 
     fn instance(&self) -> Instance {
-        Instance { dry_run: self.project.dry_run, role: self.election.role }
+        Instance {
+            dry_run: self.project.dry_run,
+            decisions_only: self.project.decisions_only,
+            role: self.election.role,
+        }
     }
 }
 

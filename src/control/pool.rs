@@ -33,13 +33,8 @@ const ESTIMATE_RESOLUTION: Seconds = 1.0;
 #[derive(Clone, Copy)]
 pub(super) struct Instance {
     pub dry_run: bool,
+    pub decisions_only: bool,
     pub role: Option<Role>,
-}
-
-impl PoolSettings {
-    pub fn has_same_queues(&self, other: &Self) -> bool {
-        self.broker == other.broker && self.queues == other.queues
-    }
 }
 
 pub(super) struct Pool {
@@ -207,7 +202,7 @@ impl Pool {
         } else {
             output.set_desired_state(&self.name, Some(self.desired_state(&decision, instance)));
             let previous_count = self.decision().map_or(fleet.size(), |last| last.desired);
-            if previous_count != decision.desired {
+            if previous_count != decision.desired && !instance.decisions_only {
                 self.emit_scale_event(now, previous_count, &decision, instance, output);
             }
         }

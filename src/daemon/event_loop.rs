@@ -160,6 +160,7 @@ fn project_settings(context: &TaskContext, settings: &Settings) -> ProjectSettin
         dry_run: context.dry_run,
         max_workers: settings.max_workers,
         alert_delay: settings.alerts.after,
+        decisions_only: false,
     }
 }
 

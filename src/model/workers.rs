@@ -108,7 +108,9 @@ impl JobStats {
     pub fn of(metrics: &Metrics) -> Self {
         Self {
             held: metrics.in_flight.filter(|_| metrics.is_settled()).map(|it| it.ceil() as u64),
-            longest: metrics.service.map(|service| service.quantile(Self::LONGEST_QUANTILE) + service.buffer()),
+            longest: metrics
+                .service
+                .map(|service| service.quantile(Self::LONGEST_QUANTILE) + service.buffer()),
             consumers_current: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
             quiet_for: metrics.quiet_for,
         }

@@ -49,7 +49,8 @@ pub struct Queuepace {
 impl Queuepace {
     pub fn new(policy: Policy, start: DateTime<Utc>) -> Self {
         let now = Now { time: Time::START, wall: start };
-        let mut control = ControlLoop::new(now, ProjectSettings::default(), SavedState::default());
+        let project = ProjectSettings { decisions_only: true, ..ProjectSettings::default() };
+        let mut control = ControlLoop::new(now, project, SavedState::default());
         control.set_pools(&[pool_settings(policy)]);
         let queues = [(NAME.into(), Ok(Default::default()))].into();
         let update = BrokerUpdate::Snapshot(BrokerSnapshot { queues, ..BrokerSnapshot::default() });

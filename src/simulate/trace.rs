@@ -5,19 +5,12 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::{Distribution, LogNormal};
 
-use super::Load;
+use super::{Load, Message};
 use crate::model::{Seconds, Span};
 
 /// A run holds its messages in memory, at 16 bytes each.
 const MAX_MESSAGES: f64 = 2e8;
 const MAX_RUN_LENGTH: Seconds = 400.0 * 86_400.0;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Message {
-    pub at: Seconds,
-    /// Its service time.
-    pub work: Seconds,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trace {

@@ -13,7 +13,7 @@ const GAUGE_AGE: Seconds = 3.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// From being asked for to taking messages.
+    /// The time from requesting a worker until it consumes.
     pub startup: Seconds,
     /// The least time between two starts of the engine.
     pub start_gap: Seconds,
@@ -36,7 +36,7 @@ pub enum Counting {
 
 /// The true state of the queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
+pub struct QueueTotals {
     pub published: u64,
     pub ready: u64,
     pub unacked: u64,
@@ -44,7 +44,7 @@ pub struct Totals {
 }
 
 #[derive(Default)]
-struct Worker {
+struct SimulatedWorker {
     in_service: u32,
     buffer: VecDeque<usize>,
     draining: bool,
@@ -60,9 +60,9 @@ pub struct World<'a> {
     requeued: VecDeque<usize>,
     acked: usize,
 
-    workers: Vec<Worker>,
+    workers: Vec<SimulatedWorker>,
     vacant: Vec<usize>,
-    /// The workers that take messages, oldest first, and those with room, in their turn.
+    /// The consuming workers, oldest first, and those with room in their prefetch, in turn.
     running: Vec<usize>,
     with_room: VecDeque<usize>,
     /// When each starting worker will be up.
@@ -114,10 +114,10 @@ impl<'a> World<'a> {
         self.now
     }
 
-    pub fn totals(&self) -> Totals {
+    pub fn totals(&self) -> QueueTotals {
         let ready = self.arrived - self.delivered + self.requeued.len();
         let [published, ready, acked] = [self.arrived, ready, self.acked].map(|count| count as u64);
-        Totals { published, ready, unacked: published - ready - acked, acked }
+        QueueTotals { published, ready, unacked: published - ready - acked, acked }
     }
 
     pub fn fleet(&self) -> Fleet {
@@ -179,7 +179,7 @@ impl<'a> World<'a> {
 
     fn add_worker(&mut self) {
         let id = self.vacant.pop().unwrap_or_else(|| {
-            self.workers.push(Worker::default());
+            self.workers.push(SimulatedWorker::default());
             self.workers.len() - 1
         });
         self.workers[id].draining = false;

@@ -23,7 +23,10 @@ pub struct Prometheus {
 impl Prometheus {
     pub fn new(mut query: Query) -> Self {
         query.server.login.take_if(|_| query.token.is_some());
-        Self { client: Client::new(&query.tls, Route::to(&query.server.url), REQUEST_TIMEOUT), query }
+        Self {
+            client: Client::new(&query.tls, Route::to(&query.server.url), REQUEST_TIMEOUT),
+            query,
+        }
     }
 
     /// An error has the cause and the remedy.

@@ -32,9 +32,10 @@ pub async fn run(args: Args) -> Result<()> {
     let (load, start) = args.traffic.load(past.as_ref())?;
     drop(wait);
     let sla = policy.default_profile.sla;
-    let mut series = args.series.as_deref().map(Series::create).transpose()?;
+    let mut series = args.series.as_deref().map(SeriesFile::create).transpose()?;
     let mut plot = args.plot.as_ref().map(|_| Plot::new(load.length, sla));
-    let (mut progress, mut peak) = (Progress::new(load.length), 0);
+    let mut progress = Progress::new(load.length);
+    let mut peak = 0;
 
     let (outcome, fixed) = thread::scope(|scope| {
         let fixed = scope.spawn(|| simulate::smallest_fixed(&load, setup, sla?));
@@ -42,8 +43,12 @@ pub async fn run(args: Args) -> Result<()> {
         let mut scaler = Queuepace::new(policy.clone(), start);
         let outcome = simulate::run(&load, setup, workers, sla, &mut scaler, |world, scaler, _| {
             peak = peak.max(world.fleet().size());
-            plot.iter_mut().for_each(|plot| plot.record(world));
-            series.iter_mut().for_each(|series| series.record(world, scaler));
+            if let Some(plot) = &mut plot {
+                plot.record(world);
+            }
+            if let Some(series) = &mut series {
+                series.record(world, scaler);
+            }
             progress.show(world);
             ControlFlow::Continue(())
         });
@@ -74,10 +79,10 @@ fn cannot_write(path: &Path) -> String {
 }
 
 fn warnings(policy: &Policy, load: &Load, outcome: &Outcome, peak: u32) -> Vec<String> {
-    let is_outside =
+    let is_external =
         |metric: &&Metric| !matches!(metric, Metric::Own(own) if !matches!(own, Builtin::Usage(_)));
-    let outside = policy.metrics().filter(is_outside).map(Metric::to_string).unique();
-    let mut warnings = outside
+    let external = policy.metrics().filter(is_external).map(Metric::to_string).unique();
+    let mut warnings = external
         .map(|name| format!("{name} is not simulated, so it is missing, and nothing scales in"))
         .collect_vec();
     if let Some(sla) = policy.default_profile.sla.filter(|_| !outcome.keeps_sla()) {
@@ -106,6 +111,9 @@ struct Progress {
 }
 
 impl Progress {
+    /// Reading the clock in every step would slow the simulation down.
+    const STEPS_PER_UPDATE: u64 = 64;
+
     fn new(length: f64) -> Self {
         let style = ProgressStyle::with_template("simulating {wide_bar} {percent}%");
         let bar = ProgressBar::new(length as u64).with_style(style.expect("a valid template"));
@@ -114,16 +122,16 @@ impl Progress {
 
     fn show(&mut self, world: &World) {
         self.steps += 1;
-        if self.steps.is_multiple_of(64) && self.started.elapsed() > PATIENCE {
+        if self.steps.is_multiple_of(Self::STEPS_PER_UPDATE) && self.started.elapsed() > PATIENCE {
             self.bar.set_position(world.now() as u64);
         }
     }
 }
 
 /// Each step as a row of CSV. The first failure is kept until the run has ended.
-struct Series(csv::Result<csv::Writer<fs::File>>);
+struct SeriesFile(csv::Result<csv::Writer<fs::File>>);
 
-impl Series {
+impl SeriesFile {
     fn create(path: &Path) -> Result<Self> {
         let mut file = csv::Writer::from_path(path).with_context(|| cannot_write(path))?;
         let header = "time_s,sent,finished,backlog,ready,running,starting,draining,desired,\
@@ -134,7 +142,9 @@ impl Series {
 
     fn record(&mut self, world: &World, scaler: &Queuepace) {
         let Ok(file) = &mut self.0 else { return };
-        let (totals, fleet, decision) = (world.totals(), world.fleet(), scaler.decision());
+        let totals = world.totals();
+        let fleet = world.fleet();
+        let decision = scaler.decision();
         let slowest = world.finished().iter().map(|(_, time)| *time as f32).reduce(f32::max);
         let queue = (totals.published, totals.acked, totals.ready + totals.unacked, totals.ready);
         let workers = (fleet.running, fleet.starting, fleet.draining, decision.desired);

@@ -180,6 +180,7 @@ fn new_loop(now: Now, settings: &Settings, saved: SavedState) -> ControlLoop {
         dry_run: false,
         max_workers: settings.max_workers,
         alert_delay: settings.alerts.after,
+        decisions_only: false,
     };
     let mut control = ControlLoop::new(now, project, saved);
     control.set_pools(&settings.pools);
