@@ -139,6 +139,7 @@ fn counters_that_the_api_leaves_out_do_not_read_as_no_traffic() {
     for _ in 0..10 {
         queue.send_steadily(2.0, secs(1), ms(100));
         let pool = queuepace.pool();
+        assert!(pool.ready.is_some(), "the queue is not read: {pool:?}");
         assert!(pool.arrival_rate != Some(0.0) && pool.completion_rate != Some(0.0), "{pool:?}");
     }
 

@@ -195,6 +195,12 @@ fn a_service_s_only_container_is_made_again_after_rm_but_not_after_down(version:
     let compose = up(&rig, version, &queue, json!({ "container_name": rig.project }));
     let first = scale(&rig, 1, 1);
     first.until("it is scaled", |pool| pool.desired == Some(1));
+    // queuepace can make the container again only after it has inspected it, which nothing shows.
+    // That is done by the time that it has the lock and has measured a job.
+    first.until_role("leader");
+    queue.send(3, secs(1));
+    queue.all_done();
+    first.until("a job is measured", |pool| pool.p95().is_some());
     let original = containers(&rig);
 
     docker(&["rm", "--force", &rig.project]);

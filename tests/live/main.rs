@@ -1,4 +1,8 @@
 //! queuepace as its users run it: the binary, a real RabbitMQ and real containers.
+//!
+//! Each test shows a fact about RabbitMQ, Docker, Compose, a framework, a browser or the binary.
+//! Tests of timers and of the controller belong on simulated time. Cargo starts tests in
+//! alphabetical order, so a test that takes a minute should be in one of the first modules.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -8,7 +12,9 @@ mod alone;
 mod bad_input;
 mod brokers;
 mod compose;
+mod compose_files;
 mod control;
+mod critical_time;
 mod dashboard;
 mod docker;
 mod examples;
@@ -18,7 +24,6 @@ mod history;
 mod measuring;
 mod operating;
 mod patterns;
-mod quick_start;
 mod rules;
 mod scaling;
 mod secrets;

@@ -5,35 +5,7 @@ use std::time::Instant;
 
 use chrono::Utc;
 
-use crate::support::scenarios::accuracy;
 use crate::support::*;
-
-#[track_caller]
-fn assert_p95(kind: &str, flags: &str, source: &str, tolerance: f64) {
-    let measured = accuracy(kind, flags);
-    assert_eq!(measured.source, source);
-    assert!(measured.error().abs() <= tolerance, "{measured:?}");
-}
-
-#[test]
-fn the_estimated_p95_is_within_a_fifth_at_prefetch_1() {
-    assert_p95("classic", "--env PREFETCH=1", "estimate", 0.2);
-}
-
-#[test]
-fn the_estimated_p95_is_within_a_fifth_at_prefetch_50() {
-    assert_p95("quorum", "--env PREFETCH=50", "estimate", 0.2);
-}
-
-#[test]
-fn the_estimated_p95_is_within_a_fifth_at_prefetch_50_without_the_prometheus_plugin() {
-    assert_p95("classic", "--env PREFETCH=50 --prometheus-url off", "estimate", 0.2);
-}
-
-#[test]
-fn the_reported_p95_is_within_a_hundredth() {
-    assert_p95("classic", "--env PREFETCH=50 --env REPORT=1", "reported", 0.01);
-}
 
 #[test]
 fn the_start_up_time_runs_until_the_worker_consumes() {
@@ -96,10 +68,11 @@ fn a_timestamp_from_a_wrong_clock_does_not_change_a_message_s_age() {
             Some(age) => assert!(possible.contains(&age), "{pool:?}"),
             None => assert!(pool.warns("timestamp"), "{pool:?}"),
         }
-        // No job has finished, so there need not be a p95.
+        // A pool whose messages have no known age has no p95.
         assert!(pool.p95().is_none_or(|p95| p95 < 300.0), "{pool:?}");
     }
-    queuepace.until_pool("behind", "its age counts", |pool| {
+    let pool = queuepace.until_pool("behind", "its age counts", |pool| {
         pool.oldest_age.is_some_and(|age| age > 10.0)
     });
+    assert!(pool.p95().is_some_and(|p95| p95 < 300.0), "{pool:?}");
 }

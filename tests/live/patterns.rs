@@ -2,34 +2,14 @@
 
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
-use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::support::scenarios::assert_a_pattern_counts;
 use crate::support::*;
 
 #[test]
-fn a_pattern_counts_seven_hundred_queues_and_one_that_appears_later() {
-    // So many queues would slow down the shared broker's APIs for every other test.
-    let rig = Rig::on(Broker::start());
-    let other = rig.queue("ordersX");
-    other.send(5, ms(1));
-    for name in (0..700).map(|number| format!("orders.{number}")) {
-        let durable = QueueDeclareOptions::durable();
-        block_on(other.channel().queue_declare(name.as_str().into(), durable, <_>::default()))
-            .unwrap();
-        other.publish("", &name, b"{}", <_>::default());
-    }
-    let later = rig.undeclared_queue("orders.later");
-    let pool = rig.pool(&later, "queue = 'orders.*'\nsla = '1h'\nmax = 0", "");
-    let queuepace = rig.run_file(&pool);
-    queuepace.until("all are counted", |pool| pool.backlog == Some(700.0));
-
-    rig.queue("orders.later").send(3, ms(1));
-    queuepace.until("the new one is counted", |pool| pool.backlog == Some(703.0));
-
-    rig.broker.api(Method::DELETE, &format!("queues/{}/orders.7", rig.vhost), Value::Null).unwrap();
-    let pool = queuepace.until("the lost one is not", |pool| pool.backlog == Some(702.0));
-    assert!(!pool.warns("exist"), "{pool:?}");
+fn a_pattern_counts_its_queues_as_they_come_and_go() {
+    assert_a_pattern_counts(&Rig::new(), 10);
 }
 
 #[test]

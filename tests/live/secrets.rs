@@ -31,7 +31,7 @@ fn assert_files_clean(folder: &Path) {
 }
 
 /// A server that refuses every request and quotes it, as careless ones do, and the bodies it got.
-fn parrot() -> (String, Arc<Mutex<String>>) {
+fn echoing_server() -> (String, Arc<Mutex<String>>) {
     let bodies = Arc::<Mutex<String>>::default();
     let heard = bodies.clone();
     let address = serve(Router::new().fallback(async move |request: Request| {
@@ -47,7 +47,7 @@ fn parrot() -> (String, Arc<Mutex<String>>) {
 
 #[test]
 fn no_planted_password_shows_anywhere_with_right_or_wrong_settings() {
-    let (rig, (parrot, alerts)) = (Rig::new(), parrot());
+    let (rig, (echo, alerts)) = (Rig::new(), echoing_server());
     let (queue, host, vhost, user) =
         (rig.queue("orders"), rig.broker.address, &rig.vhost, &rig.project);
     let account = json!({ "password": "planted/broker", "tags": "monitoring" });
@@ -71,15 +71,15 @@ fn no_planted_password_shows_anywhere_with_right_or_wrong_settings() {
          url = 'amqp://{user}:planted-wrong@{host}:1,{host}/{vhost}'
          [brokers.blind]
          url = '{}'
-         management_url = ['http://u:planted-api@{host}:15672', 'http://{parrot}/?key=planted-key']
-         prometheus_url = 'http://u:planted-quoted@{parrot}/?key=planted-plugin-key'
+         management_url = ['http://u:planted-api@{host}:15672', 'http://{echo}/?key=planted-key']
+         prometheus_url = 'http://u:planted-quoted@{echo}/?key=planted-plugin-key'
          [metrics]
-         a.prometheus = {{ url = 'http://{parrot}', query = 'a', token = 'planted-bearer' }}
-         b.prometheus = {{ url = 'http://u:planted-query@{parrot}/?key=planted-query-key', query = 'b' }}
+         a.prometheus = {{ url = 'http://{echo}', query = 'a', token = 'planted-bearer' }}
+         b.prometheus = {{ url = 'http://u:planted-query@{echo}/?key=planted-query-key', query = 'b' }}
          [alerts]
          after = '1s'
-         webhook = [{{ url = 'http://u:planted-hook@{parrot}/planted-path', scaling = true }},
-                    {{ url = 'https://{parrot}/planted-unreachable', scaling = true }}]
+         webhook = [{{ url = 'http://u:planted-hook@{echo}/planted-path', scaling = true }},
+                    {{ url = 'https://{echo}/planted-unreachable', scaling = true }}]
          {}{}{}{}",
         rig.url(),
         rig.pool(&queue, rules, env),

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use crate::support::*;
 
-/// Quick to fall, as the tests are not about when it should.
+/// This rule scales in quickly, because these tests are not about when a pool scales in.
 pub const POLICY: &str = "min = 0\nmax = 4\n\
     track = [{ metric = 'backlog_per_worker', target = 1, scale_in_after = '2s' }]";
 

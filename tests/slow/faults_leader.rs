@@ -44,7 +44,7 @@ fn the_leader_is_killed_and_the_next_is_frozen_and_thawed() {
 }
 
 #[test]
-fn an_alarm_of_the_broker_costs_the_leader_neither_its_lock_nor_its_sight() {
+fn an_alarm_of_the_broker_costs_the_leader_neither_its_lock_nor_its_readings() {
     let rig = Rig::on(Broker::start());
     let queue = rig.queue("orders");
     rig.write_settings(&rig.pool(&queue, "sla = '5s'\nmax = 2", ""));

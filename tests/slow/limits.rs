@@ -21,3 +21,9 @@ fn a_request_or_an_answer_over_its_limit_is_refused_and_the_limit_named() {
     });
     assert!(status == StatusCode::PAYLOAD_TOO_LARGE && text.contains("64.0 KiB"), "{text}");
 }
+
+#[test]
+fn a_pattern_counts_seven_hundred_queues() {
+    // So many queues would slow down the shared broker's APIs for every other test.
+    scenarios::assert_a_pattern_counts(&Rig::on(Broker::start()), 700);
+}

@@ -23,9 +23,11 @@ pub const IMAGE: &str = "rabbitmq:4-management";
 /// Made by `scripts/stand-in-images old-broker`.
 pub const OLD_IMAGE: &str = "queuepace-test-rabbitmq:debian";
 /// Idle schedulers would spin, and take the processor from the workers.
-const ERLANG: &str =
+pub const ERLANG_FLAGS: &str =
     "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS=+S 2:2 +sbwt none +sbwtdcpu none +sbwtdio none";
 
+/// Sixteen times a container's usual share, as the shared broker serves many tests at once.
+const CPU_SHARES: &str = "--cpu-shares=16384";
 const TLS_CONF: &str = "listeners.ssl.default = 5671
 ssl_options.certfile = /etc/rabbitmq/broker.pem
 ssl_options.keyfile = /etc/rabbitmq/broker.key
@@ -62,8 +64,13 @@ impl Broker {
         let folder = tempfile::tempdir().unwrap();
         make_certificates(folder.path(), &network);
         let files = ["broker.pem", "broker.key"].map(|name| folder.path().join(name));
-        let mut broker =
-            Self::launch(&network, IMAGE, TLS_CONF, &files, &["--network-alias=rabbitmq"]);
+        let mut broker = Self::launch(
+            &network,
+            IMAGE,
+            TLS_CONF,
+            &files,
+            &["--network-alias=rabbitmq", CPU_SHARES],
+        );
         broker.ca_certificate = Some(fs::read_to_string(folder.path().join("ca.pem")).unwrap());
         // This broker is never dropped, so it must not keep a test from running alone.
         broker._machine = SharedUse::default();
@@ -112,7 +119,7 @@ impl Broker {
         let user = format!("RABBITMQ_DEFAULT_USER={USER}");
         let password = format!("RABBITMQ_DEFAULT_PASS={PASSWORD}");
         let create = ["create", "--network", network, "--label", &label(network)];
-        let env = ["-e", &user, "-e", &password, "-e", ERLANG];
+        let env = ["-e", &user, "-e", &password, "-e", ERLANG_FLAGS];
         let container = Container(docker(&[&create[..], &env, options, &[image]].concat()));
         let copy = |file: &Path, folder: &str| {
             docker(&["cp", file.to_str().unwrap(), &format!("{}:{folder}", container.0)]);

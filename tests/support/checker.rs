@@ -130,7 +130,7 @@ impl<'a> Checker<'a> {
         self.replay().running
     }
 
-    /// The same, without those that have had a signal.
+    /// The running workers that have had no signal.
     pub fn unsignalled(&self) -> Vec<Container> {
         let signalled = self.with_event("kill");
         self.running().into_iter().filter(|worker| !signalled.contains(worker)).collect()

@@ -1,5 +1,5 @@
 //! Real clusters on the broker's network. Each node is a container that runs `scripts/cluster-node`,
-//! so it goes as all other containers do. Run `scripts/cluster-setup` once first.
+//! so it is removed like any other container. Run `scripts/cluster-setup` once first.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{Container, Outcome, Queue, ROOT, Rig, docker, eventually, images, output};
 
-/// A file of `examples/`, with its workers' record in that of `queue`.
+/// A file of `examples/`, changed so that its workers write their record where `queue` reads it.
 pub fn example(path: &str, queue: &Queue) -> String {
     let text = fs::read_to_string(Path::new(ROOT).join("examples").join(path)).unwrap();
     text.replace(" records", &format!(" record of {}", queue.name))
@@ -110,7 +110,8 @@ impl Swarm {
         command
     }
 
-    /// Runs one on the manager. It must succeed, but may be overtaken by queuepace at first.
+    /// Runs a Docker command on the manager, which must succeed. The command is tried once more if
+    /// queuepace has updated the service at the same time.
     #[track_caller]
     pub fn docker(&self, line: &str) -> String {
         succeed(&mut self.command(0, line))
@@ -142,12 +143,12 @@ impl Swarm {
         output(&mut self.command(node, &line)).lines().map(Into::into).collect()
     }
 
-    /// The same on all nodes, in a stable order.
+    /// The ids of a service's containers that run on any node, in a stable order.
     pub fn all_containers(&self, service: &str) -> Vec<String> {
         (0..3).flat_map(|node| self.containers(node, service)).sorted().collect()
     }
 
-    /// As in a power cut: it closes no connection.
+    /// Kills a node as a power cut would, so that it closes no connection.
     pub fn lose(&self, node: usize) {
         docker(&["network", "disconnect", &self.rig.broker.network, &self.nodes[node].0]);
         docker(&["kill", &self.nodes[node].0]);
@@ -177,7 +178,7 @@ fn succeed(command: &mut Command) -> String {
     }
 }
 
-/// One node, whose pods have addresses on the broker's network. Only one can be there at a time.
+/// One node, whose pods have addresses on the broker's network. Only one cluster can run at a time.
 pub struct Kubernetes {
     node: Container,
     rig: Rig,
@@ -196,8 +197,8 @@ impl Kubernetes {
         cluster
     }
 
-    /// One with the name of the rig's project, the broker's Secret, and the example's account and
-    /// Role. `KUBECONFIG` in the rig's folder has that account's token.
+    /// Creates a namespace with the name of the rig's project, the broker's Secret, and the example's
+    /// account and Role. `KUBECONFIG` in the rig's folder has that account's token.
     pub fn namespace<'a>(&'a self, rig: &'a Rig) -> Namespace<'a> {
         let namespace = Namespace { cluster: self, rig };
         namespace.kubectl(&format!("create namespace {}", rig.project));
@@ -250,7 +251,7 @@ impl Namespace<'_> {
         self.cluster.command(&format!("--namespace {} {line}", self.rig.project))
     }
 
-    /// Runs one that must succeed.
+    /// Runs a `kubectl` command that must succeed.
     #[track_caller]
     pub fn kubectl(&self, line: &str) -> String {
         output(&mut self.command(line))
@@ -290,7 +291,7 @@ impl Namespace<'_> {
         self.rig.write("KUBECONFIG", &config.to_string());
     }
 
-    /// `queuepace SUBCOMMAND` outside the cluster, with no Docker to be had.
+    /// `queuepace SUBCOMMAND` outside the cluster, with no Docker engine.
     pub fn queuepace(&self, subcommand: &str) -> Command {
         let mut command = self.rig.command(subcommand);
         command.env("KUBECONFIG", self.rig.folder().join("KUBECONFIG")).env("NO_PROXY", "*");
@@ -298,7 +299,7 @@ impl Namespace<'_> {
         command
     }
 
-    /// Of a workload such as `deployment/worker`.
+    /// The replica count of a workload such as `deployment/worker`.
     pub fn replicas(&self, workload: &str) -> u32 {
         self.kubectl(&format!("get {workload} -o jsonpath={{.spec.replicas}}")).parse().unwrap()
     }

@@ -113,7 +113,7 @@ impl Container {
         Self::list(filters, false)
     }
 
-    /// The same, stopped ones included.
+    /// Like [`running`](Self::running), with the stopped containers too.
     pub fn all(filters: &[&str]) -> Vec<Self> {
         Self::list(filters, true)
     }

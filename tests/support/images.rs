@@ -26,7 +26,7 @@ pub fn queuepace() -> &'static str {
     &IMAGE
 }
 
-/// Holds a pod's namespaces.
+/// The sandbox image for Kubernetes, which only sleeps to hold a pod's namespaces.
 pub fn pause() -> String {
     pack("pause", &["--change", r#"CMD ["/usr/local/bin/sleep", "infinity"]"#], &["sleep".into()])
 }
@@ -49,7 +49,9 @@ pub fn example(name: &str) -> PathBuf {
     static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
         let mut cargo = Command::new(env!("CARGO"));
         cargo.current_dir(ROOT).args(["build", "--examples"]);
-        cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+        if !cfg!(debug_assertions) {
+            cargo.arg("--release");
+        }
         // Some build scripts would run again if they saw what Cargo sets for a test.
         for (name, _) in std::env::vars() {
             if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {

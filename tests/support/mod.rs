@@ -26,7 +26,7 @@ use std::sync::LazyLock;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-pub use broker::{Broker, IMAGE, OLD_IMAGE, PASSWORD, USER};
+pub use broker::{Broker, ERLANG_FLAGS, IMAGE, OLD_IMAGE, PASSWORD, USER};
 pub use browser::Browser;
 pub use checker::Checker;
 pub use cluster::{Kubernetes, Namespace, Swarm, example};

@@ -39,8 +39,8 @@ impl Pki {
         self.0.path().join(name).display().to_string()
     }
 
-    /// Answers every request on loopback with `body`, until this process ends. The second part has
-    /// what it was sent.
+    /// Answers every request on loopback with `body`, until this process ends. Returns the server's
+    /// address and the text of all requests so far.
     pub fn serve(&self, name: &str, body: &'static str) -> (SocketAddr, Arc<Mutex<String>>) {
         let cert = CertificateDer::from_pem_file(self.path(&format!("{name}.pem"))).unwrap();
         let key = PrivateKeyDer::from_pem_file(self.path(&format!("{name}.key"))).unwrap();

@@ -87,12 +87,12 @@ impl Queue {
         self.send_stamped(count, work, Utc::now().timestamp() as u64);
     }
 
-    /// The same, with this value as the AMQP timestamp.
+    /// Sends jobs with this value as their AMQP timestamp.
     pub fn send_stamped(&self, count: u64, work: Duration, timestamp: u64) {
         block_on(self.send_confirmed(self.channel(), count, work, timestamp)).unwrap();
     }
 
-    /// The same while the broker may be down. Returns the jobs' ids if it has confirmed them.
+    /// Sends jobs while the broker may be down. Returns their ids if the broker confirms them.
     pub fn try_send(&self, count: u64, work: Duration) -> Option<Range<u64>> {
         let (channel, now) = (self.try_channel().ok()?, Utc::now().timestamp() as u64);
         block_on(async {
@@ -165,7 +165,7 @@ impl Queue {
         })
     }
 
-    /// The same, and checks that none was done twice or even delivered twice.
+    /// Waits until every job is finished, and checks that none was delivered twice.
     #[track_caller]
     pub fn all_done_once(&self) -> Vec<Record> {
         let records = self.all_done();

@@ -64,7 +64,7 @@ impl Rig {
         self.url_at("amqp", self.broker.address)
     }
 
-    /// The same through a [relay](Broker::relay).
+    /// The vhost's URL at another address, such as that of a [relay](Broker::relay).
     pub fn url_at(&self, scheme: &str, address: IpAddr) -> String {
         format!("{scheme}://{USER}:{PASSWORD}@{address}/{}", self.escaped_vhost())
     }

@@ -5,6 +5,8 @@ use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use chrono::DateTime;
+use reqwest::Method;
+use serde_json::Value;
 
 use super::{Container, Daemon, Queue, Rig, eventually, ms, percentile, secs, serve};
 
@@ -72,6 +74,29 @@ pub fn run_beside_faulty_pools(rig: &Rig, pool: &str) -> Daemon {
         queuepace.until_pool(&queue.name, "it warns", |pool| !pool.warnings.is_empty());
     }
     queuepace
+}
+
+/// A pool with a pattern counts one message in each of `queues` queues, the messages of a queue
+/// that appears later, and no longer those of a queue that is deleted.
+pub fn assert_a_pattern_counts(rig: &Rig, queues: u32) {
+    let other = rig.queue("ordersX");
+    other.send(5, ms(1));
+    for name in (0..queues).map(|number| format!("orders.{number}")) {
+        other.declare(&name, "classic");
+        other.publish("", &name, b"{}", <_>::default());
+    }
+    let later = rig.undeclared_queue("orders.later");
+    let queuepace = rig.run_file(&rig.pool(&later, "queue = 'orders.*'\nsla = '1h'\nmax = 0", ""));
+    let until_backlog =
+        |what, count: u32| queuepace.until(what, |pool| pool.backlog == Some(count.into()));
+    until_backlog("all queues are counted", queues);
+
+    rig.queue("orders.later").send(3, ms(1));
+    until_backlog("the new queue is counted", queues + 3);
+
+    rig.broker.api(Method::DELETE, &format!("queues/{}/orders.0", rig.vhost), Value::Null).unwrap();
+    let pool = until_backlog("the deleted queue is not counted", queues + 2);
+    assert!(!pool.warns("exist"), "{pool:?}");
 }
 
 /// Seconds from a message for a pool at zero to each step of its first worker.

@@ -40,6 +40,7 @@ fn the_project_s_compose_file_scales_its_workers_for_its_producer() {
     let rig = Rig::new();
     let compose = rig.compose("v1", &read_to_string(format!("{ROOT}/docker-compose.yml")).unwrap());
     let images = json!({ "services": {
+        "rabbitmq": { "environment": [ERLANG_FLAGS] },
         "queuepace": { "image": images::queuepace() },
         "worker": { "image": images::worker() },
         "producer": { "image": images::worker() },
