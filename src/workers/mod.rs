@@ -21,7 +21,7 @@ mod single_flight;
 mod swarm;
 
 pub use discovery::{DiscoveredPools, discover_pools};
-pub use docker::{Docker, DockerEngine, DockerPool};
+pub use docker::{Docker, DockerEngine};
 pub use engine::{Engine, ProgressFn};
 pub use engine_set::EngineSet;
 pub use engines::Engines;

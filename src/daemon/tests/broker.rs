@@ -1,6 +1,6 @@
-//! One instance's way to the simulated broker.
+//! One process's connection to the simulated broker.
 
-use std::{net::IpAddr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use async_trait::async_trait;
@@ -9,124 +9,150 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::world::{Fault, POOLS, Shared, TICK, World};
+use super::{
+    instance::InstanceProcess,
+    world::{InjectedFault, POOLS, SimulatedWorld, TICK, pool_index},
+};
 use crate::{
     broker::{Coordination, LockOutcome, QueueSource, WatchSet},
     model::{BrokerSnapshot, Consumer, Counters, QueueFault, QueueReading, QueueStats},
 };
 
-const DEADLINE: Duration = Duration::from_secs(5);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
 const ROUND_TRIP: Duration = Duration::from_millis(2);
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
 
-pub struct Broker {
-    world: Shared,
-    instance: usize,
-    /// Whether the last try to connect succeeded; `None` during the first after a loss.
-    line: watch::Sender<Option<bool>>,
+#[derive(Clone, Copy, PartialEq)]
+enum ConnectAttempt {
+    /// The first attempt after the start, or after a lost connection, has not ended.
+    Pending,
+    Succeeded,
+    Failed,
 }
 
-impl Broker {
-    pub fn new(world: Shared, instance: usize) -> Self {
-        Self { world, instance, line: watch::Sender::new(None) }
+pub struct SimulatedBrokerClient {
+    process: InstanceProcess,
+    last_attempt: watch::Sender<ConnectAttempt>,
+}
+
+impl SimulatedBrokerClient {
+    pub fn new(process: InstanceProcess) -> Self {
+        Self { process, last_attempt: watch::Sender::new(ConnectAttempt::Pending) }
     }
 
-    /// Whether a request is answered in time.
-    async fn answers(&self) -> bool {
+    /// Sends a request, and returns whether the broker responds in time.
+    async fn broker_responds(&self) -> bool {
+        let InstanceProcess { world, instance, .. } = &self.process;
         sleep(ROUND_TRIP).await;
-        let heard = self.world.wait_while(|world| world.is_silent(self.instance));
-        let in_time = timeout(DEADLINE, heard).await.is_ok();
-        self.world.wait_while(|world| world.has(Fault::Frozen(self.instance))).await;
-        in_time && !self.world.get().has(Fault::BrokerDown)
+        let response = world.wait_while(|world| world.is_silent(*instance));
+        let in_time = timeout(REQUEST_DEADLINE, response).await.is_ok();
+        self.process.wait_until_running().await;
+        in_time && !world.lock().has(InjectedFault::BrokerDown)
     }
 
-    async fn is_open(&self) -> bool {
-        self.answers().await && self.world.get().instances[self.instance].connected
+    async fn connection_is_open(&self) -> bool {
+        let InstanceProcess { world, instance, .. } = &self.process;
+        self.broker_responds().await && world.lock().instances[*instance].connected
     }
 }
 
 #[async_trait]
-impl QueueSource for Broker {
+impl QueueSource for SimulatedBrokerClient {
     async fn poll(
         &self,
         _: watch::Receiver<WatchSet>,
-        rounds: mpsc::Sender<Result<BrokerSnapshot>>,
+        snapshots: mpsc::Sender<Result<BrokerSnapshot>>,
     ) {
+        let InstanceProcess { world, instance, .. } = &self.process;
         loop {
-            let connects = self.answers().await;
-            self.line.send_replace(Some(connects));
-            if connects {
-                self.world.get().disconnect(self.instance);
-                self.world.get().instances[self.instance].connected = true;
-                while self.is_open().await {
-                    let round = round(&self.world.get());
-                    drop(rounds.send(Ok(round)).await);
+            if self.broker_responds().await {
+                self.last_attempt.send_replace(ConnectAttempt::Succeeded);
+                // The new connection replaces the old one, which may have held the lock.
+                world.lock().disconnect(*instance);
+                world.lock().instances[*instance].connected = true;
+                while self.connection_is_open().await {
+                    let snapshot = snapshot(&world.lock());
+                    snapshots.send(Ok(snapshot)).await.ok();
                     sleep(TICK).await;
                 }
-                self.line.send_replace(None);
+                self.last_attempt.send_replace(ConnectAttempt::Pending);
+            } else {
+                self.last_attempt.send_replace(ConnectAttempt::Failed);
             }
-            drop(rounds.send(Err(anyhow!("lost"))).await);
-            sleep(4 * TICK).await;
+            snapshots.send(Err(anyhow!("lost"))).await.ok();
+            sleep(RECONNECT_DELAY).await;
         }
     }
 
     async fn consumers(&self, queues: &[String]) -> Result<Vec<Consumer>> {
-        ensure!(self.answers().await && !self.world.get().has(Fault::ApisDown));
-        let world = self.world.get();
-        let subscribed = world.subscribed(usize::from(queues[0] == POOLS[1]));
-        let consumer =
-            |address: IpAddr, busy: bool| Consumer { address, unacked: Some(busy.into()) };
-        Ok(subscribed.map(|it| consumer(it.container.addresses[0], it.job.is_some())).collect())
+        ensure!(self.broker_responds().await);
+        let world = self.process.world.lock();
+        ensure!(!world.has(InjectedFault::BrokerApisDown));
+        let consumers = world.consumers_of(pool_index(&queues[0])).map(|worker| Consumer {
+            address: worker.address,
+            unacked: Some(worker.is_busy().into()),
+        });
+        Ok(consumers.collect())
     }
 }
 
 #[async_trait]
-impl Coordination for Broker {
+impl Coordination for SimulatedBrokerClient {
     async fn try_lock(&self, _: &str) -> LockOutcome {
-        let up = self.line.subscribe().wait_for(Option::is_some).await.map(|up| *up);
-        if up.ok() != Some(Some(true)) {
+        let mut attempts = self.last_attempt.subscribe();
+        let attempt = *attempts.wait_for(|it| *it != ConnectAttempt::Pending).await.unwrap();
+        if attempt == ConnectAttempt::Failed {
             return LockOutcome::Unreachable;
         }
-        if !self.is_open().await {
+        if !self.connection_is_open().await {
             return LockOutcome::Unknown;
         }
-        let holder = *self.world.get().lock.get_or_insert(self.instance);
-        if holder == self.instance { LockOutcome::Ours } else { LockOutcome::Theirs }
+        let InstanceProcess { world, instance, .. } = &self.process;
+        let leader = *world.lock().leader.get_or_insert(*instance);
+        if leader == *instance { LockOutcome::Ours } else { LockOutcome::Theirs }
     }
 
     async fn gossip(
         &self,
         _: &str,
-        mut said: mpsc::Receiver<Vec<u8>>,
-        heard: mpsc::Sender<Vec<u8>>,
+        mut outgoing: mpsc::Receiver<Vec<u8>>,
+        incoming: mpsc::Sender<Vec<u8>>,
     ) {
-        self.world.get().instances[self.instance].hears = Some(heard);
-        while let Some(word) = said.recv().await {
-            let world = self.world.get();
-            let other = world.instances[1 - self.instance].hears.as_ref();
-            if let Some(other) = other.filter(|_| world.is_in_touch(0) && world.is_in_touch(1)) {
-                drop(other.try_send(word));
+        let InstanceProcess { world, instance, .. } = &self.process;
+        world.lock().instances[*instance].inbox = Some(incoming);
+        while let Some(message) = outgoing.recv().await {
+            let world = world.lock();
+            if world.instances_can_gossip()
+                && let Some(other_inbox) = &world.instances[1 - instance].inbox
+            {
+                other_inbox.try_send(message).ok();
             }
         }
     }
 }
 
-fn round(world: &World) -> BrokerSnapshot {
-    let mut round = BrokerSnapshot::default();
+fn snapshot(world: &SimulatedWorld) -> BrokerSnapshot {
+    let mut snapshot = BrokerSnapshot::default();
     for (pool, name) in POOLS.into_iter().enumerate() {
-        let queue = &world.queues[pool];
-        let counters = Some(Counters { live: true, ..queue.counters });
-        let stats =
-            QueueStats { counters, unacked: Some(world.held(pool)), ..QueueStats::default() };
-        let reading = match world.has(Fault::QueueDeleted(pool)) {
-            true => Err(QueueFault::Missing { queue: name.into(), vhost: "/".into() }),
-            false => Ok(QueueReading {
-                ready: queue.ready.len() as u64,
-                consumers: world.subscribed(pool).count() as u32,
-                stats: (!world.has(Fault::ApisDown)).then_some(stats),
-                ..QueueReading::default()
-            }),
-        };
-        round.queues.insert(name.into(), reading);
+        snapshot.queues.insert(name.into(), read_queue(world, pool));
     }
-    round
+    snapshot
+}
+
+fn read_queue(world: &SimulatedWorld, pool: usize) -> Result<QueueReading, QueueFault> {
+    if world.has(InjectedFault::QueueDeleted(pool)) {
+        return Err(QueueFault::Missing { queue: POOLS[pool].into(), vhost: "/".into() });
+    }
+    let queue = &world.queues[pool];
+    let stats = QueueStats {
+        counters: Some(Counters { live: true, ..queue.counters }),
+        unacked: Some(world.unacked(pool)),
+        ..QueueStats::default()
+    };
+    Ok(QueueReading {
+        ready: queue.ready.len() as u64,
+        consumers: world.consumers_of(pool).count() as u32,
+        stats: if world.has(InjectedFault::BrokerApisDown) { None } else { Some(stats) },
+        ..QueueReading::default()
+    })
 }

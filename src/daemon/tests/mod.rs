@@ -1,23 +1,24 @@
-//! Two instances of the daemon's own loop under seeded schedules of faults, on simulated time.
+//! Runs two instances of the daemon under seeded schedules of faults, on simulated time.
 //!
-//! `SEED=17 cargo test --lib fault_schedules` replays one, and `SEEDS=1000` runs that many.
+//! Everything is real except the broker and the Docker API. `SEED=17 cargo test --lib
+//! fault_schedules` replays one schedule, and `SEEDS=1000` runs that many.
 
 mod broker;
-mod engine;
+mod instance;
 mod world;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{env, path::Path, sync::Arc, time::Duration};
 
-use chrono::{DateTime, TimeDelta};
+use chrono::{DateTime, TimeDelta, Utc};
 use itertools::Itertools;
 use rand::{RngExt, SeedableRng, seq::IndexedRandom};
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 use tokio::{
     sync::{mpsc, oneshot},
-    task::JoinHandle,
     time::{Instant, sleep},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Connections, DaemonOptions, run};
 use crate::{
@@ -26,244 +27,361 @@ use crate::{
     config::{File, Flags, Settings},
     model::Override,
     report::History,
+    workers::{Engines, docker::simulated::SimulatedApi},
 };
-use world::{DRAIN_TIMEOUT, Fault, LIMIT, MAX, MIN, POOLS, Shared, TICK};
+use broker::SimulatedBrokerClient;
+use instance::InstanceProcess;
+use world::{
+    DRAIN_TIMEOUT, IMAGE, INSTANCES, InjectedFault, MAX_WORKERS, MIN_WORKERS, POOLS, PROJECT,
+    SHARED_LIMIT, SharedWorld, TICK,
+};
 
-/// In ticks: how long faults begin, how long one may last, and how long recovery may take.
-const STORM: u32 = 160;
-const LONGEST: u32 = 100;
-const RECOVERY: u32 = 1600;
+/// Faults begin during this many ticks.
+const FAULT_TICKS: u32 = 160;
+const MAX_FAULT_TICKS: u32 = 100;
+/// Pauses end after all other faults, when an instance is sure to be there for the request.
+const RESUME_TICK: u32 = FAULT_TICKS + MAX_FAULT_TICKS + 20;
+/// At this tick one instance is killed, and the other must handle a last burst alone.
+const RECOVERY_TICK: u32 = RESUME_TICK + 4;
+const MAX_RECOVERY_TICKS: u32 = 1600;
+const RECOVERY_BURST_JOBS: u32 = 60;
 
-struct Run {
-    world: Shared,
+/// While faults begin, these are the mean numbers of ticks between two of each kind of event.
+const TICKS_PER_FAULT: u32 = 24;
+const TICKS_PER_OPERATOR_ACTION: u32 = 60;
+const TICKS_PER_BURST: u32 = 20;
+const MAX_BURST_JOBS: u32 = 40;
+const SHORTEST_JOB_SECONDS: f64 = 0.25;
+/// A job takes the shortest time divided by a random speed between this and 1, so a few take 8 s.
+const MIN_JOB_SPEED: f64 = 0.03;
+
+/// The wall clock starts this long after the Unix epoch.
+const START_HOUR: i64 = 500_000;
+/// Events in the same instant may run in any order, and would not replay. So each instance starts
+/// at its own offset from the ticks.
+const START_OFFSETS: [Duration; INSTANCES] = [Duration::from_millis(7), Duration::from_millis(107)];
+
+const DEFAULT_SEEDS: u64 = 100;
+/// Each of these has found a bug that the default seeds did not.
+const REGRESSION_SEEDS: [u64; 3] = [407, 615, 964];
+
+struct FaultSimulation {
+    world: SharedWorld,
     random: ChaCha8Rng,
     settings: Settings,
-    folder: tempfile::TempDir,
-    daemons: [Option<(JoinHandle<()>, mpsc::Sender<Request>)>; 2],
-    /// The faults in force, with the tick at which each ends.
-    ends: Vec<(Fault, u32)>,
+    state_folder: tempfile::TempDir,
+    daemons: [Option<RunningDaemon>; INSTANCES],
+    active_faults: Vec<ScheduledFault>,
 }
 
-impl Run {
-    fn start(&mut self, instance: usize) {
-        let (world, began) = (self.world.clone(), Instant::now());
-        let coordination = Arc::new(broker::Broker::new(world.clone(), instance));
-        let link: Arc<dyn QueueSource> = coordination.clone();
-        let engine = Arc::new(engine::Engine { world: world.clone(), instance });
-        let wall = Box::new(move || {
-            let off = |hours: &i64| world.get().has(Fault::ClockOff(instance, *hours));
-            let hours = 500_000 + [-1, 1].into_iter().filter(off).sum::<i64>();
-            DateTime::UNIX_EPOCH + TimeDelta::hours(hours) + began.elapsed()
-        });
-        let setup = DaemonOptions {
+struct RunningDaemon {
+    task: AbortOnDropHandle<()>,
+    requests: mpsc::Sender<Request>,
+}
+
+struct ScheduledFault {
+    fault: InjectedFault,
+    end_tick: u32,
+}
+
+#[derive(Debug, PartialEq)]
+struct SeedReport {
+    seed: u64,
+    violations: Vec<String>,
+    log: String,
+}
+
+impl FaultSimulation {
+    fn new(seed: u64) -> Self {
+        Self {
+            world: SharedWorld::new(),
+            random: ChaCha8Rng::seed_from_u64(seed),
+            settings: settings(),
+            state_folder: tempfile::tempdir().unwrap(),
+            daemons: Default::default(),
+            active_faults: Vec::new(),
+        }
+    }
+
+    fn start_instance(&mut self, instance: usize) {
+        let process = InstanceProcess::new(self.world.clone(), instance);
+        let coordination = Arc::new(SimulatedBrokerClient::new(process.clone()));
+        let source: Arc<dyn QueueSource> = coordination.clone();
+        let docker = SimulatedApi::new(&self.world.lock().docker, Arc::new(process));
+        let engines = Arc::new(Engines::docker_only(docker.into_engine(PROJECT)));
+        let wall_clock = Box::new(skewed_clock(self.world.clone(), instance));
+        let options = DaemonOptions {
             settings: self.settings.clone(),
             source: None,
-            project: "shop".into(),
+            project: PROJECT.into(),
             dry_run: false,
-            folder: self.folder.path().join(instance.to_string()),
+            folder: self.state_folder.path().join(instance.to_string()),
             history: History::none().into(),
             connections: Connections {
-                brokers: [(None, link)].into(),
+                brokers: [(None, source)].into(),
                 coordination,
-                engines: engine,
-                wall_clock: wall,
+                engines,
+                wall_clock,
             },
         };
-        let (ask, requests) = mpsc::channel(1);
-        let task = tokio::spawn(async move {
-            // What falls in the same instant may come in any order, and would not replay.
-            sleep(Duration::from_millis(7 + 100 * instance as u64)).await;
-            run(setup, requests).await.unwrap()
+        let (requests, receiver) = mpsc::channel(1);
+        let task = AbortOnDropHandle::new(tokio::spawn(async move {
+            sleep(START_OFFSETS[instance]).await;
+            run(options, receiver).await.unwrap()
+        }));
+        self.daemons[instance] = Some(RunningDaemon { task, requests });
+    }
+
+    fn kill_instance(&mut self, instance: usize) {
+        let daemon = self.daemons[instance].take().unwrap();
+        let mut world = self.world.lock();
+        world.check(!daemon.task.is_finished(), "no instance exits by itself");
+        world.instances[instance].times_killed += 1;
+        world.disconnect(instance);
+    }
+
+    async fn request(&self, instance: usize, request: Request) {
+        let daemon = self.daemons[instance].as_ref().unwrap();
+        assert!(daemon.requests.send(request).await.is_ok(), "the daemon has exited");
+    }
+
+    async fn set_override(&self, instance: usize, pool: usize, value: Option<Override>) {
+        let (reply, response) = oneshot::channel();
+        let pool = Some(POOLS[pool].into());
+        self.request(instance, Request::SetOverride { pool, value, reply }).await;
+        response.await.unwrap().unwrap();
+    }
+
+    /// Chooses an instance that the operator can reach.
+    fn reachable_instance(&mut self) -> Option<usize> {
+        let world = self.world.lock();
+        let reachable = (0..INSTANCES).filter(|&instance| {
+            !world.has(InjectedFault::Killed(instance))
+                && !world.has(InjectedFault::Frozen(instance))
         });
-        self.daemons[instance] = Some((task, ask));
+        reachable.collect_vec().choose(&mut self.random).copied()
     }
 
-    fn kill(&mut self, instance: usize) {
-        let (task, _) = self.daemons[instance].take().unwrap();
-        self.world.get().demand(!task.is_finished(), "no instance ends by itself");
-        task.abort();
-        self.world.get().disconnect(instance);
-    }
-
-    async fn hold(&self, instance: usize, pool: usize, hold: Option<Override>) {
-        let ((reply, receipt), (_, ask)) =
-            (oneshot::channel(), self.daemons[instance].as_ref().unwrap());
-        ask.send(Request::SetOverride { pool: Some(POOLS[pool].into()), value: hold, reply })
-            .await
-            .ok()
-            .unwrap();
-        receipt.await.unwrap().unwrap();
-    }
-
-    /// An instance that an operator can reach.
-    fn reachable(&mut self) -> Option<usize> {
-        let world = self.world.get();
-        let awake = |it: &usize| !world.has(Fault::Dead(*it)) && !world.has(Fault::Frozen(*it));
-        (0..2).filter(awake).collect_vec().choose(&mut self.random).copied()
-    }
-
-    async fn begin(&mut self, tick: u32) {
-        use Fault::*;
-        let which = self.random.random_range(0..2);
-        let leader = self.world.get().lock.unwrap_or(which);
+    fn random_fault(&mut self) -> InjectedFault {
+        use InjectedFault::*;
+        // The index of an instance or of a pool. There are two of each.
+        let either = self.random.random_range(0..2);
+        let leader = self.world.lock().leader.unwrap_or(either);
         let hours = if self.random.random() { 1 } else { -1 };
-        let of_broker = [BrokerDown, BrokerFrozen, ApisDown, QueueDeleted(which)];
-        let of_engine = [EngineGone, EngineHangs, Deaf, OutOfMemory];
-        let ours = [Dead(which), Dead(leader), Frozen(leader), CutOff(leader), CutOff(which)];
-        let all =
-            [&of_broker[..], &of_engine, &ours, &[ClockOff(which, hours), Paused(which)]].concat();
-        let fault = *all.choose(&mut self.random).unwrap();
-        if self.world.get().has(fault) {
+        let faults = [
+            BrokerDown,
+            BrokerFrozen,
+            BrokerApisDown,
+            QueueDeleted(either),
+            EngineUnreachable,
+            EngineHung,
+            WorkersIgnoreSignal,
+            OutOfMemory,
+            Killed(either),
+            Killed(leader),
+            Frozen(leader),
+            Partitioned(leader),
+            Partitioned(either),
+            ClockSkew { instance: either, hours },
+            Paused(either),
+        ];
+        *faults.choose(&mut self.random).unwrap()
+    }
+
+    async fn begin_random_fault(&mut self, tick: u32) {
+        let fault = self.random_fault();
+        if self.world.lock().has(fault) {
             return;
         }
         match fault {
-            Dead(instance) => self.kill(instance),
-            QueueDeleted(pool) => self.world.get().queues[pool].ready.clear(),
-            Paused(pool) => {
-                let Some(instance) = self.reachable() else { return };
-                self.hold(
-                    instance,
-                    pool,
-                    Some(Override { workers: None, until: None, above_max: false }),
-                )
-                .await;
-                self.world.get().tell_of_pause(instance, pool);
+            InjectedFault::Killed(instance) => self.kill_instance(instance),
+            InjectedFault::QueueDeleted(pool) => self.world.lock().queues[pool].ready.clear(),
+            InjectedFault::Paused(pool) => {
+                let Some(instance) = self.reachable_instance() else { return };
+                let pause = Override { workers: None, until: None, above_max: false };
+                self.set_override(instance, pool, Some(pause)).await;
+                self.world.lock().record_pause(instance, pool);
             }
             _ => {}
         }
-        self.world.get().faults.push(fault);
-        self.world.get().note(format!("{fault:?} begins"));
-        // A pause is ended last, when an instance is sure to be there for it.
-        let length = self.random.random_range(1..LONGEST);
-        self.ends.push((
-            fault,
-            if matches!(fault, Paused(_)) { STORM + LONGEST + 20 } else { tick + length },
-        ));
+        self.world.lock().begin_fault(fault);
+        let ticks = self.random.random_range(1..MAX_FAULT_TICKS);
+        let is_pause = matches!(fault, InjectedFault::Paused(_));
+        let end_tick = if is_pause { RESUME_TICK } else { tick + ticks };
+        self.active_faults.push(ScheduledFault { fault, end_tick });
     }
 
-    async fn end(&mut self, fault: Fault) {
-        self.world.get().faults.retain(|it| *it != fault);
-        self.world.get().note(format!("{fault:?} ends"));
-        match fault {
-            Fault::Dead(instance) => self.start(instance),
-            Fault::Paused(pool) => {
-                let instance = self.reachable().unwrap();
-                self.hold(instance, pool, None).await;
+    async fn end_due_faults(&mut self, tick: u32) {
+        let due = self.active_faults.extract_if(.., |it| it.end_tick == tick).collect_vec();
+        for ScheduledFault { fault, .. } in due {
+            self.world.lock().end_fault(fault);
+            match fault {
+                InjectedFault::Killed(instance) => self.start_instance(instance),
+                InjectedFault::Paused(pool) => {
+                    let instance = self.reachable_instance().unwrap();
+                    self.set_override(instance, pool, None).await;
+                }
+                _ => {}
             }
-            _ => {}
         }
     }
 
-    /// What is over in a moment: a worker killed or removed by hand, or a queue purged.
-    fn mishap(&mut self) {
-        let mut world = self.world.get();
-        let running = world.processes.iter().positions(|it| it.is_running()).collect_vec();
-        match (self.random.random_range(0..4), running.choose(&mut self.random)) {
-            (pool @ 0..2, _) => world.queues[pool].ready.clear(),
-            (how, Some(&index)) => {
-                world.end(index, 137, false);
-                (how == 2).then(|| world.processes.remove(index));
-            }
-            _ => {}
+    /// The operator purges either queue, kills and removes a worker, or only kills one.
+    fn random_operator_action(&mut self) {
+        let mut world = self.world.lock();
+        let action = self.random.random_range(0..4);
+        let victim = (0..world.workers.len()).collect_vec().choose(&mut self.random).copied();
+        if action < POOLS.len() {
+            world.queues[action].ready.clear();
+        } else if let Some(victim) = victim {
+            let remove = action == POOLS.len();
+            world.operator_kill(victim, remove);
         }
     }
 
-    fn send(&mut self, pool: usize, count: u32) {
-        let mut length = || Duration::from_secs_f64(0.25 / self.random.random_range(0.03..1.0));
-        self.world.get().queues[pool].ready.extend((0..count).map(|_| length()));
+    fn publish(&mut self, pool: usize, jobs: u32) {
+        for _ in 0..jobs {
+            let seconds = SHORTEST_JOB_SECONDS / self.random.random_range(MIN_JOB_SPEED..1.0);
+            self.world.lock().queues[pool].ready.push_back(Duration::from_secs_f64(seconds));
+        }
     }
 
-    async fn play(&mut self) {
-        (0..2).for_each(|instance| self.start(instance));
-        let (calm, mut most) = (STORM + LONGEST + 24, 0);
-        for tick in 0..calm + RECOVERY {
-            let mut chance = |one_in| tick < STORM && self.random.random_ratio(1, one_in);
-            let (fault, mishap, burst) = (chance(24), chance(60), chance(20));
-            if fault {
-                self.begin(tick).await;
+    async fn advance(&self) {
+        sleep(TICK).await;
+        self.world.lock().tick();
+    }
+
+    async fn inject_faults(&mut self) {
+        for tick in 0..RECOVERY_TICK {
+            let mut occurs =
+                |mean_ticks| tick < FAULT_TICKS && self.random.random_ratio(1, mean_ticks);
+            let fault_begins = occurs(TICKS_PER_FAULT);
+            let operator_acts = occurs(TICKS_PER_OPERATOR_ACTION);
+            let burst_arrives = occurs(TICKS_PER_BURST);
+            if fault_begins {
+                self.begin_random_fault(tick).await;
             }
-            for (fault, _) in Vec::from_iter(self.ends.extract_if(.., |(_, end)| *end == tick)) {
-                self.end(fault).await;
+            self.end_due_faults(tick).await;
+            if operator_acts {
+                self.random_operator_action();
             }
-            mishap.then(|| self.mishap());
-            if burst || tick == calm {
-                let (pool, count) =
-                    (self.random.random_range(0..2), self.random.random_range(1..40));
-                if burst { self.send(pool, count) } else { self.send(0, 60) }
+            if burst_arrives {
+                let pool = self.random.random_range(0..POOLS.len());
+                let jobs = self.random.random_range(1..MAX_BURST_JOBS);
+                self.publish(pool, jobs);
             }
-            if tick == calm {
-                // Either must be able to see it through alone.
-                let instance = self.random.random_range(0..2);
-                self.kill(instance);
-            }
-            sleep(TICK).await;
-            let mut world = self.world.get();
-            world.tick();
-            most = if tick > calm { world.running(0).count().max(most) } else { 0 };
-            let at_rest = |pool: usize| {
-                let left = world.queues[pool].ready.len() as u64 + world.held(pool);
-                left == 0 && world.running(pool).count() == MIN[pool] as usize
-            };
-            if tick > calm && at_rest(0) && at_rest(1) {
-                return world.demand(most > 1, "it scales out again");
+            self.advance().await;
+        }
+    }
+
+    /// Checks that either instance alone scales out for a burst, and scales in again.
+    async fn check_recovery(&mut self) {
+        self.publish(0, RECOVERY_BURST_JOBS);
+        let instance = self.random.random_range(0..INSTANCES);
+        self.kill_instance(instance);
+        self.advance().await;
+
+        let mut peak_workers = 0;
+        for _ in 1..MAX_RECOVERY_TICKS {
+            self.advance().await;
+            let mut world = self.world.lock();
+            peak_workers = peak_workers.max(world.workers_of(0).count());
+            let has_recovered = (0..POOLS.len()).all(|pool| {
+                world.queues[pool].ready.is_empty()
+                    && world.unacked(pool) == 0
+                    && world.workers_of(pool).count() == MIN_WORKERS[pool]
+            });
+            if has_recovered {
+                world.check(peak_workers > 1, "the pool scales out again");
+                return;
             }
         }
-        let leader = self.world.get().lock.and_then(|leader| self.daemons[leader].as_ref());
+        self.log_status().await;
+        self.world.lock().check(false, "all jobs finish, and the pools scale in again");
+    }
+
+    async fn log_status(&self) {
+        let leader = self.world.lock().leader.expect("an instance must lead");
         let (reply, status) = oneshot::channel();
-        leader.expect("one leads").1.send(Request::Status { reply }).await.ok();
+        self.request(leader, Request::Status { reply }).await;
         for pool in status.await.unwrap().pools {
-            self.world.get().note(format!("{:?} {:?}", pool.reasons, pool.warnings));
+            self.world.lock().log(format!("{:?} {:?}", pool.reasons, pool.warnings));
         }
-        self.world.get().demand(false, "all is finished, and it scales in again");
     }
 }
 
-/// The promises that were broken, and all that happened.
-fn play(seed: u64) -> (Vec<String>, String) {
-    let pool = |(name, min)| {
-        let drain = DRAIN_TIMEOUT.as_secs();
-        format!(
-            "[pools.{name}]\nsla = '10s'\nmin = {min}\nmax = {MAX}\ndrain_timeout = '{drain}s'\ndocker.image = 'w'\n"
-        )
-    };
-    let pools = POOLS.into_iter().zip(MIN).map(pool).join("");
-    let text = format!("broker.url = 'amqp://h'\nlimits.max_workers = {LIMIT}\n{pools}");
+fn settings() -> Settings {
+    let mut text = format!("broker.url = 'amqp://broker'\nlimits.max_workers = {SHARED_LIMIT}\n");
+    for (name, min) in POOLS.into_iter().zip(MIN_WORKERS) {
+        text += &format!(
+            "[pools.{name}]
+            sla = '10s'
+            min = {min}
+            max = {MAX_WORKERS}
+            drain_timeout = '{}s'
+            docker.image = '{IMAGE}'\n",
+            DRAIN_TIMEOUT.as_secs(),
+        );
+    }
     let file = File::new(Path::new("queuepace.toml"), text);
-    let mut run = Run {
-        world: Shared::default(),
-        random: ChaCha8Rng::seed_from_u64(seed),
-        settings: Flags::default().load_with(Some(&file), |_| None).unwrap(),
-        folder: tempfile::tempdir().unwrap(),
-        daemons: Default::default(),
-        ends: Vec::new(),
-    };
+    Flags::default().load_with(Some(&file), |_| None).unwrap()
+}
+
+/// An instance's wall clock, with the skew that faults give it.
+fn skewed_clock(world: SharedWorld, instance: usize) -> impl Fn() -> DateTime<Utc> {
+    let started_at = Instant::now();
+    move || {
+        let is_skewed =
+            |&hours: &i64| world.lock().has(InjectedFault::ClockSkew { instance, hours });
+        let skew: i64 = [-1, 1].into_iter().filter(is_skewed).sum();
+        DateTime::UNIX_EPOCH + TimeDelta::hours(START_HOUR + skew) + started_at.elapsed()
+    }
+}
+
+fn run_seed(seed: u64) -> SeedReport {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
-        let began = Instant::now();
-        run.play().await;
-        let world = run.world.get();
-        let line =
-            |(at, what): &(Instant, String)| format!("{:7.3} {what}", (*at - began).as_secs_f64());
-        (world.broken.clone(), world.log.iter().map(line).join("\n"))
+        let started_at = Instant::now();
+        let mut simulation = FaultSimulation::new(seed);
+        for instance in 0..INSTANCES {
+            simulation.start_instance(instance);
+        }
+        simulation.inject_faults().await;
+        simulation.check_recovery().await;
+
+        let world = simulation.world.lock();
+        let mut lines = world.history.iter().map(|line| {
+            let seconds = (line.at - started_at).as_secs_f64();
+            format!("{seconds:7.3} {}", line.text)
+        });
+        SeedReport { seed, violations: world.violations.clone(), log: lines.join("\n") }
     })
 }
 
+fn seeds() -> Vec<u64> {
+    let from_env = |name| env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
+    if let Some(seed) = from_env("SEED") {
+        vec![seed]
+    } else if let Some(count) = from_env("SEEDS") {
+        (0..count).collect()
+    } else {
+        (0..DEFAULT_SEEDS).chain(REGRESSION_SEEDS).collect()
+    }
+}
+
 #[test]
-fn fault_schedules_break_no_promise() {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    // Each of these has found a fault that the first hundred do not.
-    let usual = || (0..100).chain([407, 615, 964]).collect();
-    let many = || number("SEEDS").map_or_else(usual, |count| Vec::from_iter(0..count));
-    let seeds = number("SEED").map_or_else(many, |seed| vec![seed]);
-    let runs = seeds.into_par_iter().map(|seed| (seed, play(seed)));
-    let failed: Vec<_> = runs.filter(|(_, (broken, _))| !broken.is_empty()).collect();
-    if let Some((_, (_, log))) = failed.first() {
-        let all = failed.iter().map(|(seed, (broken, _))| format!("SEED={seed}: {}", broken[0]));
-        panic!("{log}\n{}", all.format("\n"));
+fn fault_schedules_violate_no_invariant() {
+    let reports = seeds().into_par_iter().map(run_seed);
+    let failures: Vec<_> = reports.filter(|report| !report.violations.is_empty()).collect();
+    if let Some(first) = failures.first() {
+        let summary = failures.iter().map(|it| format!("SEED={}: {}", it.seed, it.violations[0]));
+        panic!("{}\n{}", first.log, summary.format("\n"));
     }
 }
 
 #[test]
 fn a_seed_replays() {
-    (0..5).for_each(|seed| assert_eq!(play(seed), play(seed), "seed {seed}"));
+    for seed in 0..5 {
+        assert_eq!(run_seed(seed), run_seed(seed));
+    }
 }

@@ -1,189 +1,233 @@
-//! The way out: leaves the engine as it would be had queuepace never run.
+//! Removes queuepace's workers, and restores the Compose containers that it stopped.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
-use bollard::models::ContainerConfig;
+use bollard::models::{ContainerConfig, ContainerInspectResponse};
 use futures_util::future::join_all;
 use itertools::Itertools;
 use tokio::time::{Instant, sleep};
-use tracing::info;
 
 use super::{
-    Docker,
-    events::Time,
-    names::{self, Mark, Selector},
-    plan::{Container, HANDLER_IS_SET, Phase, Role, Stopper},
-    survey::stop_signal,
+    api::EngineTime,
+    connection::Docker,
+    drain,
+    names::{self, ContainerSelector, StopMark},
+    plan::{Container, ContainerPhase, ContainerRole, SIGNAL_HANDLER_DELAY, StoppedBy},
+    signal::stop_signal,
 };
-use crate::{config::PoolSettings, model::Span};
+use crate::{config::PoolSettings, model::Span, workers::ProgressFn};
 
-const POLL: Duration = Duration::from_millis(250);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(250);
+const HANDLER_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-impl Docker {
-    /// Drains and removes the project's workers, and starts those of a service's own containers
-    /// that queuepace stopped. Returns how many workers were drained.
-    pub async fn down(
-        &self,
-        project: &str,
-        pools: &[PoolSettings],
-        say: fn(String),
-    ) -> Result<u32> {
-        self.catch_up().await?;
-        let (mut copies, mut originals) = (Vec::new(), Vec::new());
-        for (selector, entries) in self.inventory().await?.in_project(project) {
-            let of_pool = matches!(selector, Selector::Pool { .. });
-            if of_pool { &mut copies } else { &mut originals }.extend(self.look_at(entries).await?);
+/// Drains and removes a project's workers, and starts the Compose containers that queuepace
+/// stopped. Returns how many workers were drained.
+pub async fn release_project(
+    docker: &Docker,
+    project: &str,
+    pools: &[PoolSettings],
+    progress: ProgressFn,
+) -> Result<u32> {
+    docker.events.catch_up().await?;
+    let mut workers = Vec::new();
+    let mut service_containers = Vec::new();
+    for (selector, listed) in docker.observer.inventory().await?.in_project(project) {
+        let containers = docker.observer.with_states(listed).await?;
+        if selector.is_service() {
+            service_containers.extend(containers);
+        } else {
+            workers.extend(containers);
         }
-        let timeouts = pools.iter().map(|pool| (Selector::of(project, pool), pool.drain_timeout));
-        Down { docker: self, timeouts: timeouts.collect(), say }.let_go(&copies, originals).await
     }
-
-    /// The same for one pool, whose settings are gone.
-    pub async fn release(
-        &self,
-        project: &str,
-        pool: &str,
-        service: Option<&str>,
-        drain_timeout: Duration,
-    ) -> Result<u32> {
-        self.catch_up().await?;
-        let of_pool = Selector::Pool { project: project.into(), pool: pool.into() };
-        let copies = self.survey(&of_pool).await?;
-        let (mut originals, mut timeouts) = (Vec::new(), vec![(of_pool, drain_timeout)]);
-        if let Some(service) = service {
-            let of_service = Selector::Service { project: project.into(), service: service.into() };
-            originals = self.survey(&of_service).await?;
-            timeouts.push((of_service, drain_timeout));
-        }
-        let say = |line| info!("{line}");
-        Down { docker: self, timeouts, say }.let_go(&copies, originals).await
-    }
-
-    /// The weight of the containers that queuepace started for a pool, and that have not ended.
-    pub async fn remaining(&self, project: &str, pool: &str) -> Result<u32> {
-        let of_pool = Selector::Pool { project: project.into(), pool: pool.into() };
-        let copies = self.survey(&of_pool).await?.into_iter();
-        Ok(copies.filter(|it| !matches!(it.phase, Phase::Exited(_))).map(|it| it.weight).sum())
-    }
+    let drain_timeouts = pools
+        .iter()
+        .map(|pool| (ContainerSelector::workers_of(project, pool), pool.drain_timeout))
+        .collect();
+    Teardown { docker, drain_timeouts, progress }.run(&workers, &service_containers).await
 }
 
-struct Down<'a> {
+/// Does the same as [`release_project`] for one pool, whose settings have been removed.
+pub async fn release_pool(
+    docker: &Docker,
+    project: &str,
+    pool: &str,
+    service: Option<&str>,
+    drain_timeout: Duration,
+    progress: ProgressFn,
+) -> Result<u32> {
+    docker.events.catch_up().await?;
+    let pool_selector = ContainerSelector::pool(project, pool);
+    let workers = docker.observer.observe(&pool_selector).await?;
+    let mut drain_timeouts = BTreeMap::from([(pool_selector, drain_timeout)]);
+    let mut service_containers = Vec::new();
+    if let Some(service) = service {
+        let service_selector = ContainerSelector::service(project, service);
+        service_containers = docker.observer.observe(&service_selector).await?;
+        drain_timeouts.insert(service_selector, drain_timeout);
+    }
+    Teardown { docker, drain_timeouts, progress }.run(&workers, &service_containers).await
+}
+
+/// The weight of the containers that queuepace created for a pool, and that have not exited.
+pub async fn remaining_weight(docker: &Docker, project: &str, pool: &str) -> Result<u32> {
+    let workers = docker.observer.observe(&ContainerSelector::pool(project, pool)).await?;
+    let remaining = workers.iter().filter(|it| !matches!(it.phase, ContainerPhase::Exited(_)));
+    Ok(remaining.map(|worker| worker.weight).sum())
+}
+
+struct Teardown<'a> {
     docker: &'a Docker,
-    /// Each pool's containers and its `drain_timeout`.
-    timeouts: Vec<(Selector, Duration)>,
-    /// Tells the user what is awaited and what is killed.
-    say: fn(String),
+    drain_timeouts: BTreeMap<ContainerSelector, Duration>,
+    /// Tells the user which containers are awaited or killed.
+    progress: ProgressFn,
 }
 
-impl Down<'_> {
-    async fn let_go(&self, copies: &[Container], mut originals: Vec<Container>) -> Result<u32> {
-        originals.retain(|it| it.role != Role::Copy && names::unmarked(&it.name) != it.name);
+impl Teardown<'_> {
+    /// Returns how many of `workers` were running.
+    async fn run(&self, workers: &[Container], service_containers: &[Container]) -> Result<u32> {
+        let marked_originals = service_containers.iter().filter(|container| {
+            container.role != ContainerRole::Managed && names::stop_mark(&container.name).is_some()
+        });
         let (restored, drained) = tokio::join!(
-            join_all(originals.iter().map(|original| self.restore(original))),
-            join_all(copies.iter().map(|copy| self.retire(copy))),
+            join_all(marked_originals.map(|original| self.restore(original))),
+            join_all(workers.iter().map(|worker| self.drain_and_remove(worker))),
         );
         restored.into_iter().collect::<Result<()>>()?;
         drained.into_iter().map_ok(u32::from).sum()
     }
 
+    /// Gives a Compose container its name back, and starts it again if queuepace stopped it.
     async fn restore(&self, original: &Container) -> Result<()> {
-        if original.stopper == Some(Stopper::Us) && !original.unsignalled {
-            self.await_end(original).await?;
-            self.docker.api.start(&original.id).await?;
+        if original.stopped_by == Some(StoppedBy::Queuepace) && !original.signal_unconfirmed {
+            self.wait_for_exit(original).await?;
+            self.docker.client.start(&original.id).await?;
         }
-        self.docker.unmark(original).await
+        drain::unmark(&self.docker.client, original).await
     }
 
     /// Returns whether the worker was running.
-    async fn retire(&self, copy: &Container) -> Result<bool> {
-        // Unlike the listing, this waits for a start that is under way.
-        let running = self.running(copy).await?.is_some();
-        if running && !self.has_its_signal(copy).await? {
-            self.await_handler(copy).await?;
-            let marked = match copy.unsignalled {
-                true => copy.clone(),
-                false => self.docker.mark(copy, Mark::Stop).await?,
+    async fn drain_and_remove(&self, worker: &Container) -> Result<bool> {
+        // Unlike the list of containers, this waits for a start that is in progress.
+        let was_running = self.config_if_running(worker).await?.is_some();
+        if was_running && !self.was_signalled(worker).await? {
+            self.wait_for_signal_handler(worker).await?;
+            let marked = if worker.signal_unconfirmed {
+                worker.clone()
+            } else {
+                drain::mark(&self.docker.client, worker, StopMark::Pending).await?
             };
-            self.docker.signal(&marked).await?;
+            drain::signal(self.docker, &marked).await?;
         }
-        self.await_end(copy).await?;
-        self.docker.api.remove(&copy.id).await?;
-        Ok(running)
+        self.wait_for_exit(worker).await?;
+        self.docker.client.remove(&worker.id).await?;
+        Ok(was_running)
     }
 
-    /// A program that is still starting would miss its only signal.
-    async fn await_handler(&self, copy: &Container) -> Result<()> {
-        let (api, began, mut told) = (&self.docker.api, Instant::now(), false);
-        while let Some(details) = api.inspect(&copy.id).await? {
-            let state = details.state.unwrap_or_default();
-            let started = state.started_at.and_then(|at| at.parse::<Time>().ok());
-            let age = (self.docker.now().await? - started.unwrap_or_default()).to_std();
-            if age.unwrap_or_default().max(began.elapsed()) >= HANDLER_IS_SET
-                || state.running != Some(true)
+    /// Many workers abort their job on a second stop signal, so the operator's signal counts too.
+    async fn was_signalled(&self, worker: &Container) -> Result<bool> {
+        match worker.stopped_by {
+            None => Ok(false),
+            Some(StoppedBy::Queuepace) => Ok(!worker.signal_unconfirmed),
+            // A paused container also counts as stopped by the operator, but has had no signal.
+            Some(StoppedBy::Operator) => {
+                let details = self.docker.client.inspect(&worker.id).await?;
+                Ok(details.and_then(|details| details.state?.paused) != Some(true))
+            }
+        }
+    }
+
+    /// A program that is still starting would miss its only stop signal.
+    async fn wait_for_signal_handler(&self, worker: &Container) -> Result<()> {
+        let waiting_since = Instant::now();
+        let mut reported = false;
+        while let Some(details) = self.docker.client.inspect(&worker.id).await? {
+            // The time waited also counts, in case the engine's clock is set back.
+            let age = self.age(&details).await?.max(waiting_since.elapsed());
+            if age >= SIGNAL_HANDLER_DELAY
+                || !is_running(&details)
+                || self.has_signal_handler(worker, &details).await
             {
                 break;
             }
-            // An engine without `ps` cannot tell, and then only the age counts.
-            let catchers = api.catchers(&copy.id, stop_signal(details.config.as_ref())).await;
-            let passed_on = details.host_config.and_then(|host| host.init) == Some(true);
-            if catchers.into_iter().flatten().any(|pid| passed_on || Some(pid) == state.pid) {
-                break;
-            }
-            if !std::mem::replace(&mut told, true) {
-                (self.say)(format!(
+            if !reported {
+                reported = true;
+                (self.progress)(format!(
                     "{} is starting: it gets its stop signal when it has a handler, or is {} old",
-                    copy.name,
-                    Span(HANDLER_IS_SET.as_secs_f64()),
+                    worker.name,
+                    Span(SIGNAL_HANDLER_DELAY.as_secs_f64()),
                 ));
             }
-            sleep(4 * POLL).await;
+            sleep(HANDLER_POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// Many workers take a second signal for an order to drop their job. The operator has sent one
-    /// to each that they stopped, unless they only paused it.
-    async fn has_its_signal(&self, copy: &Container) -> Result<bool> {
-        if copy.stopper != Some(Stopper::Operator) {
-            return Ok(copy.stopper.is_some() && !copy.unsignalled);
-        }
-        let details = self.docker.api.inspect(&copy.id).await?;
-        Ok(details.and_then(|details| details.state?.paused) != Some(true))
+    async fn age(&self, details: &ContainerInspectResponse) -> Result<Duration> {
+        let started_at = details.state.as_ref().and_then(|state| state.started_at.as_ref());
+        let started_at: EngineTime = started_at.and_then(|at| at.parse().ok()).unwrap_or_default();
+        let now = self.docker.client.engine_time().await?;
+        Ok((now - started_at).to_std().unwrap_or_default())
     }
 
-    async fn await_end(&self, container: &Container) -> Result<()> {
-        let Some(config) = self.running(container).await? else { return Ok(()) };
-        let (name, limit) = (names::unmarked(&container.name), self.limit(container, config));
-        let threat = limit.map(|limit| {
-            let limit = Span(limit.as_secs_f64());
-            format!("; in {limit} (drain_timeout) it is killed, even in mid-job")
+    /// Returns false if the engine's host has no `ps`, which the engine needs to tell.
+    async fn has_signal_handler(
+        &self,
+        worker: &Container,
+        details: &ContainerInspectResponse,
+    ) -> bool {
+        let signal = stop_signal(details.config.as_ref());
+        let pids = self.docker.client.pids_with_handler(&worker.id, signal).await;
+        let main_pid = details.state.as_ref().and_then(|state| state.pid);
+        let init_forwards_signals =
+            details.host_config.as_ref().and_then(|host_config| host_config.init) == Some(true);
+        pids.unwrap_or_default().iter().any(|&pid| init_forwards_signals || Some(pid) == main_pid)
+    }
+
+    /// Waits for a container to exit, and kills it when its drain timeout has passed.
+    async fn wait_for_exit(&self, container: &Container) -> Result<()> {
+        let Some(config) = self.config_if_running(container).await? else { return Ok(()) };
+        let name = names::unmarked(&container.name);
+        let drain_timeout = self.drain_timeout(container, config);
+        (self.progress)(match drain_timeout {
+            Some(timeout) => format!(
+                "waiting for {name}; in {} (drain_timeout) it is killed, even in mid-job",
+                Span(timeout.as_secs_f64()),
+            ),
+            None => format!("waiting for {name}"),
         });
-        (self.say)(format!("waiting for {name}{}", threat.unwrap_or_default()));
-        let mut deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-        while self.running(container).await?.is_some() {
-            if deadline.take_if(|deadline| Instant::now() >= *deadline).is_some() {
-                (self.say)(format!("killing {name}, which has not exited within drain_timeout"));
-                self.docker.api.kill(&container.id).await?;
+        let mut kill_at = drain_timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        while self.config_if_running(container).await?.is_some() {
+            if kill_at.is_some_and(|kill_at| Instant::now() >= kill_at) {
+                kill_at = None;
+                (self.progress)(format!(
+                    "killing {name}, which has not exited within drain_timeout"
+                ));
+                self.docker.client.kill(&container.id).await?;
             }
-            sleep(POLL).await;
+            sleep(EXIT_POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    /// Its settings, for as long as it runs.
-    async fn running(&self, container: &Container) -> Result<Option<ContainerConfig>> {
-        let details = self.docker.api.inspect(&container.id).await?;
-        Ok(details
-            .and_then(|it| it.config.filter(|_| it.state.and_then(|s| s.running) == Some(true))))
+    async fn config_if_running(&self, container: &Container) -> Result<Option<ContainerConfig>> {
+        let details = self.docker.client.inspect(&container.id).await?;
+        Ok(details.filter(is_running).and_then(|details| details.config))
     }
 
-    /// Its pool's `drain_timeout`, or else the one that it was started with.
-    fn limit(&self, container: &Container, config: ContainerConfig) -> Option<Duration> {
-        let labels = config.labels.unwrap_or_default();
-        let pool = self.timeouts.iter().find(|(of, _)| Selector::matching(&labels).contains(of));
-        let own = config.stop_timeout.filter(|_| container.role == Role::Copy);
-        pool.map(|(_, timeout)| *timeout)
-            .or(own.map(|seconds| Duration::from_secs(seconds.unsigned_abs())))
+    /// The `drain_timeout` of the container's pool, or else the one that it was created with.
+    fn drain_timeout(&self, container: &Container, config: ContainerConfig) -> Option<Duration> {
+        let selectors = ContainerSelector::matching(&config.labels.unwrap_or_default());
+        if let Some(timeout) = selectors.iter().find_map(|it| self.drain_timeouts.get(it)) {
+            return Some(*timeout);
+        }
+        if container.role != ContainerRole::Managed {
+            return None;
+        }
+        config.stop_timeout.map(|seconds| Duration::from_secs(seconds.unsigned_abs()))
     }
+}
+
+fn is_running(details: &ContainerInspectResponse) -> bool {
+    details.state.as_ref().and_then(|state| state.running) == Some(true)
 }

@@ -1,9 +1,10 @@
-//! Sending a worker its one stop signal, so that a later queuepace can tell whether it was sent.
+//! Sends each worker exactly one stop signal, even across a restart of queuepace.
 //!
-//! The container is renamed before the signal, and again after it. For one that is found between
-//! the two, the engine's events decide.
+//! Many workers abort their job on a second signal. A container is therefore renamed with
+//! [`StopMark::Pending`] before its signal, and with [`StopMark::Confirmed`] after it. If a
+//! container is found with the pending mark, the engine's events show whether it was signalled.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tokio::{
@@ -13,124 +14,178 @@ use tokio::{
 use tracing::warn;
 
 use super::{
-    Docker,
-    names::{self, Mark},
-    plan::{Container, Phase, Role, Stopper},
+    client::DockerClient,
+    connection::Docker,
+    names::{self, StopMark},
+    plan::{Container, ContainerPhase, ContainerRole, StoppedBy},
 };
 use crate::workers::LeaderFence;
 
-/// Most idle workers have exited by then, and need no second name.
-const CONFIRM_AFTER: Duration = Duration::from_millis(250);
-/// An engine that answers has by then carried out any call that was given up on.
-const DOUBT: Duration = Duration::from_secs(3);
+/// How often the events are checked for a signal that was requested. Most idle workers have
+/// exited before the first check, and are not renamed a second time.
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(250);
+/// Within this time, an engine that responds has carried out any request that was abandoned.
+const ABANDONED_REQUEST_TIME: Duration = Duration::from_secs(3);
 
-impl Docker {
-    /// Renames a container to show that its present or last run is ended by us.
-    pub(super) async fn mark(&self, container: &Container, mark: Mark) -> Result<Container> {
-        let mut container = container.clone();
-        let details = self.api.inspect(&container.id).await?;
-        if let Some(started) = details.and_then(|details| details.state?.started_at) {
-            container.name = names::marked(&container.name, mark, &started);
-            self.api.rename(&container.id, &container.name).await?;
-        }
-        Ok(container)
-    }
-
-    pub(super) async fn unmark(&self, container: &Container) -> Result<()> {
-        self.api.rename(&container.id, names::unmarked(&container.name)).await
-    }
-
-    /// Signals a container that has its first mark, and gives it the second.
-    pub(super) async fn signal(&self, marked: &Container) -> Result<()> {
-        let signals = || self.events.trace(&marked.id).signals;
-        let before = signals();
-        let seen = async {
-            sleep(CONFIRM_AFTER).await;
-            while signals() == before {
-                sleep(CONFIRM_AFTER).await;
-            }
-        };
-        tokio::select! {
-            outcome = self.api.signal(&marked.id) => return outcome,
-            () = seen => {}
-        }
-        // It may be ending just now. If not, the next look at it tries again.
-        self.confirm(marked).await.ok();
-        Ok(())
-    }
-
-    async fn confirm(&self, container: &Container) -> Result<()> {
-        let Some(name) = names::confirmed(&container.name) else { return Ok(()) };
-        self.api.rename(&container.id, &name).await
-    }
+/// Renames a container to show that queuepace stops its current or last run. Returns the container
+/// with its new name.
+pub async fn mark(
+    client: &DockerClient,
+    container: &Container,
+    mark: StopMark,
+) -> Result<Container> {
+    let Some(marked) = with_mark(client, container, mark).await? else {
+        return Ok(container.clone());
+    };
+    client.rename(&marked.id, &marked.name).await?;
+    Ok(marked)
 }
 
-/// One pool's signals, by container id.
+/// The container with the name that [`mark`] would give it, or `None` if it no longer exists.
+pub async fn with_mark(
+    client: &DockerClient,
+    container: &Container,
+    mark: StopMark,
+) -> Result<Option<Container>> {
+    let details = client.inspect(&container.id).await?;
+    let Some(started_at) = details.and_then(|details| details.state?.started_at) else {
+        return Ok(None);
+    };
+    let name = names::marked(&container.name, mark, &started_at);
+    Ok(Some(Container { name, ..container.clone() }))
+}
+
+pub async fn unmark(client: &DockerClient, container: &Container) -> Result<()> {
+    client.rename(&container.id, names::unmarked(&container.name)).await
+}
+
+/// Signals a container that has the pending mark, and confirms the mark if it keeps running.
+pub async fn signal(docker: &Docker, marked: &Container) -> Result<()> {
+    let signals = || docker.events.run_events(&marked.id).signals;
+    let signals_before = signals();
+    let signal_event = async {
+        sleep(CONFIRM_INTERVAL).await;
+        while signals() == signals_before {
+            sleep(CONFIRM_INTERVAL).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        result = docker.client.stop(&marked.id) => return result,
+        () = signal_event => {}
+    }
+    // The rename can fail while the container exits. If it keeps running, `repair_marks` retries.
+    confirm_mark(&docker.client, marked).await.ok();
+    Ok(())
+}
+
+async fn confirm_mark(client: &DockerClient, container: &Container) -> Result<()> {
+    let Some(name) = names::confirmed(&container.name) else { return Ok(()) };
+    client.rename(&container.id, &name).await
+}
+
+/// The stop signals of one pool. Both maps are keyed by container id.
 #[derive(Default)]
-pub struct Drains {
-    under_way: HashMap<String, JoinHandle<()>>,
-    doubts: HashMap<String, Doubt>,
+pub struct StopSignals {
+    /// These tasks outlive the reconciler, so that a reload does not separate a mark from its
+    /// signal.
+    sending: HashMap<String, JoinHandle<()>>,
+    unconfirmed: HashMap<String, SignalCheck>,
 }
 
-enum Doubt {
-    Since(Instant),
-    /// All events were read after that, so the next listing knows for sure.
-    Settled,
+/// The steps in finding out whether a container with the pending mark was signalled.
+enum SignalCheck {
+    /// A stop request from another process, or one that timed out, may still reach the engine.
+    WaitingSince(Instant),
+    /// All events were read after that wait. If the next observation shows no signal, none was sent.
+    EventsRead,
 }
 
-impl Drains {
-    /// Sends the signal in the background.
-    pub fn begin(&mut self, docker: &Docker, marked: Container) {
-        let (docker, id) = (docker.clone(), marked.id.clone());
+impl StopSignals {
+    /// Signals a container that has the pending mark, in the background.
+    pub fn send(&mut self, docker: &Docker, marked: Container, fence: Arc<dyn LeaderFence>) {
+        let docker = docker.clone();
+        let id = marked.id.clone();
         let task = tokio::spawn(async move {
-            if let Err(error) = docker.signal(&marked).await {
+            // The engine may have hung during the rename. If this instance may no longer act, the
+            // one that may removes the mark in `repair_marks`.
+            if !fence.may_stop().await {
+                return;
+            }
+            if let Err(error) = signal(&docker, &marked).await {
                 warn!("cannot stop {}: {error}", marked.name);
             }
         });
-        self.under_way.insert(id, task);
+        self.sending.insert(id, task);
     }
 
-    /// Makes the names of a listing tell the truth. A worker that never got its signal has its
-    /// own name back, and is stopped anew if it is still spare.
-    pub async fn tend(
+    /// Forgets the tasks that have finished. Call it before observing the containers, so that the
+    /// observation shows what those tasks did.
+    pub fn forget_finished(&mut self) {
+        self.sending.retain(|_, task| !task.is_finished());
+    }
+
+    /// Renames the containers whose marks do not match what happened. A worker that was never
+    /// signalled loses its mark, and the planner stops it again if it is still surplus.
+    pub async fn repair_marks(
         &mut self,
         docker: &Docker,
         containers: &[Container],
         fence: &dyn LeaderFence,
     ) -> Result<()> {
-        let mut doubts = std::mem::take(&mut self.doubts);
-        for container in containers.iter().filter(|it| !self.under_way.contains_key(&it.id)) {
-            let (running, ours) =
-                (container.phase == Phase::Running, container.stopper == Some(Stopper::Us));
-            let mut stale = running && !ours && names::unmarked(&container.name) != container.name;
-            if container.unsignalled {
-                let doubt = match doubts.remove(&container.id) {
-                    Some(Doubt::Since(since)) if since.elapsed() >= DOUBT => {
-                        docker.catch_up().await.map(|()| Doubt::Settled)?
-                    }
-                    doubt => {
-                        stale = matches!(doubt, Some(Doubt::Settled));
-                        doubt.unwrap_or(Doubt::Since(Instant::now()))
-                    }
-                };
-                self.doubts.insert(container.id.clone(), doubt);
-            } else if ours
-                && (running || container.role != Role::Copy)
-                && names::confirmed(&container.name).is_some()
-                && fence.may_stop().await
-            {
-                docker.confirm(container).await?;
+        let mut previous_checks = mem::take(&mut self.unconfirmed);
+        for container in containers {
+            if self.sending.contains_key(&container.id) {
+                continue;
             }
-            if stale && fence.may_stop().await {
-                self.doubts.remove(&container.id);
-                docker.unmark(container).await?;
+            if container.signal_unconfirmed {
+                let previous = previous_checks.remove(&container.id);
+                self.check_signal(docker, container, previous, fence).await?;
+            } else if needs_confirmed_mark(container) && fence.may_stop().await {
+                confirm_mark(&docker.client, container).await?;
+            } else if has_mark_of_earlier_run(container) && fence.may_stop().await {
+                unmark(&docker.client, container).await?;
             }
         }
         Ok(())
     }
 
-    /// Comes before a listing, so that this shows what the finished ones have done.
-    pub fn reap(&mut self) {
-        self.under_way.retain(|_, task| !task.is_finished());
+    /// Takes the next step of a [`SignalCheck`].
+    async fn check_signal(
+        &mut self,
+        docker: &Docker,
+        container: &Container,
+        previous: Option<SignalCheck>,
+        fence: &dyn LeaderFence,
+    ) -> Result<()> {
+        let next = match previous {
+            None => SignalCheck::WaitingSince(Instant::now()),
+            Some(SignalCheck::WaitingSince(since)) if since.elapsed() >= ABANDONED_REQUEST_TIME => {
+                docker.events.catch_up().await?;
+                SignalCheck::EventsRead
+            }
+            Some(SignalCheck::EventsRead) if fence.may_stop().await => {
+                return unmark(&docker.client, container).await;
+            }
+            Some(unchanged) => unchanged,
+        };
+        self.unconfirmed.insert(container.id.clone(), next);
+        Ok(())
     }
+}
+
+/// Whether a container that needs no further signal still has the pending mark. A container that
+/// is about to be removed is not worth renaming.
+fn needs_confirmed_mark(container: &Container) -> bool {
+    let is_kept =
+        container.phase == ContainerPhase::Running || container.role != ContainerRole::Managed;
+    container.stopped_by == Some(StoppedBy::Queuepace)
+        && is_kept
+        && names::stop_mark(&container.name) == Some(StopMark::Pending)
+}
+
+fn has_mark_of_earlier_run(container: &Container) -> bool {
+    container.phase == ContainerPhase::Running
+        && container.stopped_by != Some(StoppedBy::Queuepace)
+        && names::stop_mark(&container.name).is_some()
 }

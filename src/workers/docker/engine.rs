@@ -4,9 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 use tokio::sync::OnceCell;
+use tracing::info;
 
-use super::Docker;
+use super::{
+    check::check_pool, compose, connection::Docker, down, names::ContainerSelector,
+    reconciler::DockerReconciler,
+};
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
     model::ResourceUsage,
@@ -16,30 +21,43 @@ use crate::{
     },
 };
 
+type ConnectFn = Box<dyn Fn() -> BoxFuture<'static, Result<Docker>> + Send + Sync>;
+
 pub struct DockerEngine {
     project: String,
+    connect: ConnectFn,
     docker: OnceCell<Docker>,
     search: ServiceSearch,
 }
 
 impl DockerEngine {
     pub fn new(project: &str) -> Self {
-        Self { project: project.into(), docker: OnceCell::new(), search: ServiceSearch::default() }
+        Self::with_connect(project, Box::new(|| Box::pin(Docker::connect())))
+    }
+
+    /// `connect` is called on first use, and again until it succeeds.
+    pub(super) fn with_connect(project: &str, connect: ConnectFn) -> Self {
+        let search = ServiceSearch::default();
+        Self { project: project.into(), connect, docker: OnceCell::new(), search }
     }
 
     async fn docker(&self) -> Result<&Docker> {
-        self.docker.get_or_try_init(Docker::connect).await
+        self.docker.get_or_try_init(&self.connect).await
     }
 
+    /// The Compose services whose template container has `queuepace.*` labels, sorted by name.
     async fn labelled_services(&self, settings: &Settings) -> Result<Vec<LabelledService>> {
         if !settings.uses_docker() {
             return Ok(Vec::new());
         }
-        let services = self.docker().await?.labelled(&self.project).await?;
-        let labelled = services.into_iter().filter_map(|(name, labels)| {
-            LabelledService::new(&name, ServiceRef::Compose(name.clone()), labels)
+        let inventory = self.docker().await?.observer.inventory().await?;
+        let services = inventory.in_project(&self.project).filter_map(|(selector, listed)| {
+            let ContainerSelector::Service { service, .. } = selector else { return None };
+            let template = compose::template_index(listed.iter().map(|it| &it.container))?;
+            let labels = listed[template].labels.clone()?;
+            LabelledService::new(service, ServiceRef::Compose(service.clone()), labels)
         });
-        Ok(labelled.collect())
+        Ok(services.collect())
     }
 }
 
@@ -59,11 +77,12 @@ impl Engine for DockerEngine {
         fence: Arc<dyn LeaderFence>,
         consumers: Arc<dyn ConsumerLookup>,
     ) -> Result<Box<dyn Reconciler>> {
-        Ok(Box::new(self.docker().await?.pool(&self.project, pool, fence, consumers)))
+        let docker = self.docker().await?;
+        Ok(Box::new(DockerReconciler::new(docker, &self.project, pool, fence, consumers)))
     }
 
     async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
-        self.docker().await?.check(&self.project, pool).await
+        check_pool(self.docker().await?, &self.project, pool).await
     }
 
     async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
@@ -77,11 +96,13 @@ impl Engine for DockerEngine {
         drain_timeout: Duration,
     ) -> Result<u32> {
         let service = service.map(ServiceRef::name);
-        self.docker().await?.release(&self.project, pool, service, drain_timeout).await
+        let docker = self.docker().await?;
+        let progress = |line| info!("{line}");
+        down::release_pool(docker, &self.project, pool, service, drain_timeout, progress).await
     }
 
     async fn remaining(&self, pool: &str, _: Option<&ServiceRef>) -> Result<u32> {
-        self.docker().await?.remaining(&self.project, pool).await
+        down::remaining_weight(self.docker().await?, &self.project, pool).await
     }
 
     async fn down(
@@ -93,7 +114,9 @@ impl Engine for DockerEngine {
         if !settings.uses_docker() {
             return Vec::new();
         }
-        let drained = async { self.docker().await?.down(&self.project, pools, progress).await };
+        let drained = async {
+            down::release_project(self.docker().await?, &self.project, pools, progress).await
+        };
         vec![drained.await]
     }
 }

@@ -1,207 +1,225 @@
-//! The engine's one stream of events. It wakes pools, and tells a stop by hand from a crash.
+//! Follows the engine's events, for all pools on one stream.
+//!
+//! Events wake the reconcilers, and show whether a container that exited was stopped or crashed.
 
 use std::{
-    collections::HashMap,
-    pin::pin,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, Weak},
     time::Duration,
 };
 
 use anyhow::Result;
-use bollard::{
-    models::{EventMessage, EventMessageTypeEnum as Kind},
-    query_parameters::EventsOptions,
-};
-use chrono::{DateTime, TimeDelta, Utc};
+use bollard::models::{EventActor, EventMessage, EventMessageTypeEnum};
+use chrono::{DateTime, TimeDelta};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Docker,
-    api::{Api, call},
-    names::Selector,
+    api::EngineTime, client::DockerClient, names::ContainerSelector, request::call, signal::SIGKILL,
 };
 
-const ACTIONS: [&str; 10] =
-    ["create", "start", "kill", "stop", "die", "destroy", "rename", "pause", "unpause", "prune"];
-const IMAGE_ACTIONS: [&str; 6] = ["pull", "load", "import", "tag", "untag", "delete"];
-/// A stream that hangs looks like one with nothing to tell, so a silent one is opened anew.
-const SILENCE: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(1);
-/// How long a reading of the engine's clock is carried forward on our monotonic one.
-const CLOCK_AGE: Duration = Duration::from_mins(1);
-const SIGKILL: u8 = 9;
-/// The events of one command come within this time.
-const ONE_COMMAND: TimeDelta = TimeDelta::seconds(10);
+/// A stream that hangs looks like one without events, so it is reopened after this much silence.
+const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// The events of one `docker` command arrive within this time.
+const COMMAND_TIME: TimeDelta = TimeDelta::seconds(10);
 
-/// By the engine's clock.
-pub type Time = DateTime<Utc>;
-
-#[derive(Default)]
-pub struct Events(Mutex<Known>);
-
-#[derive(Default)]
-struct Known {
-    watchers: HashMap<Selector, Watcher>,
-    traces: HashMap<String, Trace>,
-    /// The time of the last event.
-    latest: Option<Time>,
+pub struct EventMonitor {
+    client: DockerClient,
+    state: Arc<Mutex<EventState>>,
+    _follower: AbortOnDropHandle<()>,
 }
 
-#[derive(Default)]
-struct Watcher {
-    wake: Weak<Notify>,
-    stirred: Option<Instant>,
-    last_removal: Option<Time>,
-    swept: Option<Instant>,
-}
-
-/// When each of these happened to a container since its last start. Runs are told apart by the
-/// order of the events, as the clock may jump.
+/// The events of a container since its last start. Runs are separated by the order of the events
+/// and not by their times, because the engine's clock may jump.
 #[derive(Clone, Debug, Default)]
-pub struct Trace {
-    pub signals: HashMap<u8, Time>,
-    /// A `stop` came to its end.
-    pub stopped: Option<Time>,
-    pub died: Option<Time>,
+pub struct RunEvents {
+    /// When each signal was last sent, by its number.
+    pub signals: HashMap<u8, EngineTime>,
+    /// When a stop request completed.
+    pub stopped_at: Option<EngineTime>,
+    pub died_at: Option<EngineTime>,
 }
 
-impl Docker {
-    /// The time on the engine's clock, which ours may differ from.
-    pub(super) async fn now(&self) -> Result<Time> {
-        let read = async || {
-            let info = call(self.api.client().info()).await.ok();
-            let time = info.and_then(|info| info.system_time?.parse().ok());
-            // A proxy in front of the socket may refuse that call.
-            Ok((time.unwrap_or_else(Utc::now), Instant::now()))
-        };
-        let (time, at) = self.clock.get(None, CLOCK_AGE, read).await?;
-        Ok(time + at.elapsed())
+struct EventState {
+    client: DockerClient,
+    subscriptions: BTreeMap<ContainerSelector, EventSubscription>,
+    /// By container id.
+    runs: HashMap<String, RunEvents>,
+    /// The time of the last event that was recorded.
+    cursor: Option<EngineTime>,
+}
+
+/// A reconciler's interest in the events of its containers.
+#[derive(Default)]
+struct EventSubscription {
+    wake: Weak<Notify>,
+    last_event: Option<Instant>,
+    last_removal: Option<EngineTime>,
+    /// When a prune or `docker rm -f` removed one of the containers.
+    last_forced_removal: Option<Instant>,
+}
+
+impl EventMonitor {
+    /// Follows the events until the monitor is dropped.
+    pub fn start(client: DockerClient) -> Self {
+        let state = Arc::new(Mutex::new(EventState {
+            client: client.clone(),
+            subscriptions: BTreeMap::new(),
+            runs: HashMap::new(),
+            cursor: None,
+        }));
+        let follower = tokio::spawn(follow(client.clone(), state.clone()));
+        Self { client, state, _follower: AbortOnDropHandle::new(follower) }
     }
 
-    /// Returns when all that has happened so far is known.
-    pub(super) async fn catch_up(&self) -> Result<()> {
-        let options = options(None, Some(self.now().await?));
-        let past: Vec<_> = call(self.api.client().events(Some(options)).try_collect()).await?;
-        let mut known = self.events.0.lock().unwrap();
-        let latest = known.latest.and_then(|latest| latest.timestamp_nanos_opt());
-        for event in past.into_iter().filter(|event| event.time_nano > latest) {
-            known.record(&self.api, event);
+    /// Returns when every event up to the present has been recorded.
+    pub async fn catch_up(&self) -> Result<()> {
+        let now = self.client.engine_time().await?;
+        let past: Vec<_> = call(self.client.events(None, Some(now)).try_collect()).await?;
+        let mut state = self.state.lock().unwrap();
+        let cursor = state.cursor;
+        for event in past {
+            let Some(at) = time_of(&event) else { continue };
+            if cursor.is_none_or(|cursor| at > cursor) {
+                state.record(event);
+            }
         }
         Ok(())
     }
-}
 
-impl Events {
-    pub fn follow(api: Api) -> Arc<Self> {
-        let events = Arc::new(Self::default());
-        let weak = Arc::downgrade(&events);
-        tokio::spawn(async move {
-            while let Some(latest) = weak.upgrade().map(|events| events.0.lock().unwrap().latest) {
-                let mut stream = pin!(api.client().events(Some(options(latest, None))));
-                while let Ok(next) = timeout(SILENCE, stream.next()).await {
-                    let (Some(Ok(event)), Some(events)) = (next, weak.upgrade()) else {
-                        // An engine that is started again has forgotten its events.
-                        api.images_changed.record();
-                        sleep(RETRY).await;
-                        api.reconnect().await;
-                        break;
-                    };
-                    events.0.lock().unwrap().record(&api, event);
-                }
-            }
-        });
-        events
-    }
-
-    /// The result is notified of each event of these containers.
-    pub fn watch(&self, selector: &Selector) -> Arc<Notify> {
-        let (wake, watchers) = (Arc::default(), &mut self.0.lock().unwrap().watchers);
-        watchers.retain(|_, watcher| watcher.wake.strong_count() > 0);
-        let watcher = Watcher { wake: Arc::downgrade(&wake), ..Watcher::default() };
-        watchers.insert(selector.clone(), watcher);
+    /// Returns a handle that is notified of each event of the selected containers.
+    pub fn subscribe(&self, selector: &ContainerSelector) -> Arc<Notify> {
+        let wake = Arc::default();
+        let subscription = EventSubscription { wake: Arc::downgrade(&wake), ..Default::default() };
+        let subscriptions = &mut self.state.lock().unwrap().subscriptions;
+        subscriptions.retain(|_, subscription| subscription.wake.strong_count() > 0);
+        subscriptions.insert(selector.clone(), subscription);
         wake
     }
 
-    /// When the last event of these containers came.
-    pub fn stirred(&self, selector: &Selector) -> Option<Instant> {
-        self.0.lock().unwrap().watchers.get(selector)?.stirred
+    /// When the last event of the selected containers arrived.
+    pub fn last_event(&self, selector: &ContainerSelector) -> Option<Instant> {
+        self.state.lock().unwrap().subscriptions.get(selector)?.last_event
     }
 
-    pub fn trace(&self, id: &str) -> Trace {
-        self.0.lock().unwrap().traces.get(id).cloned().unwrap_or_default()
+    pub fn run_events(&self, container_id: &str) -> RunEvents {
+        self.state.lock().unwrap().runs.get(container_id).cloned().unwrap_or_default()
     }
 
-    /// Whether one of these containers has just been taken by a prune or by `docker rm -f`, rather
-    /// than by Compose.
-    pub fn swept(&self, selector: &Selector) -> bool {
-        let swept = self.0.lock().unwrap().watchers.get(selector).and_then(|watcher| watcher.swept);
-        swept.is_some_and(|at| at.elapsed().as_secs_f64() < ONE_COMMAND.as_seconds_f64())
+    /// Whether one of the selected containers has just been removed by a prune or by
+    /// `docker rm -f`, and not by Compose.
+    pub fn was_just_force_removed(&self, selector: &ContainerSelector) -> bool {
+        let state = self.state.lock().unwrap();
+        let removed_at = state.subscriptions.get(selector).and_then(|it| it.last_forced_removal);
+        removed_at.is_some_and(|at| at.elapsed().as_secs_f64() < COMMAND_TIME.as_seconds_f64())
     }
 }
 
-/// The engine first replays the events that it remembers from `after` on.
-fn options(after: Option<Time>, until: Option<Time>) -> EventsOptions {
-    let actions = [&ACTIONS[..], &IMAGE_ACTIONS].concat();
-    let filters = [("type", &["container", "image"][..]), ("event", &actions)]
-        .map(|(key, values)| (key.into(), values.iter().map(|&v| v.into()).collect()));
-    let text = |time: Time| time.format("%s%.9f").to_string();
-    let since = after.map_or("1".into(), |after| text(after + TimeDelta::nanoseconds(1)));
-    EventsOptions { since: Some(since), filters: Some(filters.into()), until: until.map(text) }
-}
-
-impl Known {
-    fn record(&mut self, api: &Api, event: EventMessage) -> Option<()> {
-        let (action, at) = (event.action?, DateTime::from_timestamp_nanos(event.time_nano?));
-        self.latest = Some(at);
-        if event.typ == Some(Kind::IMAGE) {
-            api.images_changed.record();
-            return Some(());
+async fn follow(client: DockerClient, state: Arc<Mutex<EventState>>) {
+    loop {
+        let cursor = state.lock().unwrap().cursor;
+        let mut stream = client.events(cursor, None);
+        while let Ok(next) = timeout(STREAM_IDLE_TIMEOUT, stream.next()).await {
+            let Some(Ok(event)) = next else {
+                // A restarted engine has forgotten its events, so any image may have changed.
+                client.images_changed.record();
+                sleep(RECONNECT_DELAY).await;
+                client.reconnect().await;
+                break;
+            };
+            state.lock().unwrap().record(event);
         }
-        let just_now = |time: Option<Time>| time.is_some_and(|time| at - time < ONE_COMMAND);
-        if action == "prune" {
-            for watcher in self.watchers.values_mut().filter(|it| just_now(it.last_removal)) {
-                watcher.swept = Some(Instant::now());
-                watcher.wake(api);
+    }
+}
+
+fn time_of(event: &EventMessage) -> Option<EngineTime> {
+    event.time_nano.map(DateTime::from_timestamp_nanos)
+}
+
+/// Whether an earlier event can belong to the same command as an event at `at`.
+fn is_same_command(earlier: Option<EngineTime>, at: EngineTime) -> bool {
+    earlier.is_some_and(|earlier| at - earlier < COMMAND_TIME)
+}
+
+impl EventState {
+    fn record(&mut self, event: EventMessage) {
+        let Some(at) = time_of(&event) else { return };
+        let Some(action) = event.action else { return };
+        self.cursor = Some(at);
+        if event.typ == Some(EventMessageTypeEnum::IMAGE) {
+            self.client.images_changed.record();
+        } else if action == "prune" {
+            self.record_prune(at);
+        } else if let Some(EventActor { id: Some(id), attributes: Some(attributes) }) = event.actor
+        {
+            self.record_container_event(id, &action, &attributes, at);
+        }
+    }
+
+    /// A prune event names no container. It follows the `destroy` events of those that it removed.
+    fn record_prune(&mut self, at: EngineTime) {
+        for subscription in self.subscriptions.values_mut() {
+            if is_same_command(subscription.last_removal, at) {
+                subscription.last_forced_removal = Some(Instant::now());
+                subscription.notify(&self.client);
             }
-            return Some(());
         }
-        let actor = event.actor?;
-        let (id, labels) = (actor.id?, actor.attributes?);
-        let selectors: Vec<_> = Selector::matching(&labels).collect();
-        let mut trace = self.traces.remove(&id).unwrap_or_default();
-        match action.as_str() {
+    }
+
+    /// `attributes` has the container's labels and the details of the event.
+    fn record_container_event(
+        &mut self,
+        id: String,
+        action: &str,
+        attributes: &HashMap<String, String>,
+        at: EngineTime,
+    ) {
+        let mut run = self.runs.remove(&id).unwrap_or_default();
+        match action {
+            "start" => run = RunEvents::default(),
             "kill" => {
-                trace.signals.extend(labels.get("signal").and_then(|n| Some((n.parse().ok()?, at))))
+                if let Some(signal) = attributes.get("signal").and_then(|it| it.parse().ok()) {
+                    run.signals.insert(signal, at);
+                }
             }
-            "start" => trace = Trace::default(),
-            "stop" => trace.stopped = Some(at),
-            "die" => trace.died = Some(at),
+            "stop" => run.stopped_at = Some(at),
+            "die" => run.died_at = Some(at),
             _ => {}
         }
+
+        let is_removal = action == "destroy";
+        let selectors = ContainerSelector::matching(attributes);
         for selector in &selectors {
-            let Some(watcher) = self.watchers.get_mut(selector) else { continue };
-            if action == "destroy" {
-                let killed = just_now(trace.signals.get(&SIGKILL).copied());
-                watcher.last_removal = Some(at);
-                watcher.swept = (killed && !just_now(trace.stopped)).then(Instant::now);
+            let Some(subscription) = self.subscriptions.get_mut(selector) else { continue };
+            if is_removal {
+                subscription.record_removal(&run, at);
             }
-            watcher.wake(api);
+            subscription.notify(&self.client);
         }
-        if action != "destroy" && !selectors.is_empty() {
-            self.traces.insert(id, trace);
+        if !is_removal && !selectors.is_empty() {
+            self.runs.insert(id, run);
         }
-        Some(())
     }
 }
 
-impl Watcher {
-    fn wake(&mut self, api: &Api) {
-        api.containers_changed.record();
-        self.stirred = Some(Instant::now());
+impl EventSubscription {
+    fn record_removal(&mut self, run: &RunEvents, at: EngineTime) {
+        // `docker rm -f` kills a container without stopping it, whereas Compose stops it first.
+        let was_killed = is_same_command(run.signals.get(&SIGKILL).copied(), at);
+        let was_stopped = is_same_command(run.stopped_at, at);
+        self.last_removal = Some(at);
+        self.last_forced_removal =
+            if was_killed && !was_stopped { Some(Instant::now()) } else { None };
+    }
+
+    fn notify(&mut self, client: &DockerClient) {
+        client.containers_changed.record();
+        self.last_event = Some(Instant::now());
         if let Some(wake) = self.wake.upgrade() {
             wake.notify_one();
         }

@@ -1,58 +1,116 @@
-//! The engine's one listing, which all pools and the search for labels share.
+//! The engine's list of containers, grouped by pool and by Compose service.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
-use anyhow::Result;
-use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as State};
+use bollard::models::{ContainerSummary, ContainerSummaryStateEnum, EndpointSettings};
 
-use super::{Docker, names::Selector, plan::Container, survey::describe};
+use super::{
+    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, NUMBER, POOL, VERSION, WEIGHT},
+    plan::{Container, ContainerRole},
+};
 
-/// Events and our own actions outdate a listing at once. This is for what the events miss.
-const MAX_AGE: Duration = Duration::from_secs(2);
-
-/// The containers under each selector, stopped ones too, oldest first.
-#[derive(Default)]
-pub struct Inventory(HashMap<Selector, Vec<Entry>>);
+/// The containers that each selector matches, including stopped ones, oldest first.
+pub struct Inventory(BTreeMap<ContainerSelector, Vec<ListedContainer>>);
 
 #[derive(Clone, PartialEq)]
-pub struct Entry {
-    /// Without its phase and its stopper.
+pub struct ListedContainer {
+    /// Its `phase`, `stopped_by` and `signal_unconfirmed` are not filled in yet.
     pub container: Container,
-    pub state: Option<State>,
-    /// Only those of a service's container, and only if some are for queuepace.
+    pub state: Option<ContainerSummaryStateEnum>,
+    /// Kept only under a Compose service, and only if the container has a `queuepace.*` label.
     pub labels: Option<HashMap<String, String>>,
 }
 
-impl Docker {
-    /// No older than any action of ours, or any event of a pool's containers.
-    pub(super) async fn inventory(&self) -> Result<Arc<Inventory>> {
-        let list = async || Ok(Arc::new(Inventory::new(self.api.list().await?)));
-        self.inventory.get(self.api.containers_changed.at(), MAX_AGE, list).await
-    }
-}
-
 impl Inventory {
-    fn new(newest_first: Vec<ContainerSummary>) -> Self {
-        let mut inventory = Self::default();
+    pub fn new(newest_first: &[ContainerSummary]) -> Self {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
         for summary in newest_first.iter().rev() {
             let Some(labels) = &summary.labels else { continue };
-            for selector in Selector::matching(labels) {
-                let for_us = matches!(selector, Selector::Service { .. })
-                    && labels.keys().any(|key| key.starts_with("queuepace."));
-                let labels = for_us.then(|| labels.clone());
-                let entry = Entry { container: describe(summary), state: summary.state, labels };
-                inventory.0.entry(selector).or_default().push(entry);
+            for selector in ContainerSelector::matching(labels) {
+                let may_describe_pool =
+                    selector.is_service() && labels.keys().any(|key| key.starts_with("queuepace."));
+                groups.entry(selector).or_default().push(ListedContainer {
+                    container: from_summary(summary, labels),
+                    state: summary.state,
+                    labels: if may_describe_pool { Some(labels.clone()) } else { None },
+                });
             }
         }
-        inventory
+        Self(groups)
     }
 
-    pub fn of(&self, selector: &Selector) -> &[Entry] {
+    pub fn select(&self, selector: &ContainerSelector) -> &[ListedContainer] {
         self.0.get(selector).map_or(&[], Vec::as_slice)
     }
 
-    /// Each pool's containers and each service's.
-    pub fn in_project(&self, project: &str) -> impl Iterator<Item = (&Selector, &Vec<Entry>)> {
+    /// The containers of each pool and of each service in a project, sorted by its name.
+    pub fn in_project(
+        &self,
+        project: &str,
+    ) -> impl Iterator<Item = (&ContainerSelector, &Vec<ListedContainer>)> {
         self.0.iter().filter(move |(selector, _)| selector.project() == project)
     }
+}
+
+fn from_summary(summary: &ContainerSummary, labels: &HashMap<String, String>) -> Container {
+    let label = |key| labels.get(key).map(String::as_str);
+    let numeric_label = |key| label(key)?.parse().ok();
+    let version = match label(VERSION) {
+        Some(version) => version.into(),
+        // Compose's hash of the settings does not always change with the image.
+        None => names::digest(label(COMPOSE_HASH).into_iter().chain(summary.image_id.as_deref())),
+    };
+    let role = match label(POOL) {
+        Some(_) => ContainerRole::Managed,
+        None => ContainerRole::Original { has_fixed_address: has_fixed_address(summary) },
+    };
+    Container {
+        id: summary.id.clone().unwrap_or_default(),
+        name: own_name(summary).into(),
+        number: numeric_label(NUMBER).or_else(|| numeric_label(COMPOSE_NUMBER)).unwrap_or(0),
+        weight: numeric_label(WEIGHT).unwrap_or(1),
+        version,
+        role,
+        addresses: addresses(summary),
+        behind_shell: is_shell_command(summary.command.as_deref().unwrap_or_default()),
+        ..Container::default()
+    }
+}
+
+/// A legacy link adds further names of the form `/OTHER/ALIAS`.
+fn own_name(summary: &ContainerSummary) -> &str {
+    let mut names = summary.names.iter().flatten().map(|name| name.trim_start_matches('/'));
+    names.find(|name| !name.contains('/')).unwrap_or_default()
+}
+
+fn endpoints(summary: &ContainerSummary) -> impl Iterator<Item = &EndpointSettings> {
+    let networks = summary.network_settings.iter().flat_map(|settings| &settings.networks);
+    networks.flat_map(HashMap::values)
+}
+
+fn addresses(summary: &ContainerSummary) -> Vec<IpAddr> {
+    endpoints(summary)
+        .flat_map(|endpoint| [&endpoint.ip_address, &endpoint.global_ipv6_address])
+        .filter_map(|address| address.as_ref()?.parse().ok())
+        .collect()
+}
+
+fn has_fixed_address(summary: &ContainerSummary) -> bool {
+    let publishes_port = summary.ports.iter().flatten().any(|port| port.public_port.is_some());
+    let has_static_ip = endpoints(summary)
+        .flat_map(|endpoint| &endpoint.ipam_config)
+        .flat_map(|config| config.ipv4_address.iter().chain(&config.ipv6_address))
+        .any(|address| !address.is_empty());
+    publishes_port || has_static_ip
+}
+
+/// Whether a command begins like `sh -c` or `/bin/bash -ec`.
+fn is_shell_command(command: &str) -> bool {
+    let mut words = command.split(' ');
+    let program = words.next().unwrap_or_default();
+    let flags = words.next().unwrap_or_default();
+    program.ends_with("sh") && flags.starts_with('-') && flags.ends_with('c')
 }

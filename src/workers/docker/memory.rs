@@ -1,82 +1,107 @@
 //! How much memory a pool's workers use, and how much their host can spare.
 
-use std::{sync::Arc, time::Duration};
+use std::{fs, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Docker,
-    launch::Job,
-    plan::{Container, Phase, Room},
-    stats::memory_in_use,
+    background::BackgroundTask,
+    client::DockerClient,
+    plan::{Container, ContainerPhase, MemoryHeadroom},
+    usage::memory_in_use,
 };
 
-/// The oldest workers have grown the most, and stand for the rest.
-const SAMPLED: usize = 3;
-/// The host keeps this part of its memory: a twentieth.
+/// Only this many workers are sampled: the oldest, which have grown the most.
+const SAMPLED_WORKERS: usize = 3;
+const STEADY_SAMPLE_INTERVAL: Duration = Duration::from_secs(15);
+/// New workers grow fast, and more may be needed at any moment.
+const CHANGING_SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+/// A twentieth of the host's memory is never given to workers.
 const RESERVE_DIVISOR: u64 = 20;
+const BYTES_PER_KIB: u64 = 1024;
 
-#[derive(Default)]
-pub struct Gauge {
-    /// Bytes for each unit of capacity.
-    each: Option<u64>,
+pub struct MemorySampler {
+    client: DockerClient,
+    /// The total memory of the engine's host, in bytes.
+    host_memory: Option<u64>,
+    host_is_this_machine: bool,
+    wake: Arc<Notify>,
+    /// The most that a sampled worker used for each unit of its weight.
+    bytes_per_unit: Option<u64>,
     sampled_at: Option<Instant>,
-    job: Option<Job<Option<u64>>>,
+    task: Option<BackgroundTask<Option<u64>>>,
 }
 
-impl Gauge {
-    /// Takes a sample in the background, as statistics can take a second.
-    pub fn sample(
-        &mut self,
-        docker: &Docker,
-        wake: &Arc<Notify>,
-        containers: &[Container],
-        at_rest: bool,
-        idle: bool,
-    ) {
-        self.each = Job::reap(&mut self.job).flatten().or(self.each);
-        // Workers with nothing to do do not grow.
-        if at_rest && idle && self.each.is_some() {
+impl MemorySampler {
+    pub fn new(client: DockerClient, host_memory: Option<u64>, wake: Arc<Notify>) -> Self {
+        // An equal total shows that the engine runs on this machine.
+        let host_is_this_machine = host_memory.is_some() && host_memory == meminfo("MemTotal:");
+        Self {
+            client,
+            host_memory,
+            host_is_this_machine,
+            wake,
+            bytes_per_unit: None,
+            sampled_at: None,
+            task: None,
+        }
+    }
+
+    /// Collects the last sample, and begins the next one if it is due. Samples are taken in the
+    /// background, because the engine's statistics can take a second.
+    pub fn update(&mut self, containers: &[Container], pool_is_steady: bool, pool_is_idle: bool) {
+        if let Some(Some(bytes)) = BackgroundTask::take_finished(&mut self.task) {
+            self.bytes_per_unit = Some(bytes);
+        }
+        // Idle workers do not grow.
+        if pool_is_steady && pool_is_idle && self.bytes_per_unit.is_some() {
             return;
         }
-        let running = containers.iter().filter(|container| container.phase == Phase::Running);
-        let samples: Vec<_> =
-            (running.take(SAMPLED).cloned())
-                .map(|Container { id, weight, .. }| {
-                    let api = docker.api.clone();
-                    async move {
-                        memory_in_use(&api.stats(&id).await.ok()??)?.checked_div(weight.into())
-                    }
-                })
-                .collect();
-        // New workers grow fast, and more may be asked for at any moment.
-        let every = Duration::from_millis(if at_rest { 15_000 } else { 500 });
-        let due = self.job.is_none() && self.sampled_at.is_none_or(|at| at.elapsed() >= every);
-        if due && !samples.is_empty() {
+        let interval =
+            if pool_is_steady { STEADY_SAMPLE_INTERVAL } else { CHANGING_SAMPLE_INTERVAL };
+        if self.task.is_some() || self.sampled_at.is_some_and(|at| at.elapsed() < interval) {
+            return;
+        }
+        let workers: Vec<_> = running(containers).take(SAMPLED_WORKERS).cloned().collect();
+        if !workers.is_empty() {
             self.sampled_at = Some(Instant::now());
-            let largest = async { join_all(samples).await.into_iter().flatten().max() };
-            self.job = Some(Job::spawn(wake, largest));
+            let sample = most_bytes_per_unit(self.client.clone(), workers);
+            self.task = Some(BackgroundTask::spawn(&self.wake, sample));
         }
     }
 
-    pub fn room(&self, docker: &Docker, containers: &[Container]) -> Option<Room> {
-        let (each, total) = (self.each?, docker.host_memory?);
-        // Of another machine, Docker tells only how much memory it has.
-        let available = available_here(total).unwrap_or_else(|| {
-            let running = containers.iter().filter(|container| container.phase == Phase::Running);
-            total.saturating_sub(running.map(|container| each * u64::from(container.weight)).sum())
+    /// Returns `None` until a worker has been sampled, or if the host's memory is unknown.
+    pub fn headroom(&self, containers: &[Container]) -> Option<MemoryHeadroom> {
+        let bytes_per_unit = self.bytes_per_unit?;
+        let total = self.host_memory?;
+        let measured = if self.host_is_this_machine { meminfo("MemAvailable:") } else { None };
+        // For a remote host, Docker reports only the total memory.
+        let available = measured.unwrap_or_else(|| {
+            let units: u64 = running(containers).map(|it| u64::from(it.weight)).sum();
+            total.saturating_sub(units * bytes_per_unit)
         });
-        Some(Room { free: available.saturating_sub(total / RESERVE_DIVISOR), each })
+        let free_bytes = available.saturating_sub(total / RESERVE_DIVISOR);
+        Some(MemoryHeadroom { free_bytes, bytes_per_unit })
     }
 }
 
-/// This machine's available memory, if its total shows it to be the engine's host.
-fn available_here(engine_total: u64) -> Option<u64> {
-    let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let bytes = |key| {
-        let line = meminfo.lines().find_map(|line| line.strip_prefix(key))?;
-        Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
-    };
-    bytes("MemAvailable:").filter(|_| bytes("MemTotal:") == Some(engine_total))
+fn running(containers: &[Container]) -> impl Iterator<Item = &Container> {
+    containers.iter().filter(|container| container.phase == ContainerPhase::Running)
+}
+
+async fn most_bytes_per_unit(client: DockerClient, workers: Vec<Container>) -> Option<u64> {
+    let samples = workers.iter().map(async |worker| {
+        let stats = client.stats(&worker.id).await.ok()??;
+        memory_in_use(&stats)?.checked_div(worker.weight.into())
+    });
+    join_all(samples).await.into_iter().flatten().max()
+}
+
+/// A value of this machine's `/proc/meminfo`, in bytes.
+fn meminfo(key: &str) -> Option<u64> {
+    let text = fs::read_to_string("/proc/meminfo").ok()?;
+    let value = text.lines().find_map(|line| line.strip_prefix(key))?;
+    let kib: u64 = value.trim().strip_suffix(" kB")?.parse().ok()?;
+    Some(kib * BYTES_PER_KIB)
 }

@@ -1,4 +1,6 @@
-//! The labels and names by which containers are known again.
+//! The labels and names that identify queuepace's containers.
+//!
+//! Running containers carry them across an upgrade, so their format must not change.
 
 use std::collections::HashMap;
 
@@ -19,101 +21,176 @@ pub const COMPOSE_NUMBER: &str = "com.docker.compose.container-number";
 pub const COMPOSE_HASH: &str = "com.docker.compose.config-hash";
 const COMPOSE_ONE_OFF: &str = "com.docker.compose.oneoff";
 
-/// Labels cannot be changed, so a container that we stop carries one of these in its name.
-#[derive(Clone, Copy)]
-pub enum Mark {
-    /// Its stop signal may not have been sent yet.
-    Stop,
-    /// It has had its signal, or needs none.
-    Drain,
+/// A container's name is also a DNS label, which has at most 63 bytes. This limit on the readable
+/// part leaves room for the digest, the number and a stop mark.
+const MAX_READABLE_CHARS: usize = 30;
+const DIGEST_BYTES: usize = 8;
+const POOL_DIGEST_DIGITS: usize = 8;
+const RUN_DIGEST_DIGITS: usize = 6;
+const FULL_ID_DIGITS: usize = 64;
+const SHORT_ID_DIGITS: usize = 12;
+
+/// A suffix on the name of a container that queuepace stops. Labels cannot be changed, but a
+/// running container can be renamed. The mark is followed by a digest of the run's start time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StopMark {
+    /// The stop signal may not have been sent yet.
+    Pending,
+    /// The container has received its stop signal, or needs none.
+    Confirmed,
 }
 
-impl Mark {
-    pub const ALL: [Self; 2] = [Self::Stop, Self::Drain];
+impl StopMark {
+    const ALL: [Self; 2] = [Self::Pending, Self::Confirmed];
 
     fn text(self) -> &'static str {
         match self {
-            Self::Stop => "-stop.",
-            Self::Drain => "-drain.",
+            Self::Pending => "-stop.",
+            Self::Confirmed => "-drain.",
         }
-    }
-
-    /// The name before this mark, and the run after it.
-    fn split(self, name: &str) -> Option<(&str, &str)> {
-        name.rsplit_once(self.text()).filter(|(_, run)| is_hex(run, 6))
     }
 }
 
-/// Which containers are a pool's.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Selector {
+struct MarkedName<'a> {
+    base: &'a str,
+    mark: StopMark,
+    run_digest: &'a str,
+}
+
+impl<'a> MarkedName<'a> {
+    fn parse(name: &'a str) -> Option<Self> {
+        StopMark::ALL.into_iter().find_map(|mark| {
+            let (base, run_digest) = name.rsplit_once(mark.text())?;
+            is_hex(run_digest, RUN_DIGEST_DIGITS).then_some(Self { base, mark, run_digest })
+        })
+    }
+}
+
+/// Selects containers by their labels.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ContainerSelector {
+    /// The containers that queuepace created for a pool.
     Pool { project: String, pool: String },
+    /// The containers of a Compose service, including queuepace's copies.
     Service { project: String, service: String },
 }
 
-impl Selector {
-    pub fn of(project: &str, pool: &PoolSettings) -> Self {
-        let project = project.into();
+impl ContainerSelector {
+    pub fn pool(project: &str, pool: &str) -> Self {
+        Self::Pool { project: project.into(), pool: pool.into() }
+    }
+
+    pub fn service(project: &str, service: &str) -> Self {
+        Self::Service { project: project.into(), service: service.into() }
+    }
+
+    /// Selects the workers of a pool.
+    pub fn workers_of(project: &str, pool: &PoolSettings) -> Self {
         match &pool.target {
-            Target::Compose { service } => Self::Service { project, service: service.clone() },
-            _ => Self::Pool { project, pool: pool.name.clone() },
+            Target::Compose { service } => Self::service(project, service),
+            _ => Self::pool(project, &pool.name),
         }
     }
 
-    /// Those that a container with these labels falls under.
-    pub fn matching(labels: &HashMap<String, String>) -> impl Iterator<Item = Self> {
-        let pair = |a, b| labels.get(a).cloned().zip(labels.get(b).cloned());
-        let pool = pair(PROJECT, POOL).map(|(project, pool)| Self::Pool { project, pool });
-        // Those of `compose run` are no part of the service.
-        let service = pair(COMPOSE_PROJECT, COMPOSE_SERVICE)
-            .filter(|_| labels.get(COMPOSE_ONE_OFF).is_some_and(|one_off| one_off == "False"))
-            .map(|(project, service)| Self::Service { project, service });
-        pool.into_iter().chain(service)
+    /// The selectors that match a container with these labels.
+    pub fn matching(labels: &HashMap<String, String>) -> Vec<Self> {
+        let mut selectors = Vec::new();
+        if let Some(project) = labels.get(PROJECT)
+            && let Some(pool) = labels.get(POOL)
+        {
+            selectors.push(Self::pool(project, pool));
+        }
+        // The one-off containers of `docker compose run` are not part of the service.
+        if let Some(project) = labels.get(COMPOSE_PROJECT)
+            && let Some(service) = labels.get(COMPOSE_SERVICE)
+            && labels.get(COMPOSE_ONE_OFF).is_some_and(|one_off| one_off == "False")
+        {
+            selectors.push(Self::service(project, service));
+        }
+        selectors
     }
 
     pub fn project(&self) -> &str {
-        let (Self::Pool { project, .. } | Self::Service { project, .. }) = self;
-        project
+        match self {
+            Self::Pool { project, .. } | Self::Service { project, .. } => project,
+        }
+    }
+
+    pub fn is_service(&self) -> bool {
+        matches!(self, Self::Service { .. })
     }
 }
 
-/// The name of a pool's worker. The digest tells apart names that read alike once made plain.
-pub fn worker(project: &str, pool: &str, number: u32) -> String {
+/// The name of a pool's worker. The digest separates pools whose names differ only in characters
+/// that a container's name cannot have.
+pub fn worker_name(project: &str, pool: &str, number: u32) -> String {
     let words = [project, pool].into_iter().flat_map(|name| {
         name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
     });
-    // A name is also a label in DNS, of 63 bytes at most.
-    let plain: String = words.map(|word| format!("{word}-")).join("").chars().take(30).collect();
-    format!("{plain}{}-{number}", &digest([project, pool])[..8])
+    let mut readable = words.map(|word| format!("{word}-")).join("");
+    readable.truncate(MAX_READABLE_CHARS);
+    let pool_digest = &digest([project, pool])[..POOL_DIGEST_DIGITS];
+    format!("{readable}{pool_digest}-{number}")
 }
 
-/// `name` with the mark for the run that began at `started`. A container that is started again
-/// keeps its name, but the mark no longer fits it.
-pub fn marked(name: &str, mark: Mark, started: &str) -> String {
-    format!("{}{}{}", unmarked(name), mark.text(), &digest([started])[..6])
+/// `name` with a mark for the run that began at `started_at`. A container that is started again
+/// keeps its name, but the mark does not match the new run.
+pub fn marked(name: &str, mark: StopMark, started_at: &str) -> String {
+    format!("{}{}{}", unmarked(name), mark.text(), run_digest(started_at))
 }
 
-/// A name with the first mark, with the second in its place.
+/// If `name` has the pending mark, the name with the confirmed mark in its place.
 pub fn confirmed(name: &str) -> Option<String> {
-    Mark::Stop.split(name).map(|(name, run)| format!("{name}{}{run}", Mark::Drain.text()))
+    let name = MarkedName::parse(name).filter(|name| name.mark == StopMark::Pending)?;
+    Some(format!("{}{}{}", name.base, StopMark::Confirmed.text(), name.run_digest))
 }
 
 pub fn unmarked(name: &str) -> &str {
-    Mark::ALL.iter().find_map(|mark| mark.split(name)).map_or(name, |(name, _)| name)
+    MarkedName::parse(name).map_or(name, |marked| marked.base)
 }
 
-pub fn is_hex(text: &str, digits: usize) -> bool {
+/// The mark on a name, whichever run it was made for.
+pub fn stop_mark(name: &str) -> Option<StopMark> {
+    MarkedName::parse(name).map(|name| name.mark)
+}
+
+/// The mark on a name, if it was made for the run that began at `started_at`.
+pub fn stop_mark_of_run(name: &str, started_at: &str) -> Option<StopMark> {
+    let name = MarkedName::parse(name)?;
+    (name.run_digest == run_digest(started_at)).then_some(name.mark)
+}
+
+fn run_digest(started_at: &str) -> String {
+    digest([started_at])[..RUN_DIGEST_DIGITS].into()
+}
+
+/// In a redeploy, Compose creates the new container under a name that begins with the short id of
+/// the old one.
+pub fn is_temporary_compose_name(name: &str) -> bool {
+    name.split_once('_').is_some_and(|(prefix, _)| is_short_id(prefix))
+}
+
+/// Whether `text` has the form of a container's id, or of an anonymous volume's name.
+pub fn is_full_id(text: &str) -> bool {
+    is_hex(text, FULL_ID_DIGITS)
+}
+
+pub fn is_short_id(text: &str) -> bool {
+    is_hex(text, SHORT_ID_DIGITS)
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// 16 hex digits that stand for these texts.
-pub fn digest(parts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+/// The first 16 hex digits of the SHA-256 of `parts`, each of which is prefixed with its length.
+pub fn digest<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
     let mut hash = Sha256::new();
     for part in parts {
-        hash.update((part.as_ref().len() as u64).to_le_bytes());
-        hash.update(part.as_ref());
+        hash.update((part.len() as u64).to_le_bytes());
+        hash.update(part);
     }
-    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).join("")
+    hash.finalize()[..DIGEST_BYTES].iter().map(|byte| format!("{byte:02x}")).join("")
 }
 
 #[cfg(test)]
@@ -125,8 +202,9 @@ mod tests {
         let long = "x".repeat(300);
         let pools =
             [("a-b", "c"), ("a", "b-c"), ("a", "b c"), ("é", "/"), ("è", "/"), ("a", &long)];
-        let names = pools
-            .map(|(project, pool)| marked(&worker(project, pool, 100_000), Mark::Drain, "now"));
+        let names = pools.map(|(project, pool)| {
+            marked(&worker_name(project, pool, 100_000), StopMark::Confirmed, "now")
+        });
         assert!(names.iter().all_unique());
         for name in names {
             assert!(name.len() <= 63 && name.starts_with(|c: char| c.is_ascii_alphanumeric()));
@@ -135,14 +213,14 @@ mod tests {
     }
 
     #[test]
-    fn a_mark_fits_one_run_and_comes_off_again() {
-        let first = marked("shop-drain.er", Mark::Stop, "08:00");
+    fn a_mark_matches_one_run_and_can_be_removed() {
+        let first = marked("shop-drain.er", StopMark::Pending, "08:00");
         let second = confirmed(&first).unwrap();
         assert_eq!(
-            (marked(&first, Mark::Drain, "08:00"), confirmed(&second)),
+            (marked(&first, StopMark::Confirmed, "08:00"), confirmed(&second)),
             (second.clone(), None)
         );
-        assert_ne!(marked(&second, Mark::Drain, "09:00"), second);
+        assert_ne!(marked(&second, StopMark::Confirmed, "09:00"), second);
         assert_eq!([unmarked(&first), unmarked(&second)], ["shop-drain.er"; 2]);
     }
 }

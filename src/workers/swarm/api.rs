@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::objects::{EditableService, SwarmNode, SwarmService, SwarmTask};
 use crate::workers::{
-    docker::api::{Api, call},
+    docker::{HttpApi, call},
     labelled::STACK,
 };
 
@@ -24,7 +24,7 @@ const NOT_IN_A_SWARM: &str =
     "this Docker engine is in no swarm: run `docker swarm init`, or point DOCKER_HOST at a manager";
 
 pub struct SwarmApi {
-    docker: Api,
+    docker: HttpApi,
 }
 
 #[derive(Deserialize)]
@@ -41,7 +41,7 @@ struct SwarmInfo {
 
 impl SwarmApi {
     pub async fn connect() -> Result<Self> {
-        Ok(Self { docker: Api::connect().await? })
+        Ok(Self { docker: HttpApi::connect().await? })
     }
 
     pub async fn is_in_swarm(&self) -> Result<bool> {
@@ -128,7 +128,7 @@ impl SwarmApi {
                 }
                 // An engine that was upgraded may reject the negotiated API version in this way.
                 Err(error @ Error::DockerResponseServerError { status_code: 400, .. }) => {
-                    self.docker.reconnect().await;
+                    self.docker.renegotiate().await;
                     Err(error)
                 }
                 Err(error) => Err(error),

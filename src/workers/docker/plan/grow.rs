@@ -3,105 +3,164 @@
 use std::time::Duration;
 
 use super::{
-    Action, Planner,
-    member::{Member, Phase, Role, Stopper},
+    container::{ContainerPhase, ContainerRole},
+    planner::{ContainerAction, Planner},
+    tracked::TrackedContainer,
 };
 use crate::{
     model::{DesiredState, WorkerWarning},
-    workers::docker::names::is_hex,
+    workers::docker::names::is_temporary_compose_name,
 };
 
-/// A younger worker may not have taken its memory yet.
-const GROWING: Duration = Duration::from_secs(10);
+/// A worker that is younger than this may not have allocated its memory yet.
+const MEMORY_GROWTH_TIME: Duration = Duration::from_secs(10);
+/// Within this time the control loop has seen that a worker is draining.
+const DRAIN_NOTICE_TIME: Duration = Duration::from_secs(1);
+/// A rolling update replaces the workers in this many batches.
+const ROLLOUT_BATCHES: u32 = 4;
 
-/// Memory, in bytes.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
-    /// What the host can spare.
-    pub free: u64,
-    /// What one unit of capacity was measured to use.
-    pub each: u64,
+pub struct MemoryHeadroom {
+    /// The memory that the host can spare.
+    pub free_bytes: u64,
+    /// The memory that a worker was measured to use for each unit of its weight.
+    pub bytes_per_unit: u64,
 }
 
 impl Planner {
-    pub fn grow(&mut self, order: DesiredState, room: Option<Room>) -> Vec<Action> {
-        self.note_who_works(order);
-        // Workers that crash without their broker should not keep the queue waiting once it is back.
-        if std::mem::replace(&mut self.was_blind, order.scale_in_blocked) && !order.scale_in_blocked
+    /// Plans the starts. `memory` is `None` until a worker's memory has been measured.
+    pub fn grow(
+        &mut self,
+        desired: DesiredState,
+        memory: Option<MemoryHeadroom>,
+    ) -> Vec<ContainerAction> {
+        self.track_consuming(desired);
+        // Workers that crashed without their broker must not delay the queue once it is back.
+        if self.scale_in_was_blocked && !desired.scale_in_blocked {
+            self.backoff.retry_now(self.now);
+        }
+        self.scale_in_was_blocked = desired.scale_in_blocked;
+        self.scale_out_warning = None;
+
+        if self.is_backing_off()
+            || self.service_is_stopped()
+            || self.service.command_may_be_running(self.now)
         {
-            self.setbacks.end_pause(self.now);
+            return self.cancel_queued_starts();
         }
-        self.hindrance = None;
-        if self.pausing() || self.operator.holds() || self.operator.is_busy(self.now) {
-            let queued = self.members.iter().filter(|member| member.phase == Phase::Queued);
-            return queued.map(|member| Action::Cancel(member.id.clone())).collect();
-        }
-        if self.version.is_none() || (self.failing() && self.units(Member::on_trial) > 0) {
+        let retry_in_progress = self.starts_are_failing() && self.any_on_probation();
+        if self.version.is_none() || retry_in_progress {
             return Vec::new();
         }
-        let missing = order.count.saturating_sub(self.units(Member::stays));
-        let mut wanted = missing.max(self.replacements(order));
-        // The engine may still be starting these for a call that we gave up on, or for an earlier
-        // queuepace. Only their removal shows that it is not.
-        let unsure = self.units(|m| m.role == Role::Copy && m.phase == Phase::Created);
-        let mut below_max = order.max.saturating_sub(self.units(Member::is_up) + unsure);
-        let mut fitting = room.map_or(u32::MAX, |room| self.units_that_fit(room));
-        let mut spares = self.members.iter().filter(|member| can_revive(member));
+        self.plan_starts(desired, memory)
+    }
+
+    fn cancel_queued_starts(&self) -> Vec<ContainerAction> {
+        let queued = self.containers.iter().filter(|it| it.phase == ContainerPhase::Queued);
+        queued.map(|container| ContainerAction::CancelStart(container.id.clone())).collect()
+    }
+
+    fn any_on_probation(&self) -> bool {
+        self.weight_of(TrackedContainer::is_on_probation) > 0
+    }
+
+    fn plan_starts(
+        &mut self,
+        desired: DesiredState,
+        memory: Option<MemoryHeadroom>,
+    ) -> Vec<ContainerAction> {
+        // The desired count may have been chosen while these workers still counted as running, for
+        // example if their stop waited for a hung engine. Replacing them at once could then exceed
+        // a limit that the pool shares with others.
+        let just_stopped = self.weight_of(|container| {
+            container.is_draining()
+                && !container.is_capacity()
+                && !container.outdated
+                && container.time_in_state(self.now) < DRAIN_NOTICE_TIME
+        });
+        let capacity = self.weight_of(TrackedContainer::is_capacity);
+        let missing = desired.count.saturating_sub(capacity + just_stopped);
+        let surge = self.rollout_surge(desired).saturating_sub(just_stopped);
+        let mut to_start = missing.max(surge);
+        // The engine may still be starting these, for a request that timed out or for an earlier
+        // queuepace process. Only their removal proves that it is not.
+        let maybe_starting = self.weight_of(|container| {
+            container.role == ContainerRole::Managed && container.phase == ContainerPhase::Created
+        });
+        let up = self.weight_of(TrackedContainer::is_up);
+        let mut left_below_max = desired.max.saturating_sub(up + maybe_starting);
+        let mut left_in_memory = memory.map_or(u32::MAX, |memory| self.weight_that_fits(memory));
+        let mut restartable = self.containers.iter().filter(|container| can_restart(container));
+
         let mut actions = Vec::new();
-        while wanted > 0 && below_max > 0 && (actions.is_empty() || !self.failing()) {
-            let Some(weight) = self.size_for(wanted.min(below_max), fitting) else {
-                self.hindrance = Some(WorkerWarning::NoMemory);
+        while to_start > 0 && left_below_max > 0 {
+            let needed = to_start.min(left_below_max);
+            let Some(weight) = self.choose_weight(needed, left_in_memory) else {
+                self.scale_out_warning = Some(WorkerWarning::NoMemory);
                 break;
             };
-            let spare = spares.next().map(|spare| Action::Revive(spare.id.clone()));
-            actions.push(spare.unwrap_or(Action::Create(weight)));
-            wanted = wanted.saturating_sub(weight);
-            below_max = below_max.saturating_sub(weight);
-            fitting -= weight;
+            actions.push(match restartable.next() {
+                Some(container) => ContainerAction::Restart(container.id.clone()),
+                None => ContainerAction::Create(weight),
+            });
+            to_start = to_start.saturating_sub(weight);
+            left_below_max = left_below_max.saturating_sub(weight);
+            left_in_memory -= weight;
+            // After a failure, workers are tried one at a time.
+            if self.starts_are_failing() {
+                break;
+            }
         }
-        if missing > 0 && wanted > 0 && below_max + unsure == 0 && order.count <= order.max {
-            self.hindrance = Some(WorkerWarning::WaitsForDrain);
+
+        let is_full = left_below_max == 0 && maybe_starting == 0;
+        if missing > 0 && to_start > 0 && is_full && desired.count <= desired.max {
+            self.scale_out_warning = Some(WorkerWarning::WaitsForDrain);
         }
         actions
     }
 
-    /// How much to start beyond the order so that outdated workers can go: a quarter at a time,
-    /// once the last step has proven itself and those that it replaces have been told to stop.
-    pub(super) fn replacements(&self, order: DesiredState) -> u32 {
-        let staying =
-            self.units(|member| member.stays() && (member.is_active() || !member.outdated));
-        let one_can_go =
-            |old: &Member| old.outdated && old.is_active() && staying - old.weight >= order.count;
-        if order.scale_in_blocked
-            || self.units(Member::on_trial) > 0
-            || self.members.iter().any(one_can_go)
-        {
+    /// The weight to start beyond the desired count, so that outdated workers can be stopped. The
+    /// next batch starts when the last one has passed its probation, and the workers that it
+    /// replaces have been stopped.
+    pub(super) fn rollout_surge(&self, desired: DesiredState) -> u32 {
+        // An outdated worker that ignores its stop signal is already being replaced.
+        let remaining = self.weight_of(|it| it.is_capacity() && (it.is_active() || !it.outdated));
+        let can_stop_one = self.containers.iter().any(|container| {
+            container.outdated
+                && container.is_active()
+                && remaining - container.weight >= desired.count
+        });
+        if desired.scale_in_blocked || self.any_on_probation() || can_stop_one {
             return 0;
         }
-        let current = self.units(|member| member.stays() && !member.outdated);
-        order.count.saturating_sub(current).min(order.count.div_ceil(4))
+        let up_to_date = self.weight_of(|container| container.is_capacity() && !container.outdated);
+        let batch = desired.count.div_ceil(ROLLOUT_BATCHES);
+        desired.count.saturating_sub(up_to_date).min(batch)
     }
 
-    fn units_that_fit(&self, room: Room) -> u32 {
-        let growing = self.units(|member| member.is_active() && member.age(self.now) < GROWING);
-        let units = room.free / room.each.max(1);
-        u32::try_from(units).unwrap_or(u32::MAX).saturating_sub(growing)
+    fn weight_that_fits(&self, memory: MemoryHeadroom) -> u32 {
+        let still_growing = self.weight_of(|container| {
+            container.is_active() && container.time_in_state(self.now) < MEMORY_GROWTH_TIME
+        });
+        let units = memory.free_bytes / memory.bytes_per_unit.max(1);
+        u32::try_from(units).unwrap_or(u32::MAX).saturating_sub(still_growing)
     }
 
-    /// The largest size that is no more than `wanted`, or else the smallest.
-    fn size_for(&self, wanted: u32, fitting: u32) -> Option<u32> {
-        let sizes = self.rules.weights.iter().copied().filter(|weight| *weight <= fitting);
-        sizes.clone().filter(|weight| *weight <= wanted).max().or(sizes.min())
+    /// Among the sizes that fit in memory, the largest that does not exceed `needed`, or else the
+    /// smallest.
+    fn choose_weight(&self, needed: u32, fits_in_memory: u32) -> Option<u32> {
+        let weights = self.settings.weights.iter().copied();
+        let fitting = weights.filter(|weight| *weight <= fits_in_memory);
+        let largest_needed = fitting.clone().filter(|weight| *weight <= needed).max();
+        largest_needed.or(fitting.min())
     }
 }
 
-fn can_revive(member: &Member) -> bool {
-    // In a redeploy Compose makes the new container under a name that begins with the old one's
-    // id. It starts it when the old one has let go of its port.
-    let in_redeploy = member.name.split_once('_').is_some_and(|(id, _)| is_hex(id, 12));
-    member.role != Role::Copy
-        && !member.is_up()
-        && !member.outdated
-        && !in_redeploy
-        && member.stopper != Some(Stopper::Operator)
+fn can_restart(container: &TrackedContainer) -> bool {
+    container.role != ContainerRole::Managed
+        && !container.is_up()
+        && !container.outdated
+        && !container.is_stopped_by_operator()
+        // Compose starts such a container itself, when the old one has released its port.
+        && !is_temporary_compose_name(&container.name)
 }

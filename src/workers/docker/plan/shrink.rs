@@ -1,202 +1,296 @@
-//! Which workers to stop.
+//! Which workers to stop, and when to kill one.
 
 use std::time::Duration;
 
 use itertools::Itertools;
 
 use super::{
-    Action, Planner,
-    broker_view::BrokerView,
-    member::{Member, Phase, Role},
+    consumers::{ConsumerView, consumers_per_worker},
+    container::{ContainerPhase, ContainerRole},
+    planner::{CONSUMER_LIST_LAG, ContainerAction, Planner},
+    tracked::TrackedContainer,
 };
-use crate::model::{Consumer, DesiredState, WorkerWarning};
+use crate::model::{Consumer, DesiredState};
 
-/// By now the broker, which tells of consumers seconds late, would show that a worker has left.
-pub const DEAF_AFTER: Duration = Duration::from_secs(12);
-/// A program that is still starting has no signal handler yet, and would miss its only signal.
-/// So a worker that is not at work gets it only at this age.
-pub const HANDLER_IS_SET: Duration = Duration::from_secs(30);
-/// After this long without a message, one is unlikely to have come since the last reading.
-const LULL: Duration = Duration::from_secs(5);
+/// A program that is still starting has no signal handler yet, and would miss its only stop
+/// signal. A worker that is not known to consume is therefore signalled only at this age.
+pub const SIGNAL_HANDLER_DELAY: Duration = Duration::from_secs(30);
+/// When a pool has been idle for this long, a message is unlikely to have arrived since the last
+/// reading.
+const MIN_IDLE_BEFORE_KILL: Duration = Duration::from_secs(5);
+
+/// Sorts workers so that the best one to stop is first. The fields are compared from top to
+/// bottom, and `false` comes before `true`.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StopCost {
+    has_left_start_queue: bool,
+    needs_signal: bool,
+    has_fixed_address: bool,
+    is_running: bool,
+    has_consumed: bool,
+    may_be_busy: bool,
+    is_original: bool,
+}
+
+impl StopCost {
+    fn of(container: &TrackedContainer, view: &ConsumerView) -> Self {
+        let with_fixed_address = ContainerRole::Original { has_fixed_address: true };
+        Self {
+            has_left_start_queue: container.phase != ContainerPhase::Queued,
+            needs_signal: !container.is_draining(),
+            has_fixed_address: container.role == with_fixed_address,
+            is_running: container.phase == ContainerPhase::Running,
+            has_consumed: container.has_consumed() || view.has_consumer(container),
+            may_be_busy: !view.is_idle(container),
+            is_original: container.is_original(),
+        }
+    }
+}
 
 impl Planner {
-    /// Whether `shrink` may have workers to choose between or to judge.
-    pub fn needs_consumers(&self, order: DesiredState) -> bool {
-        let lingers = |member: &Member| {
-            member.is_draining() && member.age(self.now) >= DEAF_AFTER.min(self.rules.drain_timeout)
-        };
-        !order.scale_in_blocked
-            && (self.units(|member| member.is_serving()) > order.count
-                || self.out_of_patience()
-                || self.members.iter().any(|m| lingers(m) || (m.outdated && m.is_active())))
+    /// Whether `shrink` has a use for the broker's list of consumers, which costs a request.
+    pub fn needs_consumers(&self, desired: DesiredState) -> bool {
+        if desired.scale_in_blocked {
+            return false;
+        }
+        let has_surplus = self.weight_of(TrackedContainer::is_running_capacity) > desired.count;
+        let has_outdated = self.containers.iter().any(|it| it.outdated && it.is_active());
+        let long_drain = CONSUMER_LIST_LAG.min(self.settings.drain_timeout);
+        let has_long_drain = self.containers.iter().any(|container| {
+            container.is_draining() && container.time_in_state(self.now) >= long_drain
+        });
+        has_surplus || has_outdated || has_long_drain || self.start_timeout_expired()
     }
 
+    /// Plans the stops, the kills and the cancellations of queued starts.
     pub fn shrink(
         &mut self,
-        mut order: DesiredState,
+        mut desired: DesiredState,
         consumers: Option<&[Consumer]>,
-    ) -> Vec<Action> {
-        if self.operator.holds() {
-            order.count = 0;
+    ) -> Vec<ContainerAction> {
+        if self.service_is_stopped() {
+            desired.count = 0;
         }
-        self.idle_since =
-            (order.idle && !order.scale_in_blocked).then(|| self.idle_since.unwrap_or(self.now));
-        if order.scale_in_blocked {
-            let view = BrokerView::new(None, false, &self.members, &mut self.consumers_each);
-            let mut stops = self.stop_the_surplus(order, &view);
-            stops.retain(|stop| matches!(stop, Action::Cancel(_)));
+        if desired.idle && !desired.scale_in_blocked {
+            self.idle_since.get_or_insert(self.now);
+        } else {
+            self.idle_since = None;
+        }
+        if desired.scale_in_blocked {
+            let mut stops = self.stop_surplus(desired, &ConsumerView::UNKNOWN);
+            stops.retain(|stop| matches!(stop, ContainerAction::CancelStart(_)));
             return stops;
         }
-        let view = BrokerView::new(consumers, order.idle, &self.members, &mut self.consumers_each);
-        self.find_the_deaf(&view);
-        let mut actions = self.kill_the_overdue(&view);
-        // One reason to stop workers at a time: each changes what the next would see.
-        let mut stops = self.stop_the_useless(order, &view);
+
+        if let Some(measured) = consumers.and_then(|it| consumers_per_worker(it, &self.containers))
+        {
+            self.consumers_per_worker = measured;
+        }
+        let view =
+            ConsumerView::new(consumers, desired.idle, &self.containers, self.consumers_per_worker);
+        self.detect_ignored_signals(&view);
+        let mut actions = self.kill_overdue(&view);
+
+        // Workers are stopped for one reason at a time, as each stop changes what the next reason
+        // would see.
+        let mut stops = self.stop_crash_looping();
+        stops.extend(self.stop_not_consuming(desired, &view));
         if stops.is_empty() {
-            stops = self.stop_the_surplus(order, &view);
+            stops = self.stop_surplus(desired, &view);
         }
         if stops.is_empty() {
-            stops.extend(self.make_room_at_max(order, &view));
+            stops.extend(self.stop_outdated_at_max(desired, &view));
         }
         actions.extend(stops);
         actions
     }
 
-    /// To be subscribed proves nothing by itself: many workers finish their job and only then leave.
-    fn find_the_deaf(&mut self, view: &BrokerView) {
-        for member in &mut self.members {
-            if member.since_signal(self.now) < Some(DEAF_AFTER) {
+    /// A subscription alone does not prove that a signal was ignored, because many workers finish
+    /// their job before they unsubscribe. The worker must also be idle, or run behind a shell.
+    fn detect_ignored_signals(&mut self, view: &ConsumerView) {
+        for container in &mut self.containers {
+            if !container.has_drained_for(CONSUMER_LIST_LAG, self.now) {
                 continue;
             }
-            let subscribed = view.subscribed(member);
-            member.deaf = match subscribed {
-                Some(true) => member.deaf || member.behind_shell || view.idle(member),
+            let suspected = container.ignores_stop_signal || container.behind_shell;
+            let subscribed = view.is_subscribed(container);
+            container.ignores_stop_signal = match subscribed {
+                Some(true) => suspected || view.is_idle(container),
                 Some(false) => false,
-                None => member.deaf || member.behind_shell,
+                None => suspected,
             };
-            member.subscribed = subscribed.unwrap_or(member.subscribed);
-            if member.deaf {
-                let worker = member.name.clone();
-                self.setbacks.learn(member, WorkerWarning::IgnoresSignal { worker });
+            if let Some(subscribed) = subscribed {
+                container.subscribed_after_signal = subscribed;
+            }
+            if container.ignores_stop_signal {
+                self.stop_behavior.record_ignored_signal(container);
             }
         }
     }
 
-    fn kill_the_overdue(&mut self, view: &BrokerView) -> Vec<Action> {
-        let mut actions = Vec::new();
-        for member in self.members.iter().filter(|member| !member.stays()) {
-            let judged =
-                member.age(self.now) >= DEAF_AFTER || view.subscribed(member) == Some(false);
-            if judged && self.may_kill(member, view) {
-                actions.push(Action::Kill(member.id.clone()));
-                if member.worked() && !member.deaf {
-                    let (worker, after) = (member.name.clone(), self.rules.drain_timeout);
-                    self.setbacks.learn(member, WorkerWarning::Killed { worker, after });
+    /// Kills the workers that have exceeded `drain_timeout` and no longer count as capacity.
+    fn kill_overdue(&mut self, view: &ConsumerView) -> Vec<ContainerAction> {
+        let mut kills = Vec::new();
+        for container in self.containers.iter().filter(|container| !container.is_capacity()) {
+            let reaction_is_known = container.time_in_state(self.now) >= CONSUMER_LIST_LAG
+                || view.is_subscribed(container) == Some(false);
+            if reaction_is_known && self.may_kill(container, view) {
+                kills.push(ContainerAction::Kill(container.id.clone()));
+                if container.has_consumed() && !container.ignores_stop_signal {
+                    self.stop_behavior.record_kill(container, self.settings.drain_timeout);
                 }
             }
         }
-        actions
+        kills
     }
 
-    /// What the broker says of one worker is seconds old, and a deaf one goes on taking jobs. So it
-    /// is killed only in a lull, unless it stands in the way of a new version.
-    fn may_kill(&self, member: &Member, view: &BrokerView) -> bool {
-        let lull = self.idle_since.is_some_and(|since| self.now - since >= LULL);
-        member.since_signal(self.now) >= Some(self.rules.drain_timeout)
-            && (!member.deaf || lull || member.outdated && view.idle(member))
-    }
-
-    fn out_of_patience(&self) -> bool {
-        self.short_since.is_some_and(|since| self.now - since >= self.setbacks.patience)
-    }
-
-    /// Those that never got to work, and all but one of those that Docker restarts in vain.
-    fn stop_the_useless(&mut self, order: DesiredState, view: &BrokerView) -> Vec<Action> {
-        let looping = (self.members.iter())
-            .filter(|member| self.failing() && member.on_trial())
-            .skip(1)
-            .filter(|member| matches!(member.phase, Phase::Restarting(exit) if exit.code != 0));
-        let mut useless = looping.collect_vec();
-        if self.out_of_patience() {
-            let had_time = |member: &Member| {
-                member.is_serving() && member.age(self.now) >= self.setbacks.patience
-            };
-            let mut short: u32 = (self.units(|m| had_time(m) || (m.is_serving() && m.worked())))
-                .saturating_sub(order.consuming);
-            let suspects = (self.members.iter().rev())
-                .filter(|m| had_time(m) && m.is_active() && !view.has_consumer(m))
-                .take_while(|member| {
-                    let needed = short > 0;
-                    short = short.saturating_sub(member.weight);
-                    needed
-                });
-            let suspects = suspects.collect_vec();
-            if let Some(member) = suspects.iter().find(|member| !member.outdated) {
-                self.setbacks.never_worked(self.now, member);
-            }
-            self.short_since.take_if(|_| !suspects.is_empty());
-            useless.extend(suspects);
+    /// A worker that ignores its stop signal keeps taking jobs, and what the broker says of one
+    /// worker is seconds old. Such a worker is therefore killed only when the whole pool has been
+    /// idle for a while, unless it blocks the rollout of a new version.
+    fn may_kill(&self, container: &TrackedContainer, view: &ConsumerView) -> bool {
+        if !container.has_drained_for(self.settings.drain_timeout, self.now) {
+            return false;
         }
-        useless.into_iter().map(|member| Action::Drain(member.id.clone())).collect()
+        if !container.ignores_stop_signal {
+            return true;
+        }
+        let pool_is_quiet =
+            self.idle_since.is_some_and(|since| self.now - since >= MIN_IDLE_BEFORE_KILL);
+        pool_is_quiet || (container.outdated && view.is_idle(container))
     }
 
-    /// A current worker goes only if enough current ones are left; an outdated one as soon as
-    /// enough are left that are not on trial.
-    fn stop_the_surplus(&self, order: DesiredState, view: &BrokerView) -> Vec<Action> {
-        let mut current = self.units(|member| member.stays() && !member.outdated);
-        let mut reliable = self.units(|member| member.stays() && !member.on_trial());
+    /// While starts fail, stops the workers that Docker's restart policy keeps restarting. One
+    /// worker on probation is left as the retry.
+    fn stop_crash_looping(&self) -> Vec<ContainerAction> {
+        if !self.starts_are_failing() {
+            return Vec::new();
+        }
+        self.containers
+            .iter()
+            .filter(|container| container.is_on_probation())
+            .skip(1)
+            .filter(|it| matches!(it.phase, ContainerPhase::Restarting(exit) if exit.code != 0))
+            .map(|container| ContainerAction::Drain(container.id.clone()))
+            .collect()
+    }
+
+    fn start_timeout_expired(&self) -> bool {
+        let timeout = self.backoff.start_timeout();
+        self.consumers_missing_since.is_some_and(|since| self.now - since >= timeout)
+    }
+
+    /// Stops the workers that are not consuming after the start timeout, newest first, but no more
+    /// than the number of missing consumers explains.
+    fn stop_not_consuming(
+        &mut self,
+        desired: DesiredState,
+        view: &ConsumerView,
+    ) -> Vec<ContainerAction> {
+        if !self.start_timeout_expired() {
+            return Vec::new();
+        }
+        let timeout = self.backoff.start_timeout();
+        let is_past_timeout = |container: &TrackedContainer| {
+            container.is_running_capacity() && container.time_in_state(self.now) >= timeout
+        };
+        let should_consume = self.weight_of(|container| {
+            is_past_timeout(container)
+                || (container.is_running_capacity() && container.has_consumed())
+        });
+        let mut missing = should_consume.saturating_sub(desired.consuming);
+        let mut suspects = Vec::new();
+        for container in self.containers.iter().rev() {
+            if missing == 0 {
+                break;
+            }
+            if is_past_timeout(container) && container.is_active() && !view.has_consumer(container)
+            {
+                missing = missing.saturating_sub(container.weight);
+                suspects.push(container);
+            }
+        }
+
+        if let Some(container) = suspects.iter().find(|container| !container.outdated) {
+            self.backoff.record_start_timeout(self.now, container);
+        }
+        if !suspects.is_empty() {
+            self.consumers_missing_since = None;
+        }
+        suspects.iter().map(|container| ContainerAction::Drain(container.id.clone())).collect()
+    }
+
+    /// Stops the workers beyond the desired count. An up-to-date worker is stopped only if enough
+    /// up-to-date ones remain, and an outdated worker only if enough remain that are not on
+    /// probation.
+    fn stop_surplus(&self, desired: DesiredState, view: &ConsumerView) -> Vec<ContainerAction> {
+        let mut up_to_date = self.weight_of(|it| it.is_capacity() && !it.outdated);
+        let mut reliable = self.weight_of(|it| it.is_capacity() && !it.is_on_probation());
         let mut actions = Vec::new();
-        for member in self.first_to_go(view) {
-            let peers = if member.outdated { reliable } else { current };
-            if peers - member.weight < order.count {
+        for container in self.stop_candidates(view) {
+            let available = if container.outdated { reliable } else { up_to_date };
+            if available - container.weight < desired.count {
                 continue;
             }
-            current -= if member.outdated { 0 } else { member.weight };
-            reliable -= if member.on_trial() { 0 } else { member.weight };
-            actions.extend(self.dismiss(member, view));
+            if !container.outdated {
+                up_to_date -= container.weight;
+            }
+            if !container.is_on_probation() {
+                reliable -= container.weight;
+            }
+            actions.extend(self.stop_action(container, view));
         }
         actions
     }
 
-    /// With no room for a replacement beside it, an outdated worker goes first, one at a time.
-    fn make_room_at_max(&self, order: DesiredState, view: &BrokerView) -> Option<Action> {
-        let up = self.units(Member::is_up);
-        let full = up >= order.max && up == self.units(Member::stays);
-        let due = full && !self.failing() && self.replacements(order) > 0;
-        let mut outdated = self.first_to_go(view).filter(|member| due && member.outdated);
-        outdated.find_map(|member| self.dismiss(member, view))
+    /// At `max` no replacement can start first, so outdated workers are stopped one at a time.
+    fn stop_outdated_at_max(
+        &self,
+        desired: DesiredState,
+        view: &ConsumerView,
+    ) -> Option<ContainerAction> {
+        let up = self.weight_of(TrackedContainer::is_up);
+        let none_is_stopping = up == self.weight_of(TrackedContainer::is_capacity);
+        let rollout_is_blocked =
+            up >= desired.max && none_is_stopping && self.rollout_surge(desired) > 0;
+        if !rollout_is_blocked || self.starts_are_failing() {
+            return None;
+        }
+        let mut outdated = self.stop_candidates(view).filter(|container| container.outdated);
+        outdated.find_map(|container| self.stop_action(container, view))
     }
 
-    /// The workers that can be stopped without harm, the least useful and the newest first.
-    fn first_to_go(&self, view: &BrokerView) -> impl Iterator<Item = &Member> {
-        let holds_nothing = |m: &Member| !m.is_serving() || !m.worked() || view.idle(m);
-        (self.members.iter().rev())
-            .filter(|m| m.stays() && (holds_nothing(m) || !self.setbacks.dies_on_signal(m)))
-            .sorted_by_key(|member| {
-                (
-                    member.phase != Phase::Queued,
-                    !member.is_draining(),
-                    member.role == Role::Original { pinned: true },
-                    member.phase == Phase::Running,
-                    member.worked() || view.has_consumer(member),
-                    !view.idle(member),
-                    member.is_original(),
-                )
-            })
+    /// The workers that can be stopped without losing a job, by [`StopCost`] and then newest first.
+    fn stop_candidates(&self, view: &ConsumerView) -> impl Iterator<Item = &TrackedContainer> {
+        let would_lose_job = |container: &TrackedContainer| {
+            let may_hold_job = container.is_running_capacity()
+                && container.has_consumed()
+                && !view.is_idle(container);
+            may_hold_job && self.stop_behavior.dies_on_signal(container)
+        };
+        self.containers
+            .iter()
+            .rev()
+            .filter(|container| container.is_capacity() && !would_lose_job(container))
+            .sorted_by_key(|container| StopCost::of(container, view))
     }
 
-    /// `None` for a worker that is to go, but not yet.
-    fn dismiss(&self, member: &Member, view: &BrokerView) -> Option<Action> {
-        let id = member.id.clone();
-        let listens = member.worked()
-            || view.has_consumer(member)
-            || member.age(self.now) >= HANDLER_IS_SET
-            || self.operator.holds();
-        match member.phase {
-            _ if member.is_draining() => self.may_kill(member, view).then_some(Action::Kill(id)),
-            Phase::Queued => Some(Action::Cancel(id)),
-            Phase::Restarting(_) => Some(Action::Drain(id)),
-            Phase::Running if listens => Some(Action::Drain(id)),
+    /// The action that stops a worker, or `None` if the stop has to wait.
+    fn stop_action(
+        &self,
+        container: &TrackedContainer,
+        view: &ConsumerView,
+    ) -> Option<ContainerAction> {
+        let id = container.id.clone();
+        let may_signal = container.has_consumed()
+            || view.has_consumer(container)
+            || container.time_in_state(self.now) >= SIGNAL_HANDLER_DELAY
+            || self.service_is_stopped();
+        match container.phase {
+            _ if self.may_kill(container, view) => Some(ContainerAction::Kill(id)),
+            _ if container.is_draining() => None,
+            ContainerPhase::Queued => Some(ContainerAction::CancelStart(id)),
+            ContainerPhase::Restarting(_) => Some(ContainerAction::Drain(id)),
+            ContainerPhase::Running if may_signal => Some(ContainerAction::Drain(id)),
             _ => None,
         }
     }

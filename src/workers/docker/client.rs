@@ -1,0 +1,196 @@
+//! Requests to the engine, with deadlines. The client also records when cached responses expire.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow};
+use bollard::{
+    errors::Error,
+    models::{
+        ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse, ContainerSummary,
+        EndpointSettings, EventMessage, ImageInspect,
+    },
+};
+use chrono::Utc;
+use futures_util::{StreamExt, stream::BoxStream};
+use tokio::time::{Instant, timeout};
+
+use super::{
+    api::{DockerApi, DockerResult, EngineTime},
+    request::{call, call_if_exists, call_unless_changed, explain},
+};
+use crate::workers::single_flight::{LastChange, SingleFlightCache};
+
+/// How long a stop request waits for the container to exit. It is shorter than the deadline of a
+/// request, so that a long drain is not reported as a timeout.
+const STOP_WAIT: Duration = Duration::from_secs(15);
+/// A pull may take any time, as long as it reports progress this often.
+const PULL_STALL_TIMEOUT: Duration = Duration::from_mins(5);
+/// How long a reading of the engine's clock is extrapolated with the local monotonic clock.
+const CLOCK_MAX_AGE: Duration = Duration::from_mins(1);
+
+#[derive(Clone)]
+pub struct DockerClient {
+    api: Arc<dyn DockerApi>,
+    clock: Arc<SingleFlightCache<ClockReading>>,
+    /// When a request or an event last changed a container.
+    pub containers_changed: LastChange,
+    /// When a request or an event last changed an image.
+    pub images_changed: LastChange,
+}
+
+#[derive(Clone)]
+struct ClockReading {
+    engine_time: EngineTime,
+    taken_at: Instant,
+}
+
+impl DockerClient {
+    pub fn new(api: Arc<dyn DockerApi>) -> Self {
+        Self {
+            api,
+            clock: Arc::default(),
+            containers_changed: LastChange::default(),
+            images_changed: LastChange::default(),
+        }
+    }
+
+    pub async fn reconnect(&self) {
+        self.api.reconnect().await;
+    }
+
+    /// The total memory of the engine's host, in bytes.
+    pub async fn host_memory(&self) -> Option<u64> {
+        let info = call(self.api.info()).await.ok()?;
+        info.mem_total?.try_into().ok()
+    }
+
+    pub async fn engine_time(&self) -> Result<EngineTime> {
+        let read_clock = async || {
+            let info = call(self.api.info()).await.ok();
+            let reported = info.and_then(|info| info.system_time?.parse().ok());
+            // A proxy in front of the socket may reject that request.
+            let engine_time = reported.unwrap_or_else(Utc::now);
+            Ok(ClockReading { engine_time, taken_at: Instant::now() })
+        };
+        let reading = self.clock.get(None, CLOCK_MAX_AGE, read_clock).await?;
+        Ok(reading.engine_time + reading.taken_at.elapsed())
+    }
+
+    /// See [`DockerApi::events`]. The stream has no deadline.
+    pub fn events(
+        &self,
+        after: Option<EngineTime>,
+        until: Option<EngineTime>,
+    ) -> BoxStream<'static, DockerResult<EventMessage>> {
+        self.api.events(after, until)
+    }
+
+    /// Every container, including stopped ones, newest first.
+    pub async fn list(&self) -> Result<Vec<ContainerSummary>> {
+        call(self.api.list_containers()).await
+    }
+
+    pub async fn inspect(&self, id: &str) -> Result<Option<ContainerInspectResponse>> {
+        call_if_exists(self.api.inspect_container(id)).await
+    }
+
+    pub async fn stats(&self, id: &str) -> Result<Option<ContainerStatsResponse>> {
+        Ok(call_if_exists(self.api.container_stats(id)).await?.flatten())
+    }
+
+    /// The host's ids of the processes in a container that have a handler for `signal`.
+    pub async fn pids_with_handler(&self, id: &str, signal: u8) -> Result<Vec<i64>> {
+        let processes = call(self.api.container_processes(id)).await?;
+        let bit = u32::from(signal).checked_sub(1);
+        let mask = bit.and_then(|bit| 1_u64.checked_shl(bit)).unwrap_or(0);
+        let with_handler = processes.iter().filter(|process| process.caught_signals & mask != 0);
+        Ok(with_handler.map(|process| process.pid).collect())
+    }
+
+    /// Returns the new container's id.
+    pub async fn create(&self, name: &str, body: ContainerCreateBody) -> Result<String> {
+        self.change_container(call(self.api.create_container(name, body))).await
+    }
+
+    pub async fn start(&self, id: &str) -> Result<()> {
+        self.change_container(call(self.api.start_container(id))).await
+    }
+
+    pub async fn rename(&self, id: &str, name: &str) -> Result<()> {
+        self.change_container(call_if_exists(self.api.rename_container(id, name))).await.map(drop)
+    }
+
+    /// Sends the container's stop signal, and waits a while for it to exit.
+    pub async fn stop(&self, id: &str) -> Result<()> {
+        match timeout(STOP_WAIT, call_if_exists(self.api.stop_container(id))).await {
+            Ok(result) => result.map(drop),
+            Err(_still_draining) => Ok(()),
+        }
+    }
+
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        self.change_container(call_unless_changed(self.api.kill_container(id))).await
+    }
+
+    /// Removes a container that is not running, with its anonymous volumes.
+    pub async fn remove(&self, id: &str) -> Result<()> {
+        self.change_container(call_unless_changed(self.api.remove_container(id))).await
+    }
+
+    /// Makes a request that outdates the cached list of containers. A failed request may too.
+    async fn change_container<T>(&self, request: impl Future<Output = T>) -> T {
+        let result = request.await;
+        self.containers_changed.record();
+        result
+    }
+
+    pub async fn has_network(&self, network: &str) -> Result<bool> {
+        Ok(call_if_exists(self.api.inspect_network(network)).await?.is_some())
+    }
+
+    pub async fn connect_network(
+        &self,
+        network: &str,
+        container_id: &str,
+        endpoint: EndpointSettings,
+    ) -> Result<()> {
+        call(self.api.connect_network(network, container_id, endpoint)).await
+    }
+
+    /// Returns `None` if the engine does not have the image.
+    pub async fn image(&self, image: &str) -> Result<Option<ImageInspect>> {
+        call_if_exists(self.api.inspect_image(image)).await
+    }
+
+    pub async fn image_with_manifests(&self, image: &str) -> Result<Option<ImageInspect>> {
+        call_if_exists(self.api.inspect_image_with_manifests(image)).await
+    }
+
+    pub async fn pull(&self, image: &str) -> Result<()> {
+        let credentials = self.api.registry_credentials(image).await;
+        let mut progress = self.api.pull_image(image, credentials);
+        loop {
+            let error = match timeout(PULL_STALL_TIMEOUT, progress.next()).await {
+                Ok(Some(Ok(()))) => continue,
+                Ok(None) => return Ok(()),
+                Ok(Some(Err(error))) => error,
+                Err(_stalled) => Error::RequestTimeoutError,
+            };
+            return Err(cannot_pull(image, explain(error)));
+        }
+    }
+
+    /// Asks the registry whether a pull would succeed.
+    pub async fn check_pull(&self, image: &str) -> Result<()> {
+        let credentials = self.api.registry_credentials(image).await;
+        let result = call(self.api.inspect_registry_image(image, credentials)).await;
+        result.map_err(|error| cannot_pull(image, error))
+    }
+}
+
+fn cannot_pull(image: &str, error: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "the image `{image}` is not on this host and cannot be pulled: \
+         check its name, build it, or run `docker login`. {error}"
+    )
+}

@@ -1,0 +1,78 @@
+//! A connection to one engine, and the state that all pools on it share.
+
+use std::{fs, sync::Arc};
+
+use anyhow::Result;
+use tokio::sync::Semaphore;
+
+use super::{
+    api::DockerApi,
+    client::DockerClient,
+    events::EventMonitor,
+    http::HttpApi,
+    image::SharedImages,
+    names::{COMPOSE_PROJECT, is_full_id},
+    observe::ContainerObserver,
+    usage::UsageSampler,
+};
+use crate::model::ResourceUsage;
+
+/// More starts at once take as long in total, and delay the first container.
+const MAX_PARALLEL_STARTS: usize = 4;
+
+/// A connection to a Docker engine. Clones share it.
+#[derive(Clone)]
+pub struct Docker {
+    pub(super) client: DockerClient,
+    pub(super) events: Arc<EventMonitor>,
+    pub(super) observer: Arc<ContainerObserver>,
+    pub(super) images: Arc<SharedImages>,
+    pub(super) start_slots: Arc<Semaphore>,
+    pub(super) usage_sampler: Arc<UsageSampler>,
+    /// The total memory of the engine's host, in bytes.
+    pub(super) host_memory: Option<u64>,
+}
+
+impl Docker {
+    /// Finds the engine as the Docker CLI does: by `DOCKER_HOST`, or else by the current context.
+    pub async fn connect() -> Result<Self> {
+        Ok(Self::with_api(Arc::new(HttpApi::connect().await?)).await)
+    }
+
+    pub(super) async fn with_api(api: Arc<dyn DockerApi>) -> Self {
+        let client = DockerClient::new(api);
+        let host_memory = client.host_memory().await;
+        let events = Arc::new(EventMonitor::start(client.clone()));
+        Self {
+            observer: Arc::new(ContainerObserver::new(client.clone(), events.clone())),
+            client,
+            events,
+            images: Arc::default(),
+            start_slots: Arc::new(Semaphore::new(MAX_PARALLEL_STARTS)),
+            usage_sampler: Arc::default(),
+            host_memory,
+        }
+    }
+
+    /// The resource usage of each running worker of a pool. Rates cover the time since the last
+    /// call. A Compose service's own containers are included once the pool has a reconciler.
+    /// The call can take a second.
+    pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<ResourceUsage>> {
+        self.usage_sampler.sample(&self.client, &self.observer, project, pool).await
+    }
+
+    /// The Compose project or the Swarm stack of the container that queuepace runs in.
+    pub async fn own_project(&self) -> Option<String> {
+        let details = self.client.inspect(&own_container_id()?).await.ok()??;
+        let mut labels = details.config?.labels?;
+        labels.remove(crate::workers::STACK).or(labels.remove(COMPOSE_PROJECT))
+    }
+}
+
+/// The host name can be set to anything, but `/etc/hostname` is mounted from a folder that is
+/// named after the container's id.
+fn own_container_id() -> Option<String> {
+    let mounts = fs::read_to_string("/proc/self/mountinfo").ok()?;
+    let mount = mounts.lines().find(|line| line.contains(" /etc/hostname "))?;
+    mount.split('/').rfind(|part| is_full_id(part)).map(String::from)
+}

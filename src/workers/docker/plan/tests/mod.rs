@@ -1,0 +1,3 @@
+mod fake_pool;
+mod properties;
+mod scenarios;
