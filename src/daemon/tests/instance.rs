@@ -1,11 +1,20 @@
 //! One process of a simulated queuepace instance, and the checks on its requests to Docker.
 
-use std::future::pending;
+use std::{
+    collections::HashSet,
+    future::pending,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 
 use super::world::{InjectedFault, SharedWorld, WorkerChange};
 use crate::workers::docker::simulated::{DockerRequest, RequestHook};
+
+/// The longest time between an observation and a removal that was planned from it. The leader fence
+/// comes between the two, and can wait for as long as a fault lasts.
+const MAX_REMOVAL_DELAY: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub struct InstanceProcess {
@@ -13,12 +22,14 @@ pub struct InstanceProcess {
     pub instance: usize,
     /// How often the instance had been killed when this process started.
     generation: u32,
+    /// The ids of the containers that this process has started.
+    started: Arc<Mutex<HashSet<String>>>,
 }
 
 impl InstanceProcess {
     pub fn new(world: SharedWorld, instance: usize) -> Self {
         let generation = world.lock().instances[instance].times_killed;
-        Self { world, instance, generation }
+        Self { world, instance, generation, started: Arc::default() }
     }
 
     /// Waits while the process is frozen, and forever once it has been killed. A task that outlives
@@ -54,9 +65,17 @@ impl RequestHook for InstanceProcess {
         };
         world.log(format!("instance {}: {request:?}", self.instance));
         world.check_may_act(self.instance, pool, change);
-        if let DockerRequest::Remove { id } = request {
-            let is_running = world.is_running(id);
-            world.check(!is_running, "only a container that is not running is removed");
+        if let DockerRequest::Start { id } = request {
+            self.started.lock().unwrap().insert(id.into());
+        }
+        if let DockerRequest::Remove { id } = request
+            && let Some(running_for) = world.running_for(id)
+        {
+            // A container that another process is starting is listed as created. Its removal is
+            // how the reconciler finds out, as the engine rejects it once the container runs.
+            let was_listed_as_created =
+                !self.started.lock().unwrap().contains(id) && running_for < MAX_REMOVAL_DELAY;
+            world.check(was_listed_as_created, "no removal is requested for a running worker");
         }
     }
 

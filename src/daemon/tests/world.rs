@@ -232,8 +232,9 @@ impl SimulatedWorld {
         self.workers.iter().position(|worker| worker.container_id == container_id)
     }
 
-    pub fn is_running(&self, container_id: &str) -> bool {
-        self.worker_index(container_id).is_some()
+    /// Returns `None` if the container is not running.
+    pub fn running_for(&self, container_id: &str) -> Option<Duration> {
+        Some(self.workers[self.worker_index(container_id)?].started_at.elapsed())
     }
 
     /// Whether a container has had its stop signal, or has exited and needs none.

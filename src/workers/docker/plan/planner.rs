@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{
     backoff::CrashBackoff,
-    container::{Container, ContainerPhase, StoppedBy},
+    container::{Container, ContainerPhase, ContainerRole, StoppedBy},
     service_stop::ServiceStopDetector,
     stop_behavior::StopBehavior,
     tracked::TrackedContainer,
@@ -18,6 +18,10 @@ const PROBATION: Duration = Duration::from_secs(3);
 /// The broker's list of consumers is some seconds old. This long after a stop signal, the list
 /// shows whether the worker has unsubscribed.
 pub const CONSUMER_LIST_LAG: Duration = Duration::from_secs(12);
+
+/// How long a container that is only created is reported as starting. A leader that has just died
+/// may have left several starts with the engine, which takes about a second for four.
+const FOREIGN_START_TIME: Duration = Duration::from_secs(5);
 
 /// One step towards the desired state. The strings are container ids.
 #[derive(Clone, Debug, PartialEq)]
@@ -196,6 +200,14 @@ impl Planner {
             ContainerPhase::Running => Some(WorkerState::Draining),
             ContainerPhase::Queued | ContainerPhase::Starting
                 if !self.backoff.engine_rejects_starts() =>
+            {
+                Some(WorkerState::Starting)
+            }
+            // Another process may be starting it, and it would then count towards a shared limit.
+            ContainerPhase::Created
+                if container.role == ContainerRole::Managed
+                    && container.time_in_state(self.now) < FOREIGN_START_TIME
+                    && !self.backoff.engine_rejects_starts() =>
             {
                 Some(WorkerState::Starting)
             }

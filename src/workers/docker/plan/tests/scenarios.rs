@@ -32,6 +32,7 @@ fn a_container_that_the_engine_may_still_be_starting_counts_towards_max_until_it
     let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(9);
     pool.add(1).container.phase = ContainerPhase::Created;
     assert_eq!(pool.step(10), actions_on(ContainerAction::Remove, &[10]));
+    assert_eq!(pool.planner.observed_workers().fleet().starting, 1);
     assert_eq!(pool.planner.observed_workers().warnings, []);
     assert_eq!(pool.step(10), [ContainerAction::Create(1)]);
 }
