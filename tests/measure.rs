@@ -1,4 +1,4 @@
-//! The meter, on readings that are written out by hand.
+//! Tests the estimator on scripted readings.
 
 use chrono::{DateTime, TimeDelta};
 use proptest::prelude::*;
@@ -13,10 +13,11 @@ use queuepace::{
     },
 };
 
+/// The Unix time at which each test starts.
 const START: i64 = 1_799_055_015;
 
 /// A queue with two workers of ours, read twice a second.
-struct Bench {
+struct TestQueue {
     estimator: Estimator,
     seconds: f64,
     fleet: Fleet,
@@ -25,7 +26,7 @@ struct Bench {
     counters: Counters,
 }
 
-impl Bench {
+impl TestQueue {
     fn new() -> Self {
         Self {
             estimator: Estimator::default(),
@@ -55,7 +56,7 @@ impl Bench {
     }
 
     /// `rate` messages a second are delivered, and `acked` of them a second are acked.
-    fn flow(&mut self, seconds: u32, rate: u64, acked: u64) {
+    fn run_traffic(&mut self, seconds: u32, rate: u64, acked: u64) {
         for _ in 0..seconds * 2 {
             self.counters.delivered += rate / 2;
             self.counters.finished += acked / 2;
@@ -66,82 +67,82 @@ impl Bench {
 
 #[test]
 fn one_message_every_twenty_seconds_is_a_steady_rate() {
-    let mut bench = Bench::new();
-    bench.counters.live = false;
+    let mut queue = TestQueue::new();
+    queue.counters.live = false;
     for tick in 0..1200 {
-        bench.counters.delivered += u64::from(tick % 40 == 39);
-        bench.counters.finished = bench.counters.delivered;
-        bench.read(&[]);
-        let rate = bench.estimator.metrics().arrival_rate;
+        queue.counters.delivered += u64::from(tick % 40 == 39);
+        queue.counters.finished = queue.counters.delivered;
+        queue.read(&[]);
+        let rate = queue.estimator.metrics().arrival_rate;
         assert!(tick < 300 || (0.04..0.06).contains(&rate.unwrap()), "{tick}: {rate:?}");
     }
 }
 
 #[test]
 fn a_rate_ends_when_its_traffic_does() {
-    let mut bench = Bench::new();
-    bench.flow(30, 100, 100);
-    assert!((bench.estimator.metrics().completion_rate.unwrap() - 100.0).abs() < 1.0);
-    bench.flow(15, 0, 0);
-    assert_eq!(bench.estimator.metrics().completion_rate, Some(0.0));
+    let mut queue = TestQueue::new();
+    queue.run_traffic(30, 100, 100);
+    assert!((queue.estimator.metrics().completion_rate.unwrap() - 100.0).abs() < 1.0);
+    queue.run_traffic(15, 0, 0);
+    assert_eq!(queue.estimator.metrics().completion_rate, Some(0.0));
 }
 
 #[test]
 fn a_rate_is_right_from_the_first_seconds_and_a_batch_is_not_taken_for_one() {
-    let mut bench = Bench::new();
-    bench.flow(3, 10, 10);
-    assert_eq!(bench.estimator.metrics().completion_rate, Some(10.0));
-    bench.flow(30, 0, 0);
-    bench.flow(1, 100, 100);
-    assert_eq!(bench.estimator.metrics().completion_rate, Some(10.0));
+    let mut queue = TestQueue::new();
+    queue.run_traffic(3, 10, 10);
+    assert_eq!(queue.estimator.metrics().completion_rate, Some(10.0));
+    queue.run_traffic(30, 0, 0);
+    queue.run_traffic(1, 100, 100);
+    assert_eq!(queue.estimator.metrics().completion_rate, Some(10.0));
 }
 
 #[test]
 fn counters_that_reset_make_no_traffic() {
-    let mut bench = Bench::new();
-    bench.flow(20, 10, 10);
-    bench.counters = Counters { live: true, ..Counters::default() };
-    bench.flow(20, 10, 10);
-    assert!((bench.estimator.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
-    assert_eq!(bench.estimator.metrics().backlog(), 0);
+    let mut queue = TestQueue::new();
+    queue.run_traffic(20, 10, 10);
+    queue.counters = Counters { live: true, ..Counters::default() };
+    queue.run_traffic(20, 10, 10);
+    assert!((queue.estimator.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
+    assert_eq!(queue.estimator.metrics().backlog(), 0);
 }
 
 #[test]
 fn the_totals_that_a_returning_node_brings_make_no_traffic() {
-    let mut bench = Bench::new();
-    bench.flow(20, 10, 10);
-    bench.counters.delivered += 50_000;
-    bench.counters.finished += 50_000;
-    bench.stats.epoch += 1;
-    bench.flow(2, 10, 10);
-    let metrics = bench.estimator.metrics();
+    let mut queue = TestQueue::new();
+    queue.run_traffic(20, 10, 10);
+    queue.counters.delivered += 50_000;
+    queue.counters.finished += 50_000;
+    queue.stats.epoch += 1;
+    queue.run_traffic(2, 10, 10);
+    let metrics = queue.estimator.metrics();
     assert!(
-        metrics.arrival_rate < Some(11.0) && metrics.completion_rate < Some(11.0),
+        metrics.arrival_rate.unwrap() < 11.0 && metrics.completion_rate.unwrap() < 11.0,
         "{metrics:?}"
     );
 }
 
 #[test]
 fn rejected_messages_do_not_stay_in_the_backlog() {
-    let mut bench = Bench::new();
-    bench.flow(20, 10, 8);
-    bench.flow(30, 0, 0);
-    assert!(bench.estimator.metrics().is_idle(), "{:?}", bench.estimator.metrics());
+    let mut queue = TestQueue::new();
+    queue.run_traffic(20, 10, 8);
+    queue.run_traffic(30, 0, 0);
+    assert!(queue.estimator.metrics().is_idle(), "{:?}", queue.estimator.metrics());
 }
 
 #[test]
 fn a_job_that_the_first_gauge_was_too_old_for_is_counted_before_anything_is_stopped() {
-    let mut bench = Bench::new();
-    bench.counters.delivered += 1;
-    bench.flow(4, 0, 0);
-    bench.stats.unacked = Some(1);
-    bench.flow(7, 0, 0);
-    assert_eq!(bench.estimator.metrics().in_flight, Some(1.0));
+    let mut queue = TestQueue::new();
+    queue.counters.delivered += 1;
+    queue.run_traffic(4, 0, 0);
+    queue.stats.unacked = Some(1);
+    queue.run_traffic(7, 0, 0);
+    assert_eq!(queue.estimator.metrics().in_flight, Some(1.0));
 }
 
 #[test]
 fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
-    let Bench { mut estimator, fleet, .. } = Bench::new();
+    let TestQueue { mut estimator, fleet, .. } = TestQueue::new();
     for (tick, (ready, consumers)) in [(9, 0), (9, 0), (7, 2), (7, 2)].into_iter().enumerate() {
         let now = Now { time: Time::START + tick as f64, wall: Default::default() };
         estimator.read(
@@ -156,47 +157,49 @@ fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
 
 #[test]
 fn scheduled_tasks_are_no_backlog_until_they_are_due() {
-    let mut bench = Bench::new();
-    bench.flow(15, 0, 0);
-    (bench.reading.scheduled, bench.stats.unacked) = (30, Some(30));
-    bench.flow(1, 30, 0);
-    bench.flow(120, 0, 0);
-    let metrics = bench.estimator.metrics();
+    let mut queue = TestQueue::new();
+    queue.run_traffic(15, 0, 0);
+    queue.reading.scheduled = 30;
+    queue.stats.unacked = Some(30);
+    queue.run_traffic(1, 30, 0);
+    queue.run_traffic(120, 0, 0);
+    let metrics = queue.estimator.metrics();
     assert!(metrics.is_idle() && metrics.oldest_age == Some(0.0), "{metrics:?}");
     assert_eq!((metrics.scheduled, metrics.arrival_rate), (30, Some(0.0)));
 
-    (bench.reading.scheduled, bench.reading.in_hand) = (0, 30);
-    bench.flow(3, 0, 0);
-    let metrics = bench.estimator.metrics();
-    assert!(metrics.backlog() == 30 && metrics.oldest_age < Some(4.0), "{metrics:?}");
+    queue.reading.scheduled = 0;
+    queue.reading.in_hand = 30;
+    queue.run_traffic(3, 0, 0);
+    let metrics = queue.estimator.metrics();
+    assert!(metrics.backlog() == 30 && metrics.oldest_age.unwrap() < 4.0, "{metrics:?}");
 }
 
 #[test]
 fn a_task_that_was_acked_early_is_in_flight_until_it_ends() {
-    let mut bench = Bench::new();
-    bench.flow(15, 0, 0);
-    bench.reading.in_hand = 2;
-    bench.flow(1, 2, 2);
-    bench.flow(59, 0, 0);
-    assert_eq!(bench.estimator.metrics().in_flight, Some(2.0));
+    let mut queue = TestQueue::new();
+    queue.run_traffic(15, 0, 0);
+    queue.reading.in_hand = 2;
+    queue.run_traffic(1, 2, 2);
+    queue.run_traffic(59, 0, 0);
+    assert_eq!(queue.estimator.metrics().in_flight, Some(2.0));
 
-    bench.reading.in_hand = 0;
-    bench.flow(2, 0, 0);
-    let metrics = bench.estimator.metrics();
+    queue.reading.in_hand = 0;
+    queue.run_traffic(2, 0, 0);
+    let metrics = queue.estimator.metrics();
     assert!(metrics.is_idle() && (55.0..65.0).contains(&metrics.service.unwrap().mean));
 }
 
 #[test]
 fn reports_that_all_run_far_longer_than_the_queue_shows_point_at_the_publisher_s_clock() {
     for (critical_time, warns) in [(0.5, false), (300.0, true)] {
-        let mut bench = Bench::new();
+        let mut queue = TestQueue::new();
         for _ in 0..60 {
-            bench.counters.delivered += 1;
-            bench.counters.finished += 1;
-            bench.read(&[TimingReport { critical_time, service_time: Some(0.1) }]);
+            queue.counters.delivered += 1;
+            queue.counters.finished += 1;
+            queue.read(&[TimingReport { critical_time, service_time: Some(0.1) }]);
         }
         assert_eq!(
-            bench.estimator.warning().is_some_and(|it| it.to_string().contains("clock")),
+            queue.estimator.warning().is_some_and(|it| it.to_string().contains("clock")),
             warns
         );
     }
@@ -204,29 +207,30 @@ fn reports_that_all_run_far_longer_than_the_queue_shows_point_at_the_publisher_s
 
 #[test]
 fn a_purge_swallows_no_later_traffic() {
-    let mut bench = Bench::new();
-    bench.reading.ready = 100_000;
-    bench.flow(5, 0, 0);
-    bench.reading.ready = 0;
-    bench.flow(30, 10, 10);
-    assert!((bench.estimator.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
+    let mut queue = TestQueue::new();
+    queue.reading.ready = 100_000;
+    queue.run_traffic(5, 0, 0);
+    queue.reading.ready = 0;
+    queue.run_traffic(30, 10, 10);
+    assert!((queue.estimator.metrics().arrival_rate.unwrap() - 10.0).abs() < 1.0);
 }
 
 #[test]
 fn messages_age_while_nothing_is_finished() {
-    let mut bench = Bench::new();
-    bench.flow(10, 4, 4);
-    (bench.reading.ready, bench.stats.unacked) = (50, Some(2));
-    bench.counters.delivered += 2;
-    bench.flow(60, 0, 0);
-    assert!((57.0..61.0).contains(&bench.estimator.metrics().oldest_age.unwrap()));
-    assert!(bench.estimator.critical_time([95.0])[0].unwrap() > 55.0);
+    let mut queue = TestQueue::new();
+    queue.run_traffic(10, 4, 4);
+    queue.reading.ready = 50;
+    queue.stats.unacked = Some(2);
+    queue.counters.delivered += 2;
+    queue.run_traffic(60, 0, 0);
+    assert!((57.0..61.0).contains(&queue.estimator.metrics().oldest_age.unwrap()));
+    assert!(queue.estimator.critical_time([95.0])[0].unwrap() > 55.0);
 }
 
 #[test]
 fn a_timestamp_dates_an_old_backlog_in_any_unit_unless_it_cannot_be_right() {
     let sent = START as u64 - 600;
-    for (stamp, age) in [
+    for (timestamp, age) in [
         (Some(sent), Some(600.0)),
         (Some(sent * 1000), Some(600.0)),
         (Some(sent * 1_000_000), Some(600.0)),
@@ -234,52 +238,54 @@ fn a_timestamp_dates_an_old_backlog_in_any_unit_unless_it_cannot_be_right() {
         (Some(0), None),
         (None, None),
     ] {
-        let mut bench = Bench::new();
-        (bench.reading.ready, bench.stats.head_timestamp) = (10, stamp);
-        bench.read(&[]);
-        assert_eq!(bench.estimator.metrics().oldest_age, age, "{stamp:?}");
-        let set_aside =
-            matches!(bench.estimator.warning(), Some(Warning::TimestampSetAside { .. }));
-        assert_eq!(set_aside, stamp.is_some() && age.is_none());
+        let mut queue = TestQueue::new();
+        queue.reading.ready = 10;
+        queue.stats.head_timestamp = timestamp;
+        queue.read(&[]);
+        assert_eq!(queue.estimator.metrics().oldest_age, age, "{timestamp:?}");
+        let ignored = matches!(queue.estimator.warning(), Some(Warning::TimestampSetAside { .. }));
+        assert_eq!(ignored, timestamp.is_some() && age.is_none());
     }
 }
 
 #[test]
 fn workers_are_told_from_other_consumers_and_their_start_is_timed() {
-    let mut bench = Bench::new();
-    (bench.fleet, bench.reading.consumers) = (Fleet::default(), 3);
-    bench.read(&[]);
-    bench.fleet = Fleet { running: 2, containers: 2, ..Fleet::default() };
-    bench.flow(2, 0, 0);
+    let mut queue = TestQueue::new();
+    queue.fleet = Fleet::default();
+    queue.reading.consumers = 3;
+    queue.read(&[]);
+    queue.fleet = Fleet { running: 2, containers: 2, ..Fleet::default() };
+    queue.run_traffic(2, 0, 0);
     assert_eq!(
-        (bench.estimator.metrics().consuming, bench.estimator.metrics().booting_for.len()),
+        (queue.estimator.metrics().consuming, queue.estimator.metrics().booting_for.len()),
         (0, 2)
     );
     // Each worker is three consumers.
-    bench.reading.consumers = 9;
-    bench.flow(10, 0, 0);
-    let metrics = bench.estimator.metrics();
+    queue.reading.consumers = 9;
+    queue.run_traffic(10, 0, 0);
+    let metrics = queue.estimator.metrics();
     assert_eq!((metrics.consuming, metrics.external_workers), (2, 1.0));
     assert_eq!(metrics.startup.unwrap().first, 2.5);
 }
 
 #[test]
 fn reports_are_exact_and_give_way_to_the_estimate_when_they_stop() {
-    let mut bench = Bench::new();
+    let mut queue = TestQueue::new();
     for index in 1..=100 {
-        bench.counters.delivered += 1;
-        bench.counters.finished += 1;
-        bench.read(&[TimingReport {
+        queue.counters.delivered += 1;
+        queue.counters.finished += 1;
+        queue.read(&[TimingReport {
             critical_time: f64::from(index) / 10.0,
             service_time: Some(0.1),
         }]);
     }
-    assert_eq!(bench.estimator.source(), CriticalTimeSource::Reported);
-    assert!((bench.estimator.critical_time([95.0])[0].unwrap() / 9.5 - 1.0).abs() < 0.005);
-    bench.flow(30, 10, 10);
-    assert_eq!(bench.estimator.source(), CriticalTimeSource::Estimate);
+    assert_eq!(queue.estimator.source(), CriticalTimeSource::Reported);
+    assert!((queue.estimator.critical_time([95.0])[0].unwrap() / 9.5 - 1.0).abs() < 0.005);
+    queue.run_traffic(30, 10, 10);
+    assert_eq!(queue.estimator.source(), CriticalTimeSource::Estimate);
 }
 
+/// The time since the last reading, a reading and a fleet.
 fn any_step() -> impl Strategy<Value = (f64, QueueReading, Fleet)> {
     let count = || prop_oneof![Just(0), 0..20u64, 0..10_000_000u64];
     let counters = (count(), count(), any::<bool>()).prop_map(|(delivered, finished, live)| {
@@ -316,17 +322,17 @@ proptest! {
     fn nonsense_from_a_broker_gives_finite_metrics_and_a_count_within_bounds(
         steps in prop::collection::vec(any_step(), 1..60),
     ) {
-        let mut bench = Bench::new();
+        let mut queue = TestQueue::new();
         let mut scaler = PoolScaler::new(Policy::of_sla("p99 < 3s".parse().unwrap(), 0.0, 1, 30));
         for (span, reading, fleet) in steps {
-            bench.seconds += span;
-            bench.estimator.read(bench.now(), &reading, fleet, &[]);
-            let metrics = bench.estimator.metrics();
-            let [p95] = bench.estimator.critical_time([95.0]);
+            queue.seconds += span;
+            queue.estimator.read(queue.now(), &reading, fleet, &[]);
+            let metrics = queue.estimator.metrics();
+            let [p95] = queue.estimator.critical_time([95.0]);
             let service = metrics.service.map(|service| service.mean);
             let values = [metrics.in_flight, metrics.oldest_age, metrics.arrival_rate, service, p95];
             prop_assert!(values.iter().flatten().all(|v| v.is_finite() && *v >= 0.0), "{values:?}");
-            let decision = scaler.decide(&DecisionInput::new(bench.now(), fleet, Some(metrics)));
+            let decision = scaler.decide(&DecisionInput::new(queue.now(), fleet, Some(metrics)));
             prop_assert!((1..=30).contains(&decision.desired));
         }
     }

@@ -1,4 +1,4 @@
-//! Which profile is in force, and which come next.
+//! Works out from a policy's schedules which profile is active, and which begins next.
 
 use std::collections::VecDeque;
 
@@ -10,107 +10,150 @@ use crate::{
     model::Seconds,
 };
 
-type Wall = DateTime<Utc>;
-
-/// A time in which no schedule starts or ends.
-#[derive(Clone, Copy)]
-pub(super) struct ScheduleInterval {
-    pub from: Wall,
-    pub until: Wall,
-    /// Its place among the policy's scheduled profiles.
-    scheduled: Option<usize>,
+/// Caches the schedule intervals, because evaluating a schedule in its time zone is slow.
+#[derive(Default)]
+pub(super) struct Calendar {
+    /// The present interval, followed by those that are about to begin.
+    intervals: VecDeque<ScheduleInterval>,
 }
 
-/// The present stretch and those that are about to begin, so that time zones are seldom needed.
-#[derive(Default)]
-pub(super) struct Calendar(VecDeque<ScheduleInterval>);
+pub(super) struct ProfileOutlook<'a> {
+    pub active: &'a Profile,
+    /// Of the profiles that are about to begin, the one with the highest minimum.
+    pub upcoming: Option<&'a Profile>,
+}
 
 impl Calendar {
-    /// The profile in force, and the one with the highest minimum of those that begin within
-    /// `lead`. One that was announced stays so, even if the lead gets shorter.
+    /// A profile is upcoming if it begins within `lead`. It then stays upcoming until it begins,
+    /// even if the lead gets shorter.
     pub fn at<'a>(
         &mut self,
         policy: &'a Policy,
-        now: Wall,
+        now: DateTime<Utc>,
         lead: impl FnOnce() -> Seconds,
-    ) -> (&'a Profile, Option<&'a Profile>) {
+    ) -> ProfileOutlook<'a> {
         if policy.scheduled.is_empty() {
-            return (&policy.default_profile, None);
+            return ProfileOutlook { active: &policy.default_profile, upcoming: None };
         }
-        while self.0.pop_front_if(|stretch| stretch.until <= now).is_some() {}
-        if self.0.front().is_none_or(|stretch| now < stretch.from) {
-            self.0 = [ScheduleInterval::at(policy, now)].into();
+        let intervals = &mut self.intervals;
+        while intervals.pop_front_if(|interval| interval.until <= now).is_some() {}
+        // The first interval begins in the future if the wall clock was set back.
+        if intervals.front().is_none_or(|interval| now < interval.from) {
+            *intervals = [ScheduleInterval::at(policy, now)].into();
         }
         let horizon = now + TimeDelta::seconds(lead().ceil() as i64);
-        while let Some(last) = self.0.back().filter(|last| last.until <= horizon) {
-            self.0.push_back(ScheduleInterval::at(policy, last.until));
+        while let Some(last) = intervals.back()
+            && last.until <= horizon
+        {
+            intervals.push_back(ScheduleInterval::at(policy, last.until));
         }
-        let coming = self.0.iter().skip(1).map(|stretch| stretch.profile(policy));
-        (self.0[0].profile(policy), coming.max_by_key(|profile| profile.min))
+        let later = intervals.iter().skip(1).map(|interval| interval.profile(policy));
+        ProfileOutlook {
+            active: intervals[0].profile(policy),
+            upcoming: later.max_by_key(|profile| profile.min),
+        }
     }
 }
 
+/// A period in which no schedule starts or ends, so that one profile is active throughout.
+#[derive(Clone, Copy)]
+pub(super) struct ScheduleInterval {
+    from: DateTime<Utc>,
+    pub until: DateTime<Utc>,
+    /// The index of the active profile in `Policy::scheduled`, or `None` for the default profile.
+    profile_index: Option<usize>,
+}
+
 impl ScheduleInterval {
-    pub fn at(policy: &Policy, now: Wall) -> Self {
-        let spells =
-            Vec::from_iter(policy.scheduled.iter().map(|(when, _)| Occurrence::at(when, now)));
-        let latest_start = spells.iter().filter(|s| s.recurs).filter_map(|s| s.start).max();
-        let lasts = |spell: &Occurrence| {
-            spell.start.is_some() && spell.end.map_or(spell.start == latest_start, |end| now < end)
+    /// The interval from `now` until the next start or end of a schedule.
+    pub fn at(policy: &Policy, now: DateTime<Utc>) -> Self {
+        let occurrences: Vec<_> =
+            policy.scheduled.iter().map(|(schedule, _)| Occurrence::at(schedule, now)).collect();
+        let recurring = occurrences.iter().filter(|occurrence| occurrence.recurs);
+        let latest_start = recurring.filter_map(|occurrence| occurrence.start).max();
+        let is_active = |occurrence: &Occurrence| match occurrence.end {
+            _ if occurrence.start.is_none() => false,
+            Some(end) => now < end,
+            // A schedule without an end lasts until another recurring schedule starts.
+            None => occurrence.start == latest_start,
         };
-        let first = |recurs| spells.iter().position(|spell| spell.recurs == recurs && lasts(spell));
-        let changes = spells.iter().flat_map(|spell| [spell.end, spell.next]).flatten();
+        // Fixed dates take precedence over recurring schedules. Otherwise the first listed wins.
+        let first_dated = occurrences.iter().position(|each| !each.recurs && is_active(each));
+        let first_recurring = occurrences.iter().position(|each| each.recurs && is_active(each));
+
+        let changes = occurrences.iter().flat_map(|each| [each.end, each.next_start]).flatten();
+        let next_change = changes.filter(|change| *change > now).min();
         Self {
             from: now,
-            until: changes.filter(|change| *change > now).min().unwrap_or(Wall::MAX_UTC),
-            scheduled: first(false).or_else(|| first(true)),
+            until: next_change.unwrap_or(DateTime::<Utc>::MAX_UTC),
+            profile_index: first_dated.or(first_recurring),
         }
     }
 
     pub fn profile<'a>(&self, policy: &'a Policy) -> &'a Profile {
-        self.scheduled.map_or(&policy.default_profile, |index| &policy.scheduled[index].1)
+        let Some(index) = self.profile_index else { return &policy.default_profile };
+        let (_, profile) = &policy.scheduled[index];
+        profile
     }
 }
 
-/// The latest time that a schedule started, when that one ends, and when it starts next.
+/// The latest occurrence of a schedule, which may have ended already.
 struct Occurrence {
     recurs: bool,
-    start: Option<Wall>,
-    end: Option<Wall>,
-    next: Option<Wall>,
+    /// `None` if the schedule has never started.
+    start: Option<DateTime<Utc>>,
+    end: Option<DateTime<Utc>>,
+    next_start: Option<DateTime<Utc>>,
 }
 
 impl Occurrence {
-    fn at(schedule: &Schedule, now: Wall) -> Self {
+    fn at(schedule: &Schedule, now: DateTime<Utc>) -> Self {
         match *schedule {
             Schedule::Dates { start, end } => Self {
                 recurs: false,
                 start: (start <= now).then_some(start),
                 end: Some(end),
-                next: Some(start),
+                next_start: Some(start),
             },
             Schedule::Recurring(ref recurrence) => Self::recurring(recurrence, now),
         }
     }
 
-    /// Searches on the face of the clock and only then asks the zone, so that a start and its end
-    /// keep their order in an hour that is skipped or repeated.
-    fn recurring(Recurrence { start, end, zone }: &Recurrence, now: Wall) -> Self {
-        let after = |cron: &Cron, local: NaiveDateTime| {
-            Some(cron.find_next_occurrence(&local.and_utc(), false).ok()?.naive_utc())
-        };
-        let real = |local| moment(local, *zone);
-        let local = now.with_timezone(zone).naive_local();
-        let last = start.find_previous_occurrence(&local.and_utc(), true);
-        let mut last = last.ok().map(|last| last.naive_utc());
-        let mut next = after(start, last.unwrap_or(local));
-        // In a repeated hour, times that are still to come on the clock have been already.
-        while let Some(passed) = next.filter(|next| real(*next) <= now) {
-            (last, next) = (next, after(start, passed));
+    /// Searches in local time and converts to UTC afterwards, so that a start and its end keep
+    /// their order in an hour that daylight saving skips or repeats.
+    fn recurring(recurrence: &Recurrence, now: DateTime<Utc>) -> Self {
+        let to_utc = |local| moment(local, recurrence.zone);
+        let local_now = now.with_timezone(&recurrence.zone).naive_local();
+        let mut start = last_match(&recurrence.start, local_now);
+        let mut next_start = next_match(&recurrence.start, start.unwrap_or(local_now));
+        // In a repeated hour, a later local time may have occurred already.
+        while let Some(next) = next_start
+            && to_utc(next) <= now
+        {
+            start = Some(next);
+            next_start = next_match(&recurrence.start, next);
         }
-        let end = end.as_ref().zip(last).and_then(|(end, last)| after(end, last));
-        Self { recurs: true, start: last.map(real), end: end.map(real), next: next.map(real) }
+        let end = match (&recurrence.end, start) {
+            (Some(end), Some(start)) => next_match(end, start),
+            _ => None,
+        };
+        Self {
+            recurs: true,
+            start: start.map(to_utc),
+            end: end.map(to_utc),
+            next_start: next_start.map(to_utc),
+        }
     }
+}
+
+/// The last local time up to and including `local` that matches `cron`.
+fn last_match(cron: &Cron, local: NaiveDateTime) -> Option<NaiveDateTime> {
+    Some(cron.find_previous_occurrence(&local.and_utc(), true).ok()?.naive_utc())
+}
+
+/// The first local time after `local` that matches `cron`.
+fn next_match(cron: &Cron, local: NaiveDateTime) -> Option<NaiveDateTime> {
+    Some(cron.find_next_occurrence(&local.and_utc(), false).ok()?.naive_utc())
 }
 
 #[cfg(test)]
@@ -121,7 +164,7 @@ mod tests {
     use crate::testing::{policy, wall};
 
     #[test]
-    fn a_profile_is_in_force_by_the_clock_on_its_own_wall() {
+    fn a_profile_follows_the_local_time_of_its_time_zone() {
         // In 2027 Prague skips 02:00 to 03:00 on 28 March, and repeats it on 31 October.
         for (keys, day, expected) in [
             ("from = '08:00', to = '18:00'", "2027-03-27", "07:00-17:00 06:00-16:00"),
@@ -143,7 +186,7 @@ mod tests {
             let mut calendar = Calendar::default();
             let quarters = (0..48 * 4).map(|quarter| wall(day) + TimeDelta::minutes(15 * quarter));
             let on = quarters.filter(|now| {
-                let cached = calendar.at(&policy, *now, || 0.0).0;
+                let cached = calendar.at(&policy, *now, || 0.0).active;
                 assert_eq!(
                     cached,
                     ScheduleInterval::at(&policy, *now).profile(&policy),
@@ -151,12 +194,12 @@ mod tests {
                 );
                 cached.min == 5
             });
-            let spells = on.map(|now| (now, now + TimeDelta::minutes(15)));
-            let spells =
-                spells.coalesce(|a, b| if a.1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
-            let mut spells =
-                spells.map(|(from, to)| format!("{}-{}", from.format("%R"), to.format("%R")));
-            assert_eq!(spells.join(" "), expected, "{keys}");
+            let periods = on.map(|now| (now, now + TimeDelta::minutes(15)));
+            let periods =
+                periods.coalesce(|a, b| if a.1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
+            let mut periods =
+                periods.map(|(from, to)| format!("{}-{}", from.format("%R"), to.format("%R")));
+            assert_eq!(periods.join(" "), expected, "{keys}");
         }
     }
 }

@@ -1,11 +1,12 @@
 //! Recommends one pool's worker count.
 
 use super::{
-    ControllerCheckpoint, DecisionInput, Recommendation, ScaleOutGuard,
-    calendar::Calendar,
-    combine::combine,
+    calendar::{Calendar, ProfileOutlook},
+    combine::{Recommendation, combine},
+    guard::ScaleOutGuard,
+    input::DecisionInput,
     rules::RuleEvaluator,
-    sla_controllers::{SlaControllers, SlaTarget},
+    sla_controllers::{ControllerCheckpoint, SlaControllers, SlaTarget},
     vote::{Vote, VoteKind},
 };
 use crate::{
@@ -33,7 +34,7 @@ pub struct Decider {
 impl Decider {
     pub fn new(policy: Policy) -> Self {
         let mut rules = RuleEvaluator::default();
-        rules.revise(&[], &policy.rules);
+        rules.replace_rules(&[], &policy.rules);
         Self {
             policy,
             calendar: Calendar::default(),
@@ -45,7 +46,7 @@ impl Decider {
 
     /// Switches to another policy, and keeps what has been learned.
     pub fn set_policy(&mut self, policy: Policy) {
-        self.rules.revise(&self.policy.rules, &policy.rules);
+        self.rules.replace_rules(&self.policy.rules, &policy.rules);
         self.sla_controllers.retain_used(&policy);
         self.calendar = Calendar::default();
         self.policy = policy;
@@ -65,7 +66,7 @@ impl Decider {
         let policy = &self.policy;
         let now = input.now;
         self.startup = input.metrics.and_then(|metrics| metrics.startup).or(self.startup);
-        let (profile, upcoming) =
+        let ProfileOutlook { active: profile, upcoming } =
             self.calendar.at(policy, now.wall, || schedule_lead(policy, self.startup));
         if input.stopped {
             return Recommendation::new(profile, 0, vec![Reason::Stopped]);

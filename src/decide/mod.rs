@@ -2,7 +2,7 @@
 //!
 //! For one pool, the [`Decider`] asks the `calendar` which profile is in force. The profile's SLA
 //! (`sla`) and each of its `rules` cast a `vote`, and `combine` turns the votes into one worker
-//! count. The `guard` holds an SLA's vote back when more workers would not help. Bounds, pauses
+//! count. The `guard` caps an SLA's vote when more workers would not help. Bounds, pauses
 //! and overrides are not applied here, but in `control`.
 
 mod calendar;
@@ -16,10 +16,10 @@ mod rules;
 mod series;
 mod sla;
 mod sla_controllers;
+mod sliding_window;
 mod steady_state;
 mod vote;
 mod warmup;
-mod window;
 
 pub use combine::Recommendation;
 pub use decider::Decider;
@@ -27,6 +27,6 @@ pub use guard::ScaleOutGuard;
 pub use input::DecisionInput;
 pub use lint::lint;
 pub use sla::ControllerState;
-pub use sla_controllers::{ControllerCheckpoint, TrackedSla};
+pub use sla_controllers::ControllerCheckpoint;
 pub use steady_state::SteadyState;
 pub use warmup::warm_workers;

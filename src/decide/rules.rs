@@ -1,47 +1,49 @@
-//! The rules over time: their windows, and what makes them wait.
+//! Evaluates a pool's `track` and step rules over time: it feeds their windows, and applies the
+//! warm-up, the cooldown and the scale-in delay to their votes.
 
 use super::{
-    DecisionInput,
     cooldown::Cooldown,
-    series::{Level, Series},
-    vote::{PoolContext, Vote, VoteKind, resting},
+    input::DecisionInput,
+    series::{SignalSeries, SignalValue},
+    sliding_window::SlidingWindow,
+    vote::{PoolContext, Vote, VoteKind, no_change},
     warmup::WarmupTracker,
-    window::Window,
 };
 use crate::{
     config::{Agreement, Policy, Profile, Rule, Signal, Steps, Track},
-    model::{Delay, Finding, Metrics, Reason, Sample, Statistic, Time},
+    model::{Metrics, Reason, RuleDelay, RuleOutcome, Statistic, Time},
 };
 
 #[derive(Default)]
 pub(super) struct RuleEvaluator {
-    /// One for each of the policy's rules.
-    memories: Vec<Memory>,
+    /// One for each of the policy's rules, in the same order.
+    states: Vec<RuleState>,
     pub cooldown: Cooldown,
     warmup: WarmupTracker,
 }
 
 #[derive(Default)]
-struct Memory {
-    series: Series,
-    /// What a tracking rule asked for in each of the last seconds, and since when it has.
-    asked: Window,
-    asking: Option<(u64, u64)>,
+struct RuleState {
+    series: SignalSeries,
+    /// Only a `track` rule uses this.
+    stabilizer: ScaleInStabilizer,
 }
 
 impl RuleEvaluator {
-    /// Keeps what is known of the rules that both lists have.
-    pub fn revise(&mut self, before: &[Rule], rules: &[Rule]) {
-        let mut known = Vec::from_iter(before.iter().zip(self.memories.drain(..)));
-        let kept = rules.iter().map(|rule| {
-            let index = known.iter().position(|(old, _)| *old == rule);
-            index.map(|index| known.swap_remove(index).1).unwrap_or_default()
-        });
-        self.memories = kept.collect();
+    /// Switches from the `old` rules to the `new` ones. A rule that is in both keeps its state.
+    pub fn replace_rules(&mut self, old: &[Rule], new: &[Rule]) {
+        let mut old_states: Vec<_> = old.iter().zip(self.states.drain(..)).collect();
+        for rule in new {
+            let state = match old_states.iter().position(|(old_rule, _)| *old_rule == rule) {
+                Some(index) => old_states.swap_remove(index).1,
+                None => RuleState::default(),
+            };
+            self.states.push(state);
+        }
     }
 
-    /// Adds the votes of a profile's rules. All other rules are fed too, so that their windows are
-    /// full when their time comes.
+    /// Adds the votes of `profile`'s rules to `votes`. The rules of the other profiles get their
+    /// samples too, so that their windows are full when their profile begins.
     pub fn vote<'a>(
         &mut self,
         policy: &'a Policy,
@@ -50,128 +52,186 @@ impl RuleEvaluator {
         current: u32,
         votes: &mut Vec<Vote<'a>>,
     ) -> PoolContext {
-        let (now, metrics) = (input.now.time, input.metrics);
-        // An SLA that must agree looks after this itself.
-        if profile.sla.is_none() || profile.scale_in_when == Agreement::Any {
-            votes.extend(metrics.filter(|_| current > profile.min).and_then(caution));
+        let now = input.now.time;
+        // An SLA controller makes this check itself, which suffices if scaling in needs its vote.
+        let sla_must_agree = profile.sla.is_some() && profile.scale_in_when == Agreement::All;
+        if !sla_must_agree && current > profile.min && input.metrics.is_some_and(may_hide_work) {
+            votes.push(Vote::without_count(VoteKind::Veto, Reason::Unseen));
         }
         if policy.rules.is_empty() {
-            return PoolContext { current, warm: current, occupied: false, dispensable: false };
+            return PoolContext {
+                current,
+                warm: current,
+                may_have_messages: false,
+                can_scale_to_zero: false,
+            };
         }
-        let consuming = metrics.map_or(input.fleet.running, |metrics| metrics.consuming);
+
+        let consuming = input.metrics.map_or(input.fleet.running, |metrics| metrics.consuming);
         self.cooldown.update(now, consuming, current);
-        // Workers that are about to be stopped are no base for a step.
+        // Warm workers beyond the current count are about to be stopped, so rules leave them out.
         let warm = self.warmup.update(now, consuming, policy.warmup).min(current);
         let is_warming = self.cooldown.awaits_workers() || self.warmup.is_warming();
-        let occupied = metrics.is_none_or(|m| {
-            m.backlog() > 0 || m.in_flight.is_none() && m.quiet_for < m.quiet_time()
-        });
-        let wakes = policy.wakes(profile);
-        let context = PoolContext { current, warm, occupied, dispensable: wakes && !occupied };
+        let may_have_messages = input.metrics.is_none_or(may_have_messages);
+        let scales_from_zero = policy.wakes(profile);
+        let can_scale_to_zero = scales_from_zero && !may_have_messages;
+        let context = PoolContext { current, warm, may_have_messages, can_scale_to_zero };
+        // The resource usage of workers that are starting says nothing about the load. It is
+        // expected to be absent until a worker is warm, unless nothing would ever start one.
+        let awaits_warm_worker = warm == 0 && (scales_from_zero || current > 0);
+        let is_scaled_to_zero = scales_from_zero && consuming == 0;
 
-        for (index, (rule, memory)) in policy.rules.iter().zip(&mut self.memories).enumerate() {
-            let active = profile.rules.contains(&index);
-            let mut read = |signal: &Signal, scale| {
-                // A start is no load, and the want of a warm worker is no fault of the metric.
-                let early = signal.metric.is_own_usage() && warm == 0 && (wakes || current > 0);
-                let sample = if early { Sample::Missing } else { input.sample(&signal.metric) };
-                if early {
-                    memory.series.excuse();
-                }
-                match memory.series.read(now, signal, sample, scale) {
-                    _ if early && wakes && consuming == 0 => Err(Finding::NoWorker),
-                    Level::Known(level) => Ok(level),
-                    Level::Measuring => Err(Finding::Measuring),
-                    Level::Missing => Err(Finding::Missing),
+        for (index, (rule, state)) in policy.rules.iter().zip(&mut self.states).enumerate() {
+            let mut read = |signal: &Signal, factor: f64| {
+                let value = if awaits_warm_worker && signal.metric.is_own_usage() {
+                    state.series.skip(now, signal, factor);
+                    if is_scaled_to_zero {
+                        return Err(RuleOutcome::NoWorker);
+                    }
+                    SignalValue::Measuring
+                } else {
+                    state.series.read(now, signal, input.sample(&signal.metric), factor)
+                };
+                match value {
+                    SignalValue::Known(value) => Ok(value),
+                    SignalValue::Measuring => Err(RuleOutcome::Measuring),
+                    SignalValue::Missing => Err(RuleOutcome::Missing),
                 }
             };
-            let vote = match rule {
-                // Each grain is kept as a load, which stays true when the count changes.
+            let mut vote = match rule {
+                // Grains are stored as the pool's load, which stays valid when the count changes.
                 Rule::Track(rule) => match read(&rule.signal, load_factor(rule, warm)) {
-                    Ok(load) => memory.track(now, rule, load, context),
-                    Err(lack) => Vote::without_value(&rule.signal, lack),
+                    Ok(load) => state.track_vote(now, rule, load, context),
+                    Err(outcome) => Vote::without_value(&rule.signal, outcome),
                 },
                 Rule::Steps(rule) => match read(&rule.signal, 1.0) {
-                    Ok(level) => memory.steps(now, rule, level, context, &self.cooldown),
-                    Err(lack) => Vote::without_value(&rule.signal, lack),
+                    Ok(aggregate) => state.step_vote(now, rule, aggregate, context, &self.cooldown),
+                    Err(outcome) => Vote::without_value(&rule.signal, outcome),
                 },
                 // An SLA controller votes for this rule.
                 Rule::TrackSla { .. } => continue,
             };
-            if active {
-                votes.push(if is_warming { while_warming(vote, current) } else { vote });
+            if is_warming {
+                veto_scale_in(&mut vote, current);
+            }
+            if profile.rules.contains(&index) {
+                votes.push(vote);
             }
         }
         context
     }
 }
 
-/// Holds the pool while the broker may be hiding work in progress.
-fn caution<'a>(metrics: &Metrics) -> Option<Vote<'a>> {
-    let withheld = metrics.unacked_withheld && metrics.quiet_for < metrics.quiet_time();
-    (withheld || !metrics.is_settled()).then(|| Vote::without_count(VoteKind::Veto, Reason::Unseen))
+/// Whether workers may hold messages that the broker's statistics do not show.
+fn may_hide_work(metrics: &Metrics) -> bool {
+    let recently_active = metrics.quiet_for < metrics.quiet_time();
+    !metrics.is_settled() || (metrics.unacked_withheld && recently_active)
 }
 
-/// What turns a tracked value into the load of the whole pool.
+fn may_have_messages(metrics: &Metrics) -> bool {
+    let recently_active = metrics.quiet_for < metrics.quiet_time();
+    metrics.backlog() > 0 || (metrics.in_flight.is_none() && recently_active)
+}
+
+/// The factor that turns the value of a tracked metric into the load of the whole pool.
 pub(super) fn load_factor(rule: &Track, warm: u32) -> f64 {
+    // With `per_worker`, the metric is a total already.
     if rule.signal.per_worker { 1.0 } else { warm.max(1).into() }
 }
 
-fn while_warming(mut vote: Vote, current: u32) -> Vote {
+/// While workers warm up, a rule may only scale out. Any other vote becomes a veto.
+fn veto_scale_in(vote: &mut Vote, current: u32) {
     match vote.kind {
-        VoteKind::Count(count) if count < current => vote.hold(VoteKind::Veto, Delay::Warming),
+        VoteKind::Count(count) if count < current => vote.defer(VoteKind::Veto, RuleDelay::Warming),
         VoteKind::Count(count) if count > current => {}
         VoteKind::Missing => {}
         _ => vote.kind = VoteKind::Veto,
     }
-    vote
 }
 
-impl Memory {
-    fn track<'a>(&mut self, now: Time, rule: &Track, load: f64, context: PoolContext) -> Vote<'a> {
+impl RuleState {
+    fn track_vote(
+        &mut self,
+        now: Time,
+        rule: &Track,
+        load: f64,
+        context: PoolContext,
+    ) -> Vote<'static> {
         let mut vote = Vote::of_track(rule, load, context);
         let VoteKind::Count(wanted) = vote.kind else { return vote };
-        let (second, after) = ((now - Time::START) as u64, rule.scale_in_after.as_secs());
-        // What was needed while nothing was measured is unknown, so the wait begins anew.
-        let unbroken = self.asking.filter(|(_, last)| second - last <= after / 2 + 1);
-        let since = unbroken.map_or(second, |(since, _)| since);
-        if self.asking.replace((since, second)) != Some((since, second)) {
-            self.asked.push(second, wanted.into());
-            self.asked.forget_before(second.saturating_sub(after));
-        }
-        let most = self.asked.summary().filter(|_| second - since >= after);
-        let kept = most.map_or(u32::MAX, |all| all.get(Statistic::Max) as u32).min(context.current);
-        if kept > wanted {
-            vote.hold(VoteKind::Count(kept), Delay::SlowIn { after: after as f64 });
+        let delay = rule.scale_in_after.as_secs();
+        let stabilized = match self.stabilizer.record(now, wanted, delay) {
+            Some(highest) => highest.min(context.current),
+            None => context.current,
+        };
+        if stabilized > wanted {
+            let delay = RuleDelay::ScaleInAfter { after: delay as f64 };
+            vote.defer(VoteKind::Count(stabilized), delay);
         }
         vote
     }
 
-    fn steps<'a>(
+    fn step_vote<'a>(
         &self,
         now: Time,
         rule: &'a Steps,
-        level: f64,
+        aggregate: f64,
         context: PoolContext,
         cooldown: &Cooldown,
     ) -> Vote<'a> {
-        let mut vote = Vote::of_steps(rule, level, context);
+        let mut vote = Vote::of_steps(rule, aggregate, context);
         let current = context.current;
-        let left = cooldown.remaining(now, rule.cooldown.as_secs_f64());
-        let delay = match vote.kind {
-            VoteKind::Count(count) if count == current => return vote,
-            VoteKind::Count(_) if left > 0.0 => Delay::Cooldown { left },
-            VoteKind::Count(_) if self.series.closed_at() <= cooldown.changed_at => {
-                Delay::NextGrain
-            }
-            VoteKind::Count(count) if count < current && !self.series.is_whole(&rule.signal) => {
-                Delay::WholeWindow
-            }
+        let wanted = match vote.kind {
+            VoteKind::Count(wanted) if wanted != current => wanted,
             _ => return vote,
         };
-        // A rule that waits to add workers does not agree to fewer either.
-        let adds = matches!(vote.kind, VoteKind::Count(count) if count > current);
-        vote.hold(if adds { VoteKind::Count(current) } else { resting(rule, current) }, delay);
+        let left = cooldown.remaining(now, rule.cooldown.as_secs_f64());
+        let delay = if left > 0.0 {
+            RuleDelay::Cooldown { left }
+        } else if !self.series.has_grain_after(cooldown.changed_at) {
+            RuleDelay::NextGrain
+        } else if wanted < current && !self.series.covers_window(&rule.signal) {
+            RuleDelay::WholeWindow
+        } else {
+            return vote;
+        };
+        // A rule that is waiting to scale out does not agree to scale in meanwhile.
+        let kind =
+            if wanted > current { VoteKind::Count(current) } else { no_change(rule, current) };
+        vote.defer(kind, delay);
         vote
+    }
+}
+
+/// Implements `scale_in_after`: a `track` rule scales in only to the highest count that it has
+/// wanted in that time.
+#[derive(Default)]
+struct ScaleInStabilizer {
+    /// The wanted count of each recent second.
+    wanted: SlidingWindow,
+    /// The first and last second of the records since the last gap.
+    first_second: u64,
+    last_second: Option<u64>,
+}
+
+impl ScaleInStabilizer {
+    /// Returns the highest count of the last `delay` seconds, or `None` until the records cover
+    /// that long.
+    fn record(&mut self, now: Time, wanted: u32, delay: u64) -> Option<u32> {
+        let second = (now - Time::START) as u64;
+        // The count that was needed during a gap is unknown, so the delay restarts after one.
+        let max_gap = delay / 2 + 1;
+        if self.last_second.is_none_or(|last| second - last > max_gap) {
+            self.first_second = second;
+        }
+        if self.last_second != Some(second) {
+            self.last_second = Some(second);
+            self.wanted.push(second, wanted.into());
+            self.wanted.drop_before(second.saturating_sub(delay));
+        }
+        if second - self.first_second < delay {
+            return None;
+        }
+        Some(self.wanted.summary()?.get(Statistic::Max) as u32)
     }
 }

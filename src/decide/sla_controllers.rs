@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ScaleOutGuard,
+    guard::ScaleOutGuard,
     sla::{ControllerState, SlaController},
     vote::Vote,
 };
@@ -94,7 +94,7 @@ impl SlaControllers {
         let controller = self.controller_of(target.rule);
         let proposal = controller.propose(now, target.sla, target.headroom, metrics, current);
         let may_scale_in = target.rule.is_none_or(|rule| rule.scale_in);
-        Vote::of_sla(self.guard.restrain(proposal, current), may_scale_in, current)
+        Vote::of_proposal(self.guard.cap_proposal(proposal, current), may_scale_in, current)
     }
 
     /// Drops the controllers of rules that `policy` does not have.

@@ -1,4 +1,5 @@
-//! The recommendation for values that have held for long: every window is full, and nothing waits.
+//! The recommendation for metric values that have been constant for a long time, so that every
+//! window is full and no warm-up, cooldown or delay applies.
 
 use chrono::{DateTime, Utc};
 
@@ -9,13 +10,13 @@ use super::{
     vote::{PoolContext, Vote, VoteKind},
 };
 use crate::{
-    config::{Policy, Rule, Steps, Track},
-    model::{Builtin, Finding, Metric, Proposal, Reason, Seconds, Sla, TOLERANCE},
+    config::{Policy, Profile, Rule},
+    model::{Builtin, Metric, Proposal, Reason, RuleOutcome, Seconds, Sla, TOLERANCE},
 };
 
-/// Metric values that a user supposes, for `queuepace what-if`.
+/// Hypothetical metric values, which a user gives to `queuepace what-if`.
 pub struct SteadyState<'a> {
-    /// What a rule finds after aggregation. All other metrics are missing.
+    /// The value of each metric after aggregation. All other metrics are missing.
     pub values: &'a [(Metric, f64)],
     /// The worker count at which the metrics have these values.
     pub workers: u32,
@@ -29,96 +30,139 @@ impl SteadyState<'_> {
         let context = PoolContext {
             current: count,
             warm: count,
-            occupied: backlog > Some(0.0),
-            dispensable: backlog == Some(0.0) && policy.wakes(profile),
+            may_have_messages: backlog.is_some_and(|backlog| backlog > 0.0),
+            can_scale_to_zero: backlog == Some(0.0) && policy.wakes(profile),
         };
-        let of_sla = |sla: Sla, scale_in| {
-            let limit = sla.limit() * (1.0 - profile.headroom);
-            match self.needed(limit).or_else(|| self.one_more(sla, limit)) {
-                Some(proposal) => Vote::of_sla(proposal, scale_in, count),
-                None => Vote::without_count(VoteKind::Missing, Reason::SlaUnknown),
-            }
-        };
-        let share = f64::from(self.workers.max(1)) / f64::from(count.max(1));
-        let rules = policy.rules_of(profile).iter().map(|rule| {
-            match (rule, rule.signal().and_then(|signal| self.get(&signal.metric))) {
-                (Rule::TrackSla { sla, scale_in }, _) => of_sla(*sla, *scale_in),
-                (Rule::Track(rule), Some(level)) => {
-                    Vote::of_track(rule, level * load_factor(rule, self.workers), context)
-                }
-                (Rule::Steps(rule), Some(level)) => {
-                    let of_each = rule.signal.is_shared() && !rule.signal.per_worker;
-                    Vote::of_steps(rule, if of_each { level * share } else { level }, context)
-                }
-                (Rule::Track(Track { signal, .. }) | Rule::Steps(Steps { signal, .. }), None) => {
-                    Vote::without_value(signal, Finding::Missing)
-                }
-            }
-        });
-        let of_profile = profile.sla.map(|sla| of_sla(sla, true));
-        let votes = Vec::from_iter(of_profile.into_iter().chain(rules));
+        let mut votes = Vec::new();
+        if let Some(sla) = profile.sla {
+            votes.push(self.sla_vote(sla, profile, true, count));
+        }
+        for rule in policy.rules_of(profile) {
+            votes.push(self.rule_vote(rule, profile, context));
+        }
         combine(profile, &votes, context)
     }
 
-    fn get(&self, metric: &Metric) -> Option<f64> {
-        let set = self.values.iter().rfind(|(known, _)| known == metric);
-        set.map(|(_, value)| *value).or_else(|| match metric {
-            Metric::Own(Builtin::Workers) => Some(self.workers.into()),
-            Metric::Own(Builtin::Backlog) => {
-                let each = self.own(Builtin::BacklogPerWorker);
-                (each.map(|each| each * f64::from(self.workers.max(1))))
-                    .or_else(|| Some(self.own(Builtin::Ready)? + self.own(Builtin::InFlight)?))
+    fn rule_vote<'r>(&self, rule: &'r Rule, profile: &Profile, context: PoolContext) -> Vote<'r> {
+        match rule {
+            Rule::TrackSla { sla, scale_in } => {
+                self.sla_vote(*sla, profile, *scale_in, context.current)
             }
-            _ => None,
-        })
+            Rule::Track(rule) => match self.value(&rule.signal.metric) {
+                Some(value) => {
+                    Vote::of_track(rule, value * load_factor(rule, self.workers), context)
+                }
+                None => Vote::without_value(&rule.signal, RuleOutcome::Missing),
+            },
+            Rule::Steps(rule) => {
+                let Some(mut value) = self.value(&rule.signal.metric) else {
+                    return Vote::without_value(&rule.signal, RuleOutcome::Missing);
+                };
+                // A metric of each worker, such as CPU, changes with the count. `Vote::of_steps`
+                // divides a total by the count itself.
+                if rule.signal.is_shared() && !rule.signal.per_worker {
+                    value *= f64::from(self.workers.max(1)) / f64::from(context.current.max(1));
+                }
+                Vote::of_steps(rule, value, context)
+            }
+        }
     }
 
-    fn own(&self, builtin: Builtin) -> Option<f64> {
-        self.get(&Metric::Own(builtin))
+    fn sla_vote(
+        &self,
+        sla: Sla,
+        profile: &Profile,
+        may_scale_in: bool,
+        count: u32,
+    ) -> Vote<'static> {
+        let limit = sla.limit() * (1.0 - profile.headroom);
+        match self.workers_needed(limit).or_else(|| self.one_more_if_too_few(sla, limit)) {
+            Some(proposal) => Vote::of_proposal(proposal, may_scale_in, count),
+            None => Vote::without_count(VoteKind::Missing, Reason::SlaUnknown),
+        }
+    }
+
+    /// The value that was given last for a metric, or else one that follows from other values.
+    fn value(&self, metric: &Metric) -> Option<f64> {
+        if let Some((_, value)) = self.values.iter().rfind(|(given, _)| given == metric) {
+            return Some(*value);
+        }
+        match metric {
+            Metric::Own(Builtin::Workers) => Some(self.workers.into()),
+            Metric::Own(Builtin::Backlog) => match self.builtin(Builtin::BacklogPerWorker) {
+                Some(per_worker) => Some(per_worker * f64::from(self.workers.max(1))),
+                None => Some(self.builtin(Builtin::Ready)? + self.builtin(Builtin::InFlight)?),
+            },
+            _ => None,
+        }
+    }
+
+    fn builtin(&self, builtin: Builtin) -> Option<f64> {
+        self.value(&Metric::Own(builtin))
     }
 
     fn backlog(&self) -> Option<f64> {
-        self.own(Builtin::Backlog).or(self.own(Builtin::Ready))
+        self.builtin(Builtin::Backlog).or(self.builtin(Builtin::Ready))
     }
 
-    /// For values that show that the pool is too small, but not by how much.
-    fn one_more(&self, sla: Sla, limit: Seconds) -> Option<Proposal> {
-        let late = self.own(Builtin::CriticalTime(sla.percentile())) > Some(limit);
-        let unserved =
-            self.workers == 0 && self.backlog().or(self.own(Builtin::ArrivalRate)) > Some(0.0);
+    /// Proposes one more worker if the values show that the pool is too small, but not by how much.
+    fn one_more_if_too_few(&self, sla: Sla, limit: Seconds) -> Option<Proposal> {
+        let critical_time = self.builtin(Builtin::CriticalTime(sla.percentile()));
+        let misses_sla = critical_time.is_some_and(|time| time > limit);
+        let demand = self.backlog().or(self.builtin(Builtin::ArrivalRate));
+        let needs_first_worker = self.workers == 0 && demand.is_some_and(|demand| demand > 0.0);
         let count = self.workers + 1;
-        (late || unserved).then_some(Proposal { count, reason: Reason::SlaMissed(count) })
+        (misses_sla || needs_first_worker)
+            .then_some(Proposal { count, reason: Reason::SlaMissed(count) })
     }
 
-    /// The workers that finish the backlog within `limit` and keep up with the arrivals. The
-    /// controller adds a reserve to that, from bursts and start-up times that it has seen.
-    fn needed(&self, limit: Seconds) -> Option<Proposal> {
-        let (backlog, rate) = (self.own(Builtin::Backlog), self.own(Builtin::ArrivalRate));
-        if backlog.or(rate)? == 0.0 && rate.unwrap_or(0.0) == 0.0 {
+    /// The workers that finish the backlog within `limit` and keep up with the arrivals. The live
+    /// controller adds a reserve to that, from the bursts and start-up times that it has seen.
+    fn workers_needed(&self, limit: Seconds) -> Option<Proposal> {
+        let backlog = self.builtin(Builtin::Backlog);
+        let arrival_rate = self.builtin(Builtin::ArrivalRate);
+        if backlog.is_none() && arrival_rate.is_none() {
+            return None;
+        }
+        let waiting = backlog.unwrap_or(0.0);
+        let rate = arrival_rate.unwrap_or(0.0);
+        if waiting == 0.0 && rate == 0.0 {
             return Some(Proposal { count: 0, reason: Reason::NoWork });
         }
-        let each = self.own(Builtin::ServiceTime).or_else(|| self.pace(backlog?))?;
-        let whole = |workers: f64| (workers * (1.0 - TOLERANCE)).ceil().max(1.0) as u32;
-        let (waiting, rate) = (backlog.unwrap_or(0.0), rate.unwrap_or(0.0));
-        // A worker finishes whole messages, and more than one worker for each is no use.
-        let in_time = (limit / each * (1.0 + TOLERANCE)).floor().max(1.0);
-        let (to_clear, to_keep_up) = (whole(waiting / in_time), whole(rate * each));
+        let service_time = match self.builtin(Builtin::ServiceTime) {
+            Some(service_time) => service_time,
+            None => self.infer_service_time(backlog?)?,
+        };
+        // A worker finishes only whole messages, and no message needs more than one worker.
+        let messages_per_worker = (limit / service_time * (1.0 + TOLERANCE)).floor().max(1.0);
+        let to_clear = whole_workers(waiting / messages_per_worker);
+        let to_keep_up = whole_workers(rate * service_time);
         Some(if waiting > 0.0 && to_clear >= to_keep_up {
-            let reason = Reason::ToClear { waiting, each, workers: to_clear, limit };
+            let reason = Reason::ToClear { waiting, each: service_time, workers: to_clear, limit };
             Proposal { count: to_clear, reason }
         } else {
-            let reason = Reason::ToKeepUp { rate, each, workers: to_keep_up };
+            let reason = Reason::ToKeepUp { rate, each: service_time, workers: to_keep_up };
             Proposal { count: to_keep_up, reason }
         })
     }
 
-    /// A worker's time for each message follows from how fast a backlog moves that keeps all busy.
-    fn pace(&self, backlog: f64) -> Option<Seconds> {
+    /// While a backlog keeps all workers busy, the service time is their number divided by the
+    /// completion rate. By Little's law, that rate is the backlog divided by the critical time.
+    fn infer_service_time(&self, backlog: f64) -> Option<Seconds> {
         let critical_time = self.values.iter().find_map(|(metric, value)| {
             matches!(metric, Metric::Own(Builtin::CriticalTime(_))).then_some(*value)
         });
-        let rate = self.own(Builtin::CompletionRate).or_else(|| Some(backlog / critical_time?))?;
+        let completion_rate = match self.builtin(Builtin::CompletionRate) {
+            Some(rate) => rate,
+            None => backlog / critical_time?,
+        };
         let workers = f64::from(self.workers);
-        Some(workers / rate).filter(|each| backlog >= workers && each.is_normal())
+        let service_time = workers / completion_rate;
+        (backlog >= workers && service_time.is_normal()).then_some(service_time)
     }
+}
+
+/// Rounds up to at least one worker.
+fn whole_workers(workers: f64) -> u32 {
+    (workers * (1.0 - TOLERANCE)).ceil().max(1.0) as u32
 }

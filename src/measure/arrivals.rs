@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::rate::Rate;
+use super::rate::RateEstimator;
 use crate::model::{ArrivalInterval, STATS_INTERVAL, Seconds, Time, Traffic};
 
 /// The time constants of the three moving averages.
-const SHORT_MEMORY: Seconds = 15.0;
-const MEDIUM_MEMORY: Seconds = 200.0;
-const LONG_MEMORY: Seconds = 1200.0;
+const SHORT_TIME_CONSTANT: Seconds = 15.0;
+const MEDIUM_TIME_CONSTANT: Seconds = 200.0;
+const LONG_TIME_CONSTANT: Seconds = 1200.0;
 /// The sustained rate is the lower of the rates in the last two windows of at least this length.
 const SUSTAINED_WINDOW: Seconds = STATS_INTERVAL / 2.0;
 /// A lower rate, in messages a second, is no traffic at all.
@@ -16,7 +16,7 @@ const NEGLIGIBLE_RATE: f64 = 1e-9;
 
 #[derive(Default)]
 pub(super) struct ArrivalEstimator {
-    current: Rate,
+    current: RateEstimator,
     /// The window that is being filled, and the rates of the two before it.
     open_window: ArrivalInterval,
     window_rates: [f64; 2],
@@ -45,8 +45,8 @@ struct MovingAverage {
 }
 
 impl MovingAverage {
-    fn add(&mut self, amount: f64, span: Seconds, memory: Seconds) {
-        self.span = (self.span + span).min(memory.max(span));
+    fn add(&mut self, amount: f64, span: Seconds, time_constant: Seconds) {
+        self.span = (self.span + span).min(time_constant.max(span));
         self.value += (amount - self.value * span) / self.span;
     }
 }
@@ -90,10 +90,10 @@ impl ArrivalAverages {
         if span <= 0.0 {
             return;
         }
-        self.short.add(count, span, SHORT_MEMORY);
-        self.medium.add(count, span, MEDIUM_MEMORY);
+        self.short.add(count, span, SHORT_TIME_CONSTANT);
+        self.medium.add(count, span, MEDIUM_TIME_CONSTANT);
         let deviation = (self.short.value - self.medium.value).abs();
-        self.deviation.add(deviation * span, span, LONG_MEMORY);
-        self.long.add(count, span, LONG_MEMORY);
+        self.deviation.add(deviation * span, span, LONG_TIME_CONSTANT);
+        self.long.add(count, span, LONG_TIME_CONSTANT);
     }
 }

@@ -4,41 +4,44 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     arrivals::{ArrivalAverages, ArrivalEstimator},
-    critical::Critical,
-    flow::Flow,
-    ledger::Ledger,
-    rate::Rate,
+    counters::{CounterDelta, CounterTracker},
+    critical_time::CriticalTimeEstimator,
+    flow::FlowEstimator,
+    rate::RateEstimator,
     readiness::ReadinessTracker,
-    service::Learner,
+    service_time::ServiceTimeEstimator,
 };
 use crate::model::{
     Cohort, CriticalTimeSource, CriticalTimeStatus, Fleet, Metrics, Now, OLDEST_MESSAGE,
     QueueReading, Seconds, Sla, StartupTime, Time, TimingReport, Warning, in_seconds,
 };
+
 /// After a longer gap between readings, nothing is concluded about what happened in it.
-const LONGEST_GAP: Seconds = 10.0;
-/// A timestamp that makes a message older than this, or younger than that, is wrong.
-const BELIEVABLE_AGE: std::ops::Range<Seconds> = -5.0..OLDEST_MESSAGE;
+const MAX_GAP: Seconds = 10.0;
+/// A timestamp that gives a message an age outside this range is wrong.
+const PLAUSIBLE_AGE: std::ops::Range<Seconds> = -5.0..OLDEST_MESSAGE;
 
 /// Measures one pool.
 #[derive(Default)]
 pub struct Estimator {
     readiness: ReadinessTracker,
-    ledger: Ledger,
-    flow: Flow,
-    learner: Learner,
-    critical: Critical,
+    counters: CounterTracker,
+    flow: FlowEstimator,
+    service_time: ServiceTimeEstimator,
+    critical_times: CriticalTimeEstimator,
     arrivals: ArrivalEstimator,
-    completions: Rate,
-    redeliveries: Rate,
+    completions: RateEstimator,
+    redeliveries: RateEstimator,
     metrics: Metrics,
-    last_read: Option<Time>,
-    watched_since: Time,
-    /// When a message was last seen.
-    last_busy: Time,
-    /// From when on it is sure that the messages in workers have not been finished.
-    last_progress: Time,
-    set_aside: Option<Seconds>,
+    last_read_at: Option<Time>,
+    observed_since: Time,
+    /// When a message was last seen, ready or in a worker.
+    last_message_at: Time,
+    /// Since when workers have certainly held messages without finishing any. It can be in the
+    /// future, by the lag of the counters.
+    stalled_since: Time,
+    /// The age that the oldest message's timestamp implies, if that was ignored as implausible.
+    implausible_age: Option<Seconds>,
 }
 
 /// What an estimator has learned, to be kept across a restart.
@@ -47,7 +50,7 @@ pub struct Estimator {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct EstimatorState {
     #[serde(rename = "learner")]
-    service_time: Learner,
+    service_time: ServiceTimeEstimator,
     startup: Option<StartupTime>,
     #[serde(default)]
     pub arrivals: ArrivalAverages,
@@ -56,14 +59,14 @@ pub struct EstimatorState {
 impl Estimator {
     pub fn checkpoint(&self) -> EstimatorState {
         EstimatorState {
-            service_time: self.learner.clone(),
+            service_time: self.service_time.clone(),
             startup: self.readiness.startup,
             arrivals: self.arrivals.averages.clone(),
         }
     }
 
     pub fn restore(&mut self, state: EstimatorState) {
-        self.learner = state.service_time;
+        self.service_time = state.service_time;
         self.readiness.startup = state.startup;
         self.arrivals.averages = state.arrivals;
     }
@@ -75,13 +78,13 @@ impl Estimator {
         self.readiness.ever_consumed = previous.readiness.ever_consumed;
     }
 
-    /// Something is amiss with the queue or the engine, so the starts that are under way say
-    /// nothing of how long one takes.
+    /// Keeps the starts that are under way out of the start-up time, because a fault of the queue
+    /// or the engine may have delayed them.
     pub fn discard_start_timings(&mut self) {
         self.readiness.discard_start_timings();
     }
 
-    /// Takes in a reading, and the reports that came since the one before.
+    /// Takes in a reading, and the timing reports that came since the previous reading.
     pub fn read(
         &mut self,
         now: Now,
@@ -90,97 +93,118 @@ impl Estimator {
         reports: &[TimingReport],
     ) {
         let time = now.time;
-        if self.last_read.replace(time).is_none_or(|last| time - last > LONGEST_GAP) {
-            self.ledger = Ledger::default();
+        if self.last_read_at.replace(time).is_none_or(|last| time - last > MAX_GAP) {
+            self.counters = CounterTracker::default();
             self.readiness.none_consuming_since = None;
             self.flow.resume(time, reading.ready);
-            (self.watched_since, self.last_busy, self.last_progress) = (time, time, time);
+            self.observed_since = time;
+            self.last_message_at = time;
+            self.stalled_since = time;
         }
-        let progress = self.ledger.read(time, reading);
-        self.readiness.read(time, fleet, reading, progress.finished > 0.0);
-        self.date_old_backlog(now, reading);
-        reports.iter().filter_map(|r| r.service_time).for_each(|s| self.learner.reported(s));
+        let delta = self.counters.read(time, reading);
+        self.readiness.read(time, fleet, reading, delta.finished > 0.0);
+        self.backdate_initial_backlog(now, reading);
+        for service_time in reports.iter().filter_map(|report| report.service_time) {
+            self.service_time.record_report(service_time);
+        }
 
         self.metrics.arrivals.clear();
-        self.metrics.completed = progress.finished;
-        self.redeliveries.add(time, progress.redelivered);
+        self.metrics.completed = delta.finished;
+        self.redeliveries.add(time, delta.redelivered);
         let total_workers = f64::from(self.readiness.consuming) + self.readiness.external_workers();
-        self.flow.tick(time, reading.ready, total_workers, fleet.draining, &self.learner);
-        if let Some(settled) = self.flow.settle(progress, &mut self.learner) {
-            self.metrics.arrivals.extend(&settled.arrivals);
-            self.critical.started(&settled.waits);
-            self.arrivals.record(&settled.arrivals);
-            if progress.lag.is_some() {
-                self.arrivals.record_counted(settled.until, &settled.arrivals);
-                self.completions.add(settled.until, progress.finished);
+        self.flow.record_depth(
+            time,
+            reading.ready,
+            total_workers,
+            fleet.draining,
+            &self.service_time,
+        );
+        if let Some(confirmed) = self.flow.confirm(delta, &mut self.service_time) {
+            self.metrics.arrivals.extend(&confirmed.arrivals);
+            self.critical_times.record_waits(&confirmed.waits);
+            self.arrivals.record(&confirmed.arrivals);
+            if delta.lag.is_some() {
+                self.arrivals.record_counted(confirmed.until, &confirmed.arrivals);
+                self.completions.add(confirmed.until, delta.finished);
             }
         }
-        let in_flight = self.ledger.in_flight().map(|counted| self.flow.in_flight(counted));
-        if reading.ready > 0 || in_flight > Some(0.0) || progress.finished > 0.0 {
-            self.last_busy = time;
+        let in_flight = self.counters.in_flight().map(|counted| self.flow.in_flight(counted));
+        let workers_hold_messages = in_flight.is_some_and(|count| count > 0.0);
+        if reading.ready > 0 || workers_hold_messages || delta.finished > 0.0 {
+            self.last_message_at = time;
         }
-        if progress.finished > 0.0 || progress.lag.is_none() || in_flight <= Some(0.0) {
-            self.last_progress = time + progress.lag.unwrap_or(0.0);
+        if delta.finished > 0.0 || delta.lag.is_none() || !workers_hold_messages {
+            self.stalled_since = time + delta.lag.unwrap_or(0.0);
         }
-        self.critical.read(time, self.learner.service(), reports, &mut self.metrics.finished);
-        self.describe(time, reading, in_flight, progress.lag.is_some());
+        self.critical_times.update(
+            time,
+            self.service_time.model(),
+            reports,
+            &mut self.metrics.finished,
+        );
+        self.update_metrics(time, reading, in_flight, delta);
     }
 
-    fn describe(
+    fn update_metrics(
         &mut self,
         time: Time,
         reading: &QueueReading,
         in_flight: Option<f64>,
-        counted: bool,
+        delta: CounterDelta,
     ) {
+        let has_counters = delta.lag.is_some();
         let metrics = &mut self.metrics;
         metrics.ready = reading.ready;
         metrics.in_flight = in_flight;
         metrics.waiting.clear();
-        metrics.waiting.extend(self.flow.line().cohorts(time));
-        let longest_wait = self.flow.line().longest_wait(time);
-        metrics.stalled_for = (time - self.last_progress).max(0.0);
+        metrics.waiting.extend(self.flow.queue().cohorts(time));
+        let longest_wait = self.flow.queue().longest_wait(time);
+        metrics.stalled_for = (time - self.stalled_since).max(0.0);
         metrics.oldest_age =
-            (!self.flow.line().undated()).then(|| longest_wait.max(metrics.stalled_for));
-        metrics.quiet_for = time - self.last_busy;
-        metrics.observed_for = time - self.watched_since;
+            (!self.flow.queue().head_age_unknown()).then(|| longest_wait.max(metrics.stalled_for));
+        metrics.quiet_for = time - self.last_message_at;
+        metrics.observed_for = time - self.observed_since;
         metrics.unacked_withheld = reading.stats.is_some() && in_flight.is_none();
-        metrics.arrival_rate = self.arrivals.current_rate().filter(|_| counted);
+        metrics.arrival_rate = self.arrivals.current_rate().filter(|_| has_counters);
         metrics.traffic = self.arrivals.traffic();
-        metrics.completion_rate = self.completions.per_second().filter(|_| counted);
-        metrics.redelivery_rate = self.redeliveries.per_second().filter(|_| counted);
-        metrics.service = self.learner.service();
+        metrics.completion_rate = self.completions.per_second().filter(|_| has_counters);
+        metrics.redelivery_rate = self.redeliveries.per_second().filter(|_| has_counters);
+        metrics.service = self.service_time.model();
 
         metrics.consuming = self.readiness.consuming;
         metrics.external_workers = self.readiness.external_workers();
-        let concurrency = self.learner.concurrency();
+        let concurrency = self.service_time.concurrency();
         metrics.busy = in_flight.map(|held| (held / concurrency).min(metrics.total_workers()));
         metrics.booting_for.clear();
-        metrics.booting_for.extend(self.readiness.coming(time));
+        metrics.booting_for.extend(self.readiness.booting_for(time));
         metrics.ever_consumed = self.readiness.ever_consumed;
         metrics.none_consuming_for = self.readiness.none_consuming_since.map(|since| time - since);
         metrics.startup = self.readiness.startup;
         if let Some(stats) = reading.stats {
-            (metrics.auto_delete, metrics.single_active) = (stats.auto_delete, stats.single_active);
+            metrics.auto_delete = stats.auto_delete;
+            metrics.single_active = stats.single_active;
             metrics.prefetch = stats.prefetch;
         }
-        let in_the_way = reading.scheduled + reading.early;
+        let not_due = reading.scheduled + reading.early;
         metrics.workers_filled_by_scheduled =
-            self.readiness.filled_by(in_the_way, metrics.prefetch);
-        (metrics.scheduled, metrics.alarm) = (in_the_way + reading.delayed, reading.alarm);
+            self.readiness.workers_filled_by(not_due, metrics.prefetch);
+        metrics.scheduled = not_due + reading.delayed;
+        metrics.alarm = reading.alarm;
     }
 
-    /// Messages that arrive while we watch are dated by our own clock, which cannot be off. Only
-    /// those that were there first need the publisher's.
-    fn date_old_backlog(&mut self, now: Now, reading: &QueueReading) {
-        if !self.flow.line().undated() {
-            self.set_aside = None;
-        } else if let Some(stamp) = reading.stats.and_then(|stats| stats.head_timestamp) {
+    /// Takes the age of the messages that were waiting at the first reading from the publisher's
+    /// timestamp. Later messages are timed by our own clock, which cannot be skewed.
+    fn backdate_initial_backlog(&mut self, now: Now, reading: &QueueReading) {
+        if !self.flow.queue().head_age_unknown() {
+            self.implausible_age = None;
+        } else if let Some(timestamp) = reading.stats.and_then(|stats| stats.head_timestamp) {
             // It should be seconds, but publishers also write milliseconds and finer units.
-            let age = now.wall.timestamp_millis() as f64 / 1000.0 - in_seconds(stamp as f64);
-            self.set_aside = (!BELIEVABLE_AGE.contains(&age)).then_some(age);
-            if self.set_aside.is_none() {
-                self.flow.date(now.time + -age);
+            let age = now.wall.timestamp_millis() as f64 / 1000.0 - in_seconds(timestamp as f64);
+            if PLAUSIBLE_AGE.contains(&age) {
+                self.implausible_age = None;
+                self.flow.backdate_initial_backlog(now.time + -age);
+            } else {
+                self.implausible_age = Some(age);
             }
         }
     }
@@ -189,12 +213,12 @@ impl Estimator {
         &self.metrics
     }
 
-    /// Percentiles of critical time over the last five minutes, counting what is unfinished too.
+    /// Percentiles of critical time over the last five minutes, including unfinished messages.
     pub fn critical_time<const N: usize>(&self, percentiles: [f64; N]) -> [Option<Seconds>; N] {
         let held =
             Cohort { age: self.metrics.stalled_for, count: self.metrics.in_flight.unwrap_or(0.0) };
         let unfinished = self.metrics.waiting.iter().copied().chain([held]);
-        self.critical.percentiles(percentiles, unfinished)
+        self.critical_times.percentiles(percentiles, unfinished)
     }
 
     /// The percentiles that users see.
@@ -205,17 +229,20 @@ impl Estimator {
     }
 
     pub fn source(&self) -> CriticalTimeSource {
-        self.critical.source()
+        self.critical_times.source()
     }
 
     pub fn warning(&self) -> Option<Warning> {
-        if self.ledger.auto_ack {
+        if self.counters.auto_ack {
             return Some(Warning::AutoAck);
         }
+        if let Some(claimed_age) = self.implausible_age {
+            return Some(Warning::TimestampSetAside { claimed_age });
+        }
         // A new queue has no statistics for its first seconds.
-        let withheld = self.metrics.unacked_withheld && self.metrics.is_settled();
-        let set_aside =
-            self.set_aside.map(|claimed_age| Warning::TimestampSetAside { claimed_age });
-        set_aside.or(withheld.then_some(Warning::UnackedWithheld)).or(self.critical.warning())
+        if self.metrics.unacked_withheld && self.metrics.is_settled() {
+            return Some(Warning::UnackedWithheld);
+        }
+        self.critical_times.warning()
     }
 }

@@ -1,236 +1,319 @@
-//! Rebuilds the flow through a queue from its fresh depth and its late counters.
+//! Infers the flow of messages through a queue from its depth, which is current, and its counters,
+//! which are late.
 //!
-//! The depth shows how the line grew and shrank at each tick, but not how many came and went in
-//! the meantime. That is guessed from the workers' pace, and settled when the counters next move.
+//! The depth shows how much the queue grew or shrank between two readings, but not how many
+//! messages came and went in that interval. That number is first predicted from the workers'
+//! throughput, and then confirmed when the counters next change.
 
 use super::{
-    ledger::Progress,
-    line::Line,
-    service::{Learner, Load, Work},
+    counters::CounterDelta,
+    fifo::FifoModel,
+    service_time::{Occupancy, ServiceTimeEstimator, WorkSample},
 };
 use crate::model::{ArrivalInterval, Cohort, STATS_INTERVAL, Seconds, Time};
 
+/// Counters that do not change confirm intervals once the oldest is this many lags old.
+const LAGS_UNTIL_CONFIRMED: f64 = 2.0;
+/// How long the counters may take to show a message that has left the queue.
+const MAX_COUNTER_DELAY: Seconds = 2.0 * STATS_INTERVAL;
+/// Keeps a division by an empty span finite.
+const MIN_SPAN: Seconds = 1e-3;
+
 #[derive(Default)]
-pub(super) struct Flow {
-    /// The line as it was at the last settled tick, and as it is guessed to be now.
-    settled: Line,
-    live: Line,
-    last: Option<Tick>,
-    /// The ticks since the last settled one.
-    pending: Vec<Tick>,
-    load: Load,
-    /// How many of the settled line sit in workers' prefetch buffers.
+pub(super) struct FlowEstimator {
+    /// The waiting messages at the end of the last confirmed interval.
+    confirmed: FifoModel,
+    /// The waiting messages as they are predicted to be now.
+    predicted: FifoModel,
+    last: Option<FlowInterval>,
+    unconfirmed: Vec<FlowInterval>,
+    occupancy: Occupancy,
+    /// How many of the messages in `confirmed` are in workers' prefetch buffers.
     buffered: f64,
-    /// Deliveries a second, up to the last settled tick.
-    rate: f64,
-    /// Starts that the depth has shown and the counters have not, and since when.
-    ahead: (f64, Time),
-    /// The same for the guess, which must not count a start twice either.
-    guessed_ahead: f64,
-    outcome: Settled,
+    /// Deliveries a second in the intervals that were confirmed last.
+    delivery_rate: f64,
+    /// Started messages that the depth has shown and the counters have not, and since when.
+    uncounted_starts: f64,
+    uncounted_since: Time,
+    /// Started messages that the depth has shown beyond the prediction. They are subtracted from
+    /// the next prediction, so that none is counted twice.
+    unpredicted_starts: f64,
+    /// The result of `confirm`, kept to reuse its allocations.
+    result: ConfirmedFlow,
 }
 
+/// The time between two readings.
 #[derive(Clone, Copy, Default)]
-struct Tick {
-    at: Time,
+struct FlowInterval {
+    end: Time,
     span: Seconds,
     ready: f64,
     total_workers: f64,
     draining: f64,
-    /// The share of the tick in which every worker had all it could take.
-    full: f64,
-    /// The workers that were there throughout it.
-    steady_servers: f64,
-    /// Ready and buffered, at its end.
+    /// The share of the interval in which every worker held as many messages as it could.
+    full_share: f64,
+    /// The workers that were consuming throughout the interval.
+    steady_workers: f64,
+    /// The ready and buffered messages at the end of the interval.
     waiting: f64,
-    /// How many messages workers began in it.
+    /// How many messages workers started in the interval.
     started: f64,
 }
 
-/// What became known about some ticks.
+/// The arrivals and waits in intervals that the counters have confirmed.
 #[derive(Default)]
-pub(super) struct Settled {
+pub(super) struct ConfirmedFlow {
     pub until: Time,
     pub arrivals: Vec<ArrivalInterval>,
-    /// How long the messages that were begun had waited.
+    /// How long the messages that were started had waited.
     pub waits: Vec<Cohort>,
 }
 
-impl Tick {
-    fn is_full(&self) -> bool {
+impl FlowInterval {
+    /// Ready messages show that every worker holds as many messages as it can.
+    fn workers_full(&self) -> bool {
         self.ready > 0.0 && self.total_workers > 0.0
     }
 
-    /// Moves `line` through this tick, and returns how many joined it.
-    fn apply(&self, line: &mut Line, left: impl FnMut(Cohort)) -> f64 {
-        line.pass((self.span, self.at), self.started, self.waiting, left)
+    /// Advances `queue` through this interval, and returns how many messages arrived.
+    fn apply_to(&self, queue: &mut FifoModel, on_start: impl FnMut(Cohort)) -> f64 {
+        queue.advance(self.span, self.end, self.started, self.waiting, on_start)
     }
 
-    /// What the workers get through in the part of the tick in which they are all busy.
-    fn expected(&self, learner: &Learner) -> f64 {
-        let share = if self.waiting > self.ready { 1.0 } else { self.full };
-        let pace = learner.service().map_or(0.0, |service| service.throughput());
-        // A new worker begins a message at once.
-        share * (self.steady_servers * self.span * pace + self.total_workers - self.steady_servers)
+    /// How many messages the workers start in the part of the interval in which all are busy.
+    fn expected_starts(&self, service_time: &ServiceTimeEstimator) -> f64 {
+        let busy_share = if self.waiting > self.ready { 1.0 } else { self.full_share };
+        let by_steady_workers = self.steady_workers * self.span * service_time.throughput();
+        // Each new worker starts a message at once.
+        busy_share * (by_steady_workers + self.total_workers - self.steady_workers)
     }
 }
 
-impl Flow {
-    /// Starts at the first reading, or goes on after a gap, without learning from the gap.
+impl FlowEstimator {
+    /// Starts at the first reading, or continues after a gap without learning from the gap.
     pub fn resume(&mut self, now: Time, ready: u64) {
         let ready = ready as f64;
-        let span = self.last.map_or(0.0, |last| now - last.at);
-        let tick = Tick { at: now, span, ready, waiting: ready, ..Tick::default() };
-        let mut line = std::mem::take(&mut self.live);
-        match self.last {
-            Some(_) => drop(tick.apply(&mut line, drop)),
-            None => line = Line::found(now, ready),
+        let span = self.last.map_or(0.0, |last| now - last.end);
+        let gap = FlowInterval { end: now, span, ready, waiting: ready, ..FlowInterval::default() };
+        let mut queue = std::mem::take(&mut self.predicted);
+        if self.last.is_some() {
+            gap.apply_to(&mut queue, |_| {});
+        } else {
+            queue = FifoModel::with_initial_backlog(now, ready);
         }
-        *self = Self { live: line, last: Some(tick), ..Self::default() };
-        self.settled.copy_from(&self.live);
+        *self = Self { predicted: queue, last: Some(gap), ..Self::default() };
+        self.confirmed.copy_from(&self.predicted);
     }
 
-    pub fn tick(
+    /// Adds the interval that ends with this reading of the depth.
+    pub fn record_depth(
         &mut self,
-        at: Time,
+        now: Time,
         ready: u64,
         total_workers: f64,
         draining: u32,
-        learner: &Learner,
+        service_time: &ServiceTimeEstimator,
     ) {
         let last = self.last.unwrap_or_default();
-        let (ready, draining) = (ready as f64, f64::from(draining));
-        let mut tick =
-            Tick { at, span: at - last.at, ready, total_workers, draining, ..Tick::default() };
-        tick.steady_servers =
-            if tick.span > 0.0 { total_workers.min(last.total_workers) } else { total_workers };
-        tick.full = f64::from(u8::from(last.is_full()) + u8::from(tick.is_full())) / 2.0;
-        self.guess(tick, learner);
+        let span = now - last.end;
+        let steady_workers =
+            if span > 0.0 { total_workers.min(last.total_workers) } else { total_workers };
+        let mut interval = FlowInterval {
+            end: now,
+            span,
+            ready: ready as f64,
+            total_workers,
+            draining: f64::from(draining),
+            steady_workers,
+            ..FlowInterval::default()
+        };
+        interval.full_share = match (last.workers_full(), interval.workers_full()) {
+            (true, true) => 1.0,
+            (false, false) => 0.0,
+            _ => 0.5,
+        };
+        self.predict(interval, service_time);
     }
 
-    fn guess(&mut self, mut tick: Tick, learner: &Learner) {
-        let buffered = if tick.is_full() { learner.buffer_of(tick.total_workers) } else { None };
-        tick.waiting = tick.ready + buffered.unwrap_or(self.buffered);
-        let expected = tick.expected(learner) - self.guessed_ahead;
-        tick.started = expected.max(self.live.len() - tick.waiting).max(0.0);
-        self.guessed_ahead = if tick.waiting > 0.0 { tick.started - expected } else { 0.0 };
-        tick.apply(&mut self.live, drop);
-        self.pending.push(tick);
-        self.last = Some(tick);
+    fn predict(&mut self, mut interval: FlowInterval, service_time: &ServiceTimeEstimator) {
+        let buffered = match service_time.buffered_when_full(interval.total_workers) {
+            Some(buffered) if interval.workers_full() => buffered,
+            _ => self.buffered,
+        };
+        interval.waiting = interval.ready + buffered;
+        let expected = interval.expected_starts(service_time) - self.unpredicted_starts;
+        interval.started = expected.max(self.predicted.len() - interval.waiting).max(0.0);
+        self.unpredicted_starts =
+            if interval.waiting > 0.0 { interval.started - expected } else { 0.0 };
+        interval.apply_to(&mut self.predicted, |_| {});
+        self.unconfirmed.push(interval);
+        self.last = Some(interval);
     }
 
-    /// Settles the ticks that `progress` accounts for.
-    pub fn settle(&mut self, progress: Progress, learner: &mut Learner) -> Option<&Settled> {
-        let now = self.last?.at;
-        let count = match progress.lag {
-            // Counters that stand still vouch only for what is older than their lag.
-            Some(lag) if progress.delivered + progress.finished == 0.0 => {
-                self.pending.first().filter(|first| now - first.at >= 2.0 * lag)?;
-                self.pending.partition_point(|tick| now - tick.at >= lag)
+    /// Confirms the intervals that `delta` covers, if any, and trains `service_time` on them.
+    pub fn confirm(
+        &mut self,
+        delta: CounterDelta,
+        service_time: &mut ServiceTimeEstimator,
+    ) -> Option<&ConfirmedFlow> {
+        let now = self.last?.end;
+        let covered = match delta.lag {
+            // Counters that have not changed only cover the time before their lag.
+            Some(lag) if delta.delivered + delta.finished == 0.0 => {
+                if now - self.unconfirmed.first()?.end < LAGS_UNTIL_CONFIRMED * lag {
+                    return None;
+                }
+                self.unconfirmed.partition_point(|interval| now - interval.end >= lag)
             }
-            _ => self.pending.len(),
+            _ => self.unconfirmed.len(),
         };
-        let mut pending = std::mem::take(&mut self.pending);
-        let (ticks, rest) = pending.split_at_mut(count);
-        let end = *ticks.last()?;
-        let load = Load {
-            held: progress.in_flight,
-            total_workers: end.total_workers,
-            draining: end.draining,
-            full: end.is_full(),
+        let mut unconfirmed = std::mem::take(&mut self.unconfirmed);
+        let (intervals, later) = unconfirmed.split_at_mut(covered);
+        let last = *intervals.last()?;
+        let occupancy = Occupancy {
+            held: delta.in_flight,
+            total_workers: last.total_workers,
+            draining: last.draining,
+            full: last.workers_full(),
         };
-        let fall = (self.settled.len() - self.buffered - end.ready).max(0.0);
-        learner.observe(&Work {
-            span: ticks.iter().map(|tick| tick.span).sum(),
-            full_span: ticks.iter().map(|tick| tick.span * tick.full).sum(),
-            full_work: ticks.iter().map(|tick| tick.span * tick.full * tick.steady_servers).sum(),
-            draining_work: ticks.iter().map(|tick| tick.span * tick.full * tick.draining).sum(),
-            finished: if progress.lag.is_some() { progress.finished } else { fall },
-            counted: progress.lag.is_some(),
-            ends: [std::mem::replace(&mut self.load, load), load],
+        let depth_decrease = (self.confirmed.len() - self.buffered - last.ready).max(0.0);
+        let sum = |of: fn(&FlowInterval) -> f64| intervals.iter().map(of).sum();
+        service_time.observe(&WorkSample {
+            span: sum(|each| each.span),
+            full_span: sum(|each| each.span * each.full_share),
+            full_work: sum(|each| each.span * each.full_share * each.steady_workers),
+            draining_work: sum(|each| each.span * each.full_share * each.draining),
+            finished: if delta.lag.is_some() { delta.finished } else { depth_decrease },
+            has_counters: delta.lag.is_some(),
+            before: std::mem::replace(&mut self.occupancy, occupancy),
+            after: occupancy,
         });
-        self.share_out(ticks, progress, learner);
+        self.distribute_deliveries(intervals, delta, service_time);
 
-        let outcome = &mut self.outcome;
-        outcome.until = end.at;
-        outcome.arrivals.clear();
-        outcome.waits.clear();
-        for tick in ticks {
-            let count = tick.apply(&mut self.settled, |wait| outcome.waits.push(wait));
-            outcome.arrivals.push(ArrivalInterval { span: tick.span, count });
+        let result = &mut self.result;
+        result.until = last.end;
+        result.arrivals.clear();
+        result.waits.clear();
+        for interval in intervals {
+            let count = interval.apply_to(&mut self.confirmed, |wait| result.waits.push(wait));
+            result.arrivals.push(ArrivalInterval { span: interval.span, count });
         }
-        self.live.copy_from(&self.settled);
-        self.guessed_ahead = 0.0;
-        let rest = rest.to_vec();
-        pending.clear();
-        self.pending = pending;
-        rest.into_iter().for_each(|tick| self.guess(tick, learner));
-        Some(&self.outcome)
+
+        // The later intervals are predicted again, from the confirmed state.
+        self.predicted.copy_from(&self.confirmed);
+        self.unpredicted_starts = 0.0;
+        let later = later.to_vec();
+        unconfirmed.clear();
+        self.unconfirmed = unconfirmed;
+        for interval in later {
+            self.predict(interval, service_time);
+        }
+        Some(&self.result)
     }
 
-    /// Gives each tick its true length of line and its share of the counted deliveries.
-    fn share_out(&mut self, ticks: &mut [Tick], progress: Progress, learner: &Learner) {
-        let buffered = (self.load.held - self.load.in_service(learner.concurrency())).max(0.0);
-        let before = std::mem::replace(&mut self.buffered, buffered);
-        let (count, mut len) = (ticks.len(), self.settled.len());
-        let (span, now) =
-            (ticks.iter().map(|tick| tick.span).sum::<Seconds>(), ticks[count - 1].at);
-        let calm_rate = std::mem::replace(&mut self.rate, progress.delivered / span.max(1e-3));
-        let pace =
-            learner.service().map_or(0.0, |service| service.throughput()) * self.load.total_workers;
-        // A burst that vanished into empty buffers shows only in how long it has kept all busy.
-        let busy_for = (before < 1.0 && buffered > pace && pace > calm_rate)
-            .then(|| (progress.finished - calm_rate * span) / (pace - calm_rate));
-        // Each tick started at least as many as the line shrank by.
-        let mut shown = 0.0;
-        for (index, tick) in ticks.iter_mut().enumerate() {
-            let known = learner.buffer_of(tick.total_workers).filter(|_| tick.is_full());
-            let ago = now - tick.at;
-            let between = match busy_for {
-                Some(busy_for) if ago > busy_for.max(0.0) => before,
-                Some(_) => buffered + (pace - calm_rate) * ago,
-                None => buffered + (before - buffered) * ago / span.max(1e-3),
+    /// Corrects `waiting` in each interval, and gives each its share of the counted deliveries.
+    fn distribute_deliveries(
+        &mut self,
+        intervals: &mut [FlowInterval],
+        delta: CounterDelta,
+        service_time: &ServiceTimeEstimator,
+    ) {
+        let in_service = self.occupancy.in_service(service_time.concurrency());
+        let buffered = (self.occupancy.held - in_service).max(0.0);
+        let buffered_before = std::mem::replace(&mut self.buffered, buffered);
+        let last_index = intervals.len() - 1;
+        let end = intervals[last_index].end;
+        let span: Seconds = intervals.iter().map(|interval| interval.span).sum();
+        let rate_before = self.delivery_rate;
+        self.delivery_rate = delta.delivered / span.max(MIN_SPAN);
+        let capacity = service_time.throughput() * self.occupancy.total_workers;
+        // A burst that went straight into empty prefetch buffers never shows in the depth. Its age
+        // follows from how long it has kept all workers busy.
+        let hidden_burst = buffered_before < 1.0 && buffered > capacity && capacity > rate_before;
+        let burst_age = (delta.finished - rate_before * span) / (capacity - rate_before);
+
+        // In each interval, workers started at least as many messages as the queue shrank by.
+        let mut visible_starts = 0.0;
+        let mut waiting_before = self.confirmed.len();
+        for (index, interval) in intervals.iter_mut().enumerate() {
+            let ago = end - interval.end;
+            let buffered_then = match service_time.buffered_when_full(interval.total_workers) {
+                Some(when_full) if interval.workers_full() && index < last_index => when_full,
+                _ if hidden_burst && ago > burst_age.max(0.0) => buffered_before,
+                _ if hidden_burst => buffered + (capacity - rate_before) * ago,
+                _ => buffered + (buffered_before - buffered) * ago / span.max(MIN_SPAN),
             };
-            tick.waiting = tick.ready + known.filter(|_| index + 1 < count).unwrap_or(between);
-            tick.started = (len - tick.waiting).max(0.0);
-            (shown, len) = (shown + tick.started, tick.waiting);
+            interval.waiting = interval.ready + buffered_then;
+            interval.started = (waiting_before - interval.waiting).max(0.0);
+            visible_starts += interval.started;
+            waiting_before = interval.waiting;
         }
 
-        // What the counters never confirm was purged, expired or redelivered.
-        let (ahead, since) = self.ahead;
-        let carried = ahead > 0.0 && now - since < 2.0 * STATS_INTERVAL && progress.lag.is_some();
-        let (ahead, since) = if carried { (ahead, since) } else { (0.0, now) };
-        let unseen = progress.delivered - (buffered - before) - ahead - shown;
-        self.ahead = ((-unseen).max(0.0), since);
-
-        // The rest went to busy workers at their usual pace, and beyond that to idle ones.
-        let busy = |tick: &Tick| (tick.expected(learner) - tick.started).max(0.0);
-        let idle = |tick: &Tick| tick.span * (1.0 - tick.full + 1e-9) * (tick.total_workers + 1e-3);
-        let all_busy: f64 = ticks.iter().map(busy).sum();
-        let all_idle: f64 = ticks.iter().map(idle).sum();
-        let to_busy = unseen.clamp(0.0, all_busy);
-        let to_idle = unseen.max(0.0) - to_busy;
-        for tick in ticks {
-            tick.started += to_busy * busy(tick) / all_busy.max(1e-12)
-                + to_idle * idle(tick) / all_idle.max(1e-18);
+        // Messages that left the queue and are never counted were purged, expired or redelivered.
+        let may_still_be_counted = self.uncounted_starts > 0.0
+            && end - self.uncounted_since < MAX_COUNTER_DELAY
+            && delta.lag.is_some();
+        if !may_still_be_counted {
+            self.uncounted_starts = 0.0;
+            self.uncounted_since = end;
         }
+        let hidden_starts =
+            delta.delivered - (buffered - buffered_before) - self.uncounted_starts - visible_starts;
+        self.uncounted_starts = (-hidden_starts).max(0.0);
+        distribute_hidden_starts(intervals, hidden_starts, service_time);
     }
 
-    /// The counted messages in workers, raised by what the depth has shown since the count.
+    /// The `counted` messages in workers, raised by what the depth has shown since the count.
     pub fn in_flight(&self, counted: f64) -> f64 {
         let Some(last) = self.last else { return counted };
-        let begun = self.ahead.0 + self.pending.iter().map(|tick| tick.started).sum::<f64>();
-        let at_least =
-            if last.is_full() { last.total_workers } else { begun.ceil().min(last.total_workers) };
-        counted.max(at_least + last.waiting - last.ready)
+        let unconfirmed: f64 = self.unconfirmed.iter().map(|interval| interval.started).sum();
+        let started = self.uncounted_starts + unconfirmed;
+        let in_service = if last.workers_full() {
+            last.total_workers
+        } else {
+            started.ceil().min(last.total_workers)
+        };
+        counted.max(in_service + last.waiting - last.ready)
     }
 
-    pub fn line(&self) -> &Line {
-        &self.live
+    /// The messages that are waiting now.
+    pub fn queue(&self) -> &FifoModel {
+        &self.predicted
     }
 
-    pub fn date(&mut self, oldest: Time) {
-        self.settled.date(oldest);
-        self.live.date(oldest);
+    pub fn backdate_initial_backlog(&mut self, oldest: Time) {
+        self.confirmed.backdate_initial_backlog(oldest);
+        self.predicted.backdate_initial_backlog(oldest);
+    }
+}
+
+/// Distributes the started messages that did not show in the depth: to busy workers up to their
+/// throughput, and the rest to idle workers.
+fn distribute_hidden_starts(
+    intervals: &mut [FlowInterval],
+    hidden_starts: f64,
+    service_time: &ServiceTimeEstimator,
+) {
+    /// These give an interval some weight even if it had no idle time or no worker.
+    const MIN_IDLE_SHARE: f64 = 1e-9;
+    const MIN_WORKERS: f64 = 1e-3;
+    /// These keep a division by a total weight of zero finite.
+    const MIN_BUSY_WEIGHT: f64 = 1e-12;
+    const MIN_IDLE_WEIGHT: f64 = 1e-18;
+
+    let busy_weight = |interval: &FlowInterval| {
+        (interval.expected_starts(service_time) - interval.started).max(0.0)
+    };
+    let idle_weight = |interval: &FlowInterval| {
+        let idle_share = 1.0 - interval.full_share + MIN_IDLE_SHARE;
+        interval.span * idle_share * (interval.total_workers + MIN_WORKERS)
+    };
+    let total_busy: f64 = intervals.iter().map(busy_weight).sum();
+    let total_idle: f64 = intervals.iter().map(idle_weight).sum();
+    let to_busy = hidden_starts.clamp(0.0, total_busy);
+    let to_idle = hidden_starts.max(0.0) - to_busy;
+    for interval in intervals {
+        interval.started += to_busy * busy_weight(interval) / total_busy.max(MIN_BUSY_WEIGHT)
+            + to_idle * idle_weight(interval) / total_idle.max(MIN_IDLE_WEIGHT);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use super::{Estimator, sum::Sum};
+use super::{aggregator::QueueAggregator, estimator::Estimator};
 use crate::model::{
     BrokerSnapshot, Fleet, Metrics, Now, QueueFault, QueueReading, TimingSource, Warning,
     is_pattern,
@@ -11,7 +11,7 @@ use crate::model::{
 #[derive(Default)]
 pub struct QueueObserver {
     pub estimator: Estimator,
-    sum: Sum,
+    aggregator: QueueAggregator,
     state: ObserverState,
     /// Why any of the queues could not be read in the last snapshot.
     faults: Vec<QueueFault>,
@@ -55,7 +55,7 @@ impl QueueObserver {
         self.collect_timing_warnings(snapshot, timing_source, &readings);
         let total = match queues {
             [queue] if !is_pattern(queue) => readings.first().map(|(_, reading)| *reading),
-            _ => self.sum.read(now.time, &readings),
+            _ => self.aggregator.read(now.time, &readings),
         };
 
         // A missing queue is empty, but a queue with any other fault may hold anything.
@@ -110,7 +110,7 @@ impl QueueObserver {
         self.state == ObserverState::BrokerLost
     }
 
-    /// Whether the broker has yet to say anything about these queues.
+    /// Whether no snapshot has included these queues yet.
     pub fn is_pending(&self) -> bool {
         self.state == ObserverState::Pending
     }

@@ -1,56 +1,77 @@
-//! A rate from counts, steady whether messages come by the thousand or minutes apart.
+//! Estimates a rate from counts. The estimate is steady whether messages come by the thousand or
+//! minutes apart.
 
 use std::collections::VecDeque;
 
-use crate::model::{Seconds, Time};
+use crate::model::{NEGLIGIBLE_COUNT, Seconds, Time};
 
-/// A rate covers at least this long and this many messages, but never more than `LONGEST`.
-const SHORTEST: (Seconds, f64) = (10.0, 10.0);
-const LONGEST: Seconds = 300.0;
+/// A rate covers at least this long and this many messages, but never more than `MAX_WINDOW`.
+const MIN_WINDOW: Seconds = 10.0;
+const MIN_MESSAGES: f64 = 10.0;
+const MAX_WINDOW: Seconds = 300.0;
+/// In its first seconds, a rate covers the time observed so far, but at least this long.
+const MIN_INITIAL_WINDOW: Seconds = 1.0;
+/// Traffic has ended after a silence of this many times the mean gap between messages.
+const GAPS_UNTIL_ENDED: f64 = 5.0;
 
 #[derive(Default)]
-pub(super) struct Rate {
-    /// The running total, at the moments when it grew.
-    marks: VecDeque<(Time, f64)>,
-    now: Time,
-    /// How long counts have come for.
-    age: Seconds,
+pub(super) struct RateEstimator {
+    /// The running total at the times when it grew, oldest first.
+    totals: VecDeque<RunningTotal>,
+    updated_at: Time,
+    observed_for: Seconds,
 }
 
-impl Rate {
+#[derive(Clone, Copy)]
+struct RunningTotal {
+    at: Time,
+    total: f64,
+}
+
+impl RateEstimator {
     pub fn add(&mut self, now: Time, count: f64) {
-        self.age += if self.marks.is_empty() { 0.0 } else { now - self.now };
-        let total = self.marks.back().map_or(0.0, |(_, total)| total + count);
+        let mut total = 0.0;
+        let mut previous = RunningTotal { at: now, total };
+        if let Some(last) = self.totals.back() {
+            self.observed_for += now - self.updated_at;
+            total = last.total + count;
+            previous = RunningTotal { at: self.updated_at, total: last.total };
+        }
         if self.per_second().is_none_or(|rate| rate == 0.0) {
             // Traffic that follows a silence is not averaged with what came before it.
-            let start = if self.marks.is_empty() { now } else { self.now };
-            let before = self.marks.back().map_or(0.0, |(_, total)| *total);
-            self.marks.clear();
-            self.marks.push_back((start, before));
+            self.totals.clear();
+            self.totals.push_back(previous);
         }
-        self.now = now;
-        if count > 1e-6 {
-            self.marks.push_back((now, total));
+        self.updated_at = now;
+        if count > NEGLIGIBLE_COUNT {
+            self.totals.push_back(RunningTotal { at: now, total });
         }
-        while let Some(&(at, before)) = self.marks.get(1)
-            && (now - at >= SHORTEST.0 && total - before >= SHORTEST.1 || now - at > LONGEST)
-        {
-            self.marks.pop_front();
+        let can_start_window = |start: &RunningTotal| {
+            let span = now - start.at;
+            (span >= MIN_WINDOW && total - start.total >= MIN_MESSAGES) || span > MAX_WINDOW
+        };
+        while self.totals.get(1).is_some_and(can_start_window) {
+            self.totals.pop_front();
         }
     }
 
     pub fn per_second(&self) -> Option<f64> {
-        let (&(start, before), &(end, total)) = self.marks.front().zip(self.marks.back())?;
-        let (count, silence) = (total - before, self.now - end);
+        let first = self.totals.front()?;
+        let last = self.totals.back()?;
+        let count = last.total - first.total;
         if count <= 0.0 {
-            return (self.now > start).then_some(0.0);
+            return (self.updated_at > first.at).then_some(0.0);
         }
-        // The usual pause between two messages says nothing; a longer one lowers the rate, and a
-        // far longer one ends it. A few messages are too few to know the usual pause.
-        let pause = (end - start) / count;
-        let ended = count >= SHORTEST.1 && silence > SHORTEST.0.max(5.0 * pause);
-        let span = end - start + (silence - pause).max(0.0);
-        // A batch that has just come in one piece is not yet a rate.
-        Some(if ended { 0.0 } else { count / span.max(self.age.clamp(1.0, SHORTEST.0)) })
+        // A silence as long as the mean gap between messages is normal. A longer one lowers the
+        // rate, and a far longer one ends it, if there were enough messages to know the mean gap.
+        let silence = self.updated_at - last.at;
+        let mean_gap = (last.at - first.at) / count;
+        if count >= MIN_MESSAGES && silence > MIN_WINDOW.max(GAPS_UNTIL_ENDED * mean_gap) {
+            return Some(0.0);
+        }
+        let span = last.at - first.at + (silence - mean_gap).max(0.0);
+        // Without a minimum span, one batch of messages would look like a very high rate.
+        let min_span = self.observed_for.clamp(MIN_INITIAL_WINDOW, MIN_WINDOW);
+        Some(count / span.max(min_span))
     }
 }

@@ -1,42 +1,51 @@
-//! Which workers are at work, and how long they took to get there.
+//! Tracks which workers are consuming, and how long they took to start.
 //!
-//! The engine knows what was asked for and what is up; the broker's consumer count shows when it
-//! begins to help. A worker may be several consumers, and some consumers are not ours.
+//! The engine knows which workers were requested and which are running, but only the broker's
+//! consumer count shows when a worker begins to consume. A worker may be several consumers, and
+//! some consumers are external: they are not workers of this pool.
 
 use std::collections::VecDeque;
 
 use crate::model::{Fleet, QueueReading, Seconds, StartupTime, Time};
 
-/// How long the fleet must stand still before consumers are shared out among its workers anew.
-const SETTLE: Seconds = 5.0;
-/// How far one start moves the start-up time towards its own.
-const GAIN: f64 = 0.2;
+/// How long the fleet must be unchanged before the consumers are attributed to its workers again.
+const STABLE_TIME: Seconds = 5.0;
+/// While workers are booting, that takes this many start-up times longer.
+const STABLE_TIME_IN_STARTUPS: f64 = 3.0;
+/// While workers are booting and no start has been timed, it takes this long in all.
+const DEFAULT_STABLE_TIME: Seconds = 30.0;
+/// The weight of one start in the moving averages of `StartupTime::first` and `each_more`.
+const FIRST_GAIN: f64 = 0.2;
+const EACH_MORE_GAIN: f64 = FIRST_GAIN / 4.0;
 
 pub(super) struct ReadinessTracker {
-    /// In capacity units, as is each entry of `coming`.
+    /// In capacity units.
     pub consuming: u32,
     /// Whether any of our workers has ever been seen to consume.
     pub ever_consumed: bool,
     /// Since when workers have been running without any of them consuming.
     pub none_consuming_since: Option<Time>,
     pub startup: Option<StartupTime>,
-    coming: VecDeque<Ask>,
-    last_arrival: Time,
-    /// `None` if starts were held up since.
-    last_read: Option<Time>,
-    consumers_each: f64,
-    other_consumers: f64,
-    /// The fleet, and since when it has been so.
-    fleet: Option<(Fleet, Time)>,
+    /// One entry for each capacity unit that is requested and not yet consuming, oldest first.
+    booting: VecDeque<BootingWorker>,
+    /// When the last timed worker began to consume.
+    last_ready_at: Time,
+    /// `None` if start timings were discarded since the last reading.
+    last_read_at: Option<Time>,
+    consumers_per_worker: f64,
+    external_consumers: f64,
+    last_fleet: Option<Fleet>,
+    fleet_changed_at: Time,
     seen_consumer: bool,
-    /// The workers ask for messages without ever subscribing.
+    /// The workers poll for messages without ever subscribing, so they are not consumers.
     polling: bool,
-    last: QueueReading,
+    last_reading: QueueReading,
 }
 
-struct Ask {
-    at: Time,
-    /// False for a worker that was there before us, lost its connection or was held up.
+struct BootingWorker {
+    requested_at: Time,
+    /// Whether its start counts towards the start-up time. It does not for a worker that was
+    /// requested before the first reading, lost its connection or was delayed by a fault.
     timed: bool,
 }
 
@@ -47,51 +56,38 @@ impl Default for ReadinessTracker {
             ever_consumed: false,
             none_consuming_since: None,
             startup: None,
-            coming: VecDeque::new(),
-            last_arrival: Time::START,
-            last_read: None,
-            consumers_each: 1.0,
-            other_consumers: 0.0,
-            fleet: None,
+            booting: VecDeque::new(),
+            last_ready_at: Time::START,
+            last_read_at: None,
+            consumers_per_worker: 1.0,
+            external_consumers: 0.0,
+            last_fleet: None,
+            fleet_changed_at: Time::START,
             seen_consumer: false,
             polling: false,
-            last: QueueReading::default(),
+            last_reading: QueueReading::default(),
         }
     }
 }
 
 impl ReadinessTracker {
-    pub fn read(&mut self, now: Time, fleet: Fleet, reading: &QueueReading, finishing: bool) {
-        let before = self.fleet.map(|(before, _)| before);
-        let since = self.fleet.filter(|_| before == Some(fleet)).map_or(now, |(_, since)| since);
-        self.fleet = Some((fleet, since));
-        self.notice_polling(fleet, reading, finishing);
+    /// `finished_any` tells whether a message was finished since the last reading.
+    pub fn read(&mut self, now: Time, fleet: Fleet, reading: &QueueReading, finished_any: bool) {
+        let previous_fleet = self.last_fleet.replace(fleet);
+        if previous_fleet != Some(fleet) {
+            self.fleet_changed_at = now;
+        }
+        self.detect_polling(fleet, reading, finished_any);
 
-        let (consumers, containers) = (f64::from(reading.consumers), f64::from(fleet.containers));
-        let patience = match (self.coming.is_empty(), self.startup) {
-            (true, _) => SETTLE,
-            (false, startup) => startup.map_or(30.0, |startup| SETTLE + 3.0 * startup.first),
-        };
-        if containers == 0.0 && fleet.draining == 0 {
-            self.other_consumers = consumers;
-        } else if containers > 0.0 && (before.is_none() || now - since > patience) {
-            let each = ((consumers - self.other_consumers) / containers).floor();
-            let external_workers = (consumers - each.max(1.0) * containers).max(0.0);
-            if external_workers < self.other_consumers {
-                // Those that now turn out to be ours may have been at work for long.
-                self.discard_start_timings();
-            }
-            (self.consumers_each, self.other_consumers) = (each.max(1.0), external_workers);
+        let consumers = f64::from(reading.consumers);
+        let is_stable = now - self.fleet_changed_at > self.stable_time();
+        if fleet.containers == 0 && fleet.draining == 0 {
+            self.external_consumers = consumers;
+        } else if fleet.containers > 0 && (previous_fleet.is_none() || is_stable) {
+            self.attribute_consumers(consumers, f64::from(fleet.containers));
         }
 
-        let units = |workers: f64| {
-            (workers.clamp(0.0, containers) * f64::from(fleet.running) / containers.max(1.0)) as u32
-        };
-        let shown = units(((consumers - self.other_consumers) / self.consumers_each).ceil());
-        // Others come and go, so a worker is taken off only when there are too few consumers in all.
-        let still = self.consuming.min(units(consumers));
-        let consuming = if self.polling { fleet.running } else { shown.max(still) };
-
+        let consuming = self.count_consuming(fleet, consumers);
         self.ever_consumed |= consuming > 0;
         if fleet.running > 0 && consuming == 0 {
             self.none_consuming_since.get_or_insert(now);
@@ -99,58 +95,112 @@ impl ReadinessTracker {
             self.none_consuming_since = None;
         }
 
-        let asked = before.map_or(0, |before| fleet.size().saturating_sub(before.size()));
-        // They were asked for on the reading before this one.
-        let (at, timed) = (self.last_read.unwrap_or(now), self.last_read.is_some());
-        self.coming.extend((0..asked).map(|_| Ask { at, timed }));
-        (self.consuming..consuming).for_each(|_| self.arrive(now));
-        (self.consuming, self.last_read) = (consuming, Some(now));
-        self.coming
-            .resize_with((fleet.size() - consuming) as usize, || Ask { at: now, timed: false });
+        // Workers that are new in the fleet were requested at the previous reading.
+        let added =
+            previous_fleet.map_or(0, |previous| fleet.size().saturating_sub(previous.size()));
+        let requested_at = self.last_read_at.unwrap_or(now);
+        let timed = self.last_read_at.is_some();
+        self.booting.extend((0..added).map(|_| BootingWorker { requested_at, timed }));
+        for _ in self.consuming..consuming {
+            self.record_ready(now);
+        }
+        self.consuming = consuming;
+        self.last_read_at = Some(now);
+        let booting = (fleet.size() - consuming) as usize;
+        self.booting.resize_with(booting, || BootingWorker { requested_at: now, timed: false });
     }
 
     pub fn discard_start_timings(&mut self) {
-        self.coming.iter_mut().for_each(|ask| ask.timed = false);
-        self.last_read = None;
+        for worker in &mut self.booting {
+            worker.timed = false;
+        }
+        self.last_read_at = None;
+    }
+
+    fn stable_time(&self) -> Seconds {
+        match self.startup {
+            _ if self.booting.is_empty() => STABLE_TIME,
+            Some(startup) => STABLE_TIME + STABLE_TIME_IN_STARTUPS * startup.first,
+            None => DEFAULT_STABLE_TIME,
+        }
+    }
+
+    /// Divides the consumers evenly among the containers. The remainder is external.
+    fn attribute_consumers(&mut self, consumers: f64, containers: f64) {
+        let per_worker = ((consumers - self.external_consumers) / containers).floor().max(1.0);
+        let external = (consumers - per_worker * containers).max(0.0);
+        if external < self.external_consumers {
+            // The consumers that turn out to be ours may have been consuming for a long time.
+            self.discard_start_timings();
+        }
+        self.consumers_per_worker = per_worker;
+        self.external_consumers = external;
+    }
+
+    /// The capacity units that are consuming.
+    fn count_consuming(&self, fleet: Fleet, consumers: f64) -> u32 {
+        if self.polling {
+            return fleet.running;
+        }
+        let containers = f64::from(fleet.containers);
+        let capacity_of = |workers: f64| {
+            (workers.clamp(0.0, containers) * f64::from(fleet.running) / containers.max(1.0)) as u32
+        };
+        let own_consumers = consumers - self.external_consumers;
+        let observed = capacity_of((own_consumers / self.consumers_per_worker).ceil());
+        // External consumers come and go, so a worker stops counting only when there are too few
+        // consumers in all.
+        let still_consuming = self.consuming.min(capacity_of(consumers));
+        observed.max(still_consuming)
     }
 
     /// The broker counts polls, even those that find nothing. Without that count, messages that
-    /// leave a queue which has never had a consumer are the only sign.
-    fn notice_polling(&mut self, fleet: Fleet, reading: &QueueReading, finishing: bool) {
-        let last = std::mem::replace(&mut self.last, *reading);
-        let polls = |reading: &QueueReading| Some(reading.stats?.polls.unwrap_or(0));
-        let polled = polls(&last).zip(polls(reading)).is_some_and(|(last, now)| now > last);
-        let taken = finishing || reading.stats.is_none() && reading.ready < last.ready;
+    /// leave a queue which has never had a consumer are the only sign of polling.
+    fn detect_polling(&mut self, fleet: Fleet, reading: &QueueReading, finished_any: bool) {
+        let last = std::mem::replace(&mut self.last_reading, *reading);
+        let polled = match (last.stats, reading.stats) {
+            (Some(before), Some(after)) => after.polls.unwrap_or(0) > before.polls.unwrap_or(0),
+            _ => false,
+        };
+        let messages_left = finished_any || (reading.stats.is_none() && reading.ready < last.ready);
         self.seen_consumer |= reading.consumers > 0;
-        let sign = fleet.running > 0 && (polled || taken && !self.seen_consumer);
-        let subscribed = f64::from(reading.consumers) > self.other_consumers;
-        self.polling = !subscribed && (self.polling || sign);
+        if f64::from(reading.consumers) > self.external_consumers {
+            self.polling = false;
+        } else if fleet.running > 0 && (polled || (messages_left && !self.seen_consumer)) {
+            self.polling = true;
+        }
     }
 
-    fn arrive(&mut self, now: Time) {
-        let Some(ask) = self.coming.pop_front().filter(|ask| ask.timed) else { return };
-        let took = now - ask.at;
+    /// Learns the start-up time from the oldest booting worker, which has begun to consume.
+    fn record_ready(&mut self, now: Time) {
+        let Some(worker) = self.booting.pop_front().filter(|worker| worker.timed) else { return };
+        let took = now - worker.requested_at;
         let startup = self.startup.get_or_insert(StartupTime { first: took, each_more: 0.0 });
-        if self.last_arrival - ask.at >= startup.first.min(took) && self.last_arrival > ask.at {
-            // It was due when the one before it arrived, so it waited its turn.
-            startup.each_more += GAIN / 4.0 * (now - self.last_arrival - startup.each_more);
+        // If this worker was already due when the previous one became ready, the engine is starting
+        // them one after another.
+        let was_queued = self.last_ready_at > worker.requested_at
+            && self.last_ready_at - worker.requested_at >= startup.first.min(took);
+        if was_queued {
+            startup.each_more += EACH_MORE_GAIN * (now - self.last_ready_at - startup.each_more);
         } else {
-            startup.first += GAIN * (took - startup.first);
+            startup.first += FIRST_GAIN * (took - startup.first);
         }
-        self.last_arrival = now;
+        self.last_ready_at = now;
     }
 
     /// Consumers that are not ours, as a number of workers like ours.
     pub fn external_workers(&self) -> f64 {
-        self.other_consumers / self.consumers_each
+        self.external_consumers / self.consumers_per_worker
     }
 
-    /// How many workers it takes to hold this many messages and have no room left.
-    pub fn filled_by(&self, messages: u64, prefetch: Option<u32>) -> u32 {
-        prefetch.map_or(0.0, |each| messages as f64 / f64::from(each) / self.consumers_each) as u32
+    /// How many workers' whole prefetch this many messages take up.
+    pub fn workers_filled_by(&self, messages: u64, prefetch: Option<u32>) -> u32 {
+        let Some(prefetch) = prefetch else { return 0 };
+        (messages as f64 / f64::from(prefetch) / self.consumers_per_worker) as u32
     }
 
-    pub fn coming(&self, now: Time) -> impl Iterator<Item = Seconds> {
-        self.coming.iter().map(move |ask| now - ask.at)
+    /// How long ago each worker that is not yet consuming was requested, oldest first.
+    pub fn booting_for(&self, now: Time) -> impl Iterator<Item = Seconds> {
+        self.booting.iter().map(move |worker| now - worker.requested_at)
     }
 }

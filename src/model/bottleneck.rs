@@ -1,3 +1,5 @@
+//! Why a pool cannot meet its SLA.
+
 use std::fmt;
 
 use super::{Count, Rounded, Seconds, Sla, Span};
@@ -5,24 +7,32 @@ use super::{Count, Rounded, Seconds, Sla, Span};
 /// A reason why more workers would not help. It lasts as long as its cause.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bottleneck {
+    /// Messages wait too long in prefetch buffers. `advice` is the recommended prefetch.
     Hoarding { held: u64, prefetch: Option<u32>, advice: u32 },
+    /// Messages are requeued in a loop, at this rate a second.
     Poison { redeliveries: f64 },
+    /// Something that the workers share limits them to `rate` messages a second.
     Saturated { rate: f64, workers: u32 },
+    /// The service time alone is above the SLA's limit.
     SlowService { service_time: Seconds, sla: Sla },
+    /// Workers hold messages and finish none.
     Stuck { held: u64, stalled_for: Seconds },
+    /// The queue has `x-single-active-consumer`.
     SingleActive,
+    /// Workers hold messages that are not yet due.
     Scheduled { count: u64 },
 }
 
-/// What lies ahead for a pool that cannot have the workers that its SLA needs.
+/// The forecast for a pool that cannot have the workers that its SLA needs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Overload {
     pub sla: Sla,
     pub workers: u32,
-    /// Of a message that is sent now.
+    /// The critical time of a message that is sent now.
     pub critical_time: Seconds,
+    /// The workers that would meet the SLA.
     pub needed: u32,
-    /// `None` while messages arrive as fast as they are finished.
+    /// When the backlog will be gone. `None` while messages arrive as fast as they are finished.
     pub clear_in: Option<Seconds>,
 }
 
@@ -30,7 +40,7 @@ pub struct Overload {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Admission {
     Open,
-    /// It could again after this long, if nothing more were sent.
+    /// A message could be in time again after this long, if no more were sent meanwhile.
     RetryAfter(Seconds),
 }
 

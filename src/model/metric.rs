@@ -1,4 +1,4 @@
-//! What a rule can look at.
+//! The metrics that a rule can use.
 
 use std::{fmt, sync::Arc};
 
@@ -6,13 +6,17 @@ use super::{Metrics, ResourceUsage, Sample, Unit};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Metric {
-    /// Of the rule's own pool.
+    /// A metric of the rule's own pool.
     Own(Builtin),
+    /// A metric of the pool with this name.
     Pool(Arc<str>, Builtin),
+    /// A metric of the queue with this name.
     Queue(Arc<str>, Builtin),
+    /// A metric that the settings define under `[metrics]`.
     Custom(Arc<str>, Unit),
 }
 
+/// A metric that queuepace measures itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Builtin {
     Backlog,
@@ -48,7 +52,7 @@ impl Metric {
         }
     }
 
-    /// The pool and the resource, if it is about what workers use of their host.
+    /// The pool and the resource, if this metric is the resource usage of a pool's workers.
     pub fn usage<'a>(&'a self, own_pool: &'a str) -> Option<(&'a str, Resource)> {
         match self {
             Self::Own(Builtin::Usage(resource)) => Some((own_pool, *resource)),
@@ -57,14 +61,14 @@ impl Metric {
         }
     }
 
-    /// Whether it exists only while the pool has a worker.
+    /// Whether this is the resource usage of the pool's own workers, which is unknown without any.
     pub fn is_own_usage(&self) -> bool {
         matches!(self, Self::Own(Builtin::Usage(_)))
     }
 }
 
 impl Builtin {
-    const PERCENTILE: &str = "critical_time_p";
+    const PERCENTILE_PREFIX: &str = "critical_time_p";
     pub const NAMED: [(&str, Self); 17] = [
         ("backlog", Self::Backlog),
         ("backlog_per_worker", Self::BacklogPerWorker),
@@ -87,7 +91,7 @@ impl Builtin {
 
     pub fn named(name: &str) -> Option<Self> {
         let name = name.to_lowercase();
-        match name.strip_prefix(Self::PERCENTILE) {
+        match name.strip_prefix(Self::PERCENTILE_PREFIX) {
             Some(number) => {
                 number.parse().ok().filter(|p| *p > 0.0 && *p < 100.0).map(Self::CriticalTime)
             }
@@ -106,7 +110,7 @@ impl Builtin {
         }
     }
 
-    /// Its present value in a pool with these metrics, whose workers use this much.
+    /// The present value in a pool with these `metrics`, whose workers have this `usage`.
     pub fn sample<'a>(self, metrics: Option<&'a Metrics>, usage: &[ResourceUsage]) -> Sample<'a> {
         let value = match (self, metrics) {
             (Self::Usage(resource), _) => {
@@ -114,22 +118,24 @@ impl Builtin {
             }
             (_, None) => None,
             (Self::CriticalTime(_), Some(metrics)) => return Sample::Times(metrics),
-            (Self::Backlog, Some(m)) => Some(m.backlog() as f64),
-            (Self::BacklogPerWorker, Some(m)) => {
-                Some(m.backlog() as f64 / m.total_workers().max(1.0))
+            (Self::Backlog, Some(metrics)) => Some(metrics.backlog() as f64),
+            (Self::BacklogPerWorker, Some(metrics)) => {
+                Some(metrics.backlog() as f64 / metrics.total_workers().max(1.0))
             }
-            (Self::Ready, Some(m)) => Some(m.ready as f64),
-            (Self::InFlight, Some(m)) => m.in_flight,
-            (Self::OldestAge, Some(m)) => m.oldest_age,
-            (Self::ServiceTime, Some(m)) => m.service.map(|service| service.mean),
-            (Self::ArrivalRate, Some(m)) => m.arrival_rate,
-            (Self::CompletionRate, Some(m)) => m.completion_rate,
-            (Self::Workers, Some(m)) => Some(m.total_workers()),
-            // With no worker, a message that waits is all the load that the pool can take.
-            (Self::Utilization, Some(m)) if m.total_workers() == 0.0 => {
-                Some(if m.ready > 0 { 100.0 } else { 0.0 })
+            (Self::Ready, Some(metrics)) => Some(metrics.ready as f64),
+            (Self::InFlight, Some(metrics)) => metrics.in_flight,
+            (Self::OldestAge, Some(metrics)) => metrics.oldest_age,
+            (Self::ServiceTime, Some(metrics)) => metrics.service.map(|service| service.mean),
+            (Self::ArrivalRate, Some(metrics)) => metrics.arrival_rate,
+            (Self::CompletionRate, Some(metrics)) => metrics.completion_rate,
+            (Self::Workers, Some(metrics)) => Some(metrics.total_workers()),
+            // A pool without workers is fully utilized as soon as one message waits.
+            (Self::Utilization, Some(metrics)) if metrics.total_workers() == 0.0 => {
+                Some(if metrics.ready > 0 { 100.0 } else { 0.0 })
             }
-            (Self::Utilization, Some(m)) => m.busy.map(|busy| 100.0 * busy / m.total_workers()),
+            (Self::Utilization, Some(metrics)) => {
+                metrics.busy.map(|busy| 100.0 * busy / metrics.total_workers())
+            }
         };
         Sample::of(value)
     }
@@ -151,7 +157,7 @@ impl Resource {
 impl fmt::Display for Builtin {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if let Self::CriticalTime(percentile) = self {
-            return write!(f, "{}{percentile}", Self::PERCENTILE);
+            return write!(f, "{}{percentile}", Self::PERCENTILE_PREFIX);
         }
         f.write_str(Self::NAMED.iter().find(|(_, it)| it == self).map_or("", |(name, _)| name))
     }

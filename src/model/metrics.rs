@@ -1,24 +1,31 @@
+//! The metrics of one pool, as `measure` produces them and `decide` uses them.
+
 use serde::{Deserialize, Serialize};
 
 use super::{STATS_INTERVAL, Seconds, ServiceModel, StartupTime};
 
+/// Estimated message counts need not be whole. Less than this is a rounding error, not a message.
+pub const NEGLIGIBLE_COUNT: f64 = 1e-6;
+
 /// What is known of a pool after a reading. Workers are counted in capacity units.
 #[derive(Clone, Debug, Default)]
 pub struct Metrics {
+    /// Messages in the queue that have not been delivered.
     pub ready: u64,
-    /// Delivered and not acked. Unknown on depth alone.
+    /// Messages that are delivered and not finished. Unknown without the broker's statistics.
     pub in_flight: Option<f64>,
-    /// Messages that no worker has begun, oldest first: the prefetched ones, then the ready ones.
+    /// Messages that no worker has started, oldest first: the prefetched ones, then the ready ones.
     pub waiting: Vec<Cohort>,
-    /// Unknown while the oldest message is one that was there first and has no usable timestamp.
+    /// The age of the oldest message. Unknown if that message was already waiting at the first
+    /// reading and has no usable timestamp.
     pub oldest_age: Option<Seconds>,
     /// How long no message has been seen, ready or in a worker.
     pub quiet_for: Seconds,
-    /// How long workers have surely held messages without finishing one.
+    /// How long workers have certainly held messages without finishing one.
     pub stalled_for: Seconds,
     /// How long readings have come without a gap.
     pub observed_for: Seconds,
-    /// An API answers, but leaves out the unacked count.
+    /// An HTTP API of the broker responds, but leaves out the unacked count.
     pub unacked_withheld: bool,
     /// Messages a second.
     pub arrival_rate: Option<f64>,
@@ -27,30 +34,33 @@ pub struct Metrics {
     pub redelivery_rate: Option<f64>,
     pub service: Option<ServiceModel>,
 
-    /// Our workers that take messages.
+    /// The pool's own workers that are consuming.
     pub consuming: u32,
     /// Consumers that are not ours, as a number of workers like ours.
     pub external_workers: f64,
-    /// How many of `working` and `others` have a message.
+    /// How many of `consuming` and `external_workers` have a message.
     pub busy: Option<f64>,
-    /// How long ago each worker that is not yet at work was asked for, oldest first.
+    /// How long ago each worker that is not yet consuming was requested, oldest first.
     pub booting_for: Vec<Seconds>,
     /// Whether any of our workers has ever been seen to consume.
     pub ever_consumed: bool,
     /// How long workers have been running without any of them consuming.
     pub none_consuming_for: Option<Seconds>,
     pub startup: Option<StartupTime>,
-    /// The queue goes away with its last consumer.
+    /// The queue is deleted with its last consumer.
     pub auto_delete: bool,
-    /// These four are as the broker gave them: see `QueueReading` and `QueueStats`.
+    /// Only one consumer at a time is given messages.
     pub single_active: bool,
+    /// The most messages that a consumer may hold; `u32::MAX` for no limit.
     pub prefetch: Option<u32>,
+    /// Messages that are not yet due, wherever they wait.
     pub scheduled: u64,
+    /// The broker blocks publishers, because it is short of memory or disk.
     pub alarm: bool,
     /// How many workers' whole prefetch the scheduled messages would take up.
     pub workers_filled_by_scheduled: u32,
 
-    /// The stretches of time whose arrivals became known with this reading, in order.
+    /// The intervals whose arrivals became known with this reading, in order.
     pub arrivals: Vec<ArrivalInterval>,
     /// How many messages were counted as finished with this reading.
     pub completed: f64,
@@ -59,7 +69,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// Ready and unacked, as far as they can be seen.
+    /// The ready messages, plus those in flight if their number is known.
     pub fn backlog(&self) -> u64 {
         self.ready + self.in_flight.unwrap_or(0.0).round() as u64
     }
@@ -74,13 +84,17 @@ impl Metrics {
         self.is_settled() && self.in_flight.is_some() && self.backlog() == 0
     }
 
-    /// Where work in progress cannot be seen, workers stay until nothing has waited for this long.
-    /// An API that leaves out the unacked count is more likely a passing fault than no API is.
+    /// If the messages in flight are unknown, workers are kept until no message has been seen for
+    /// this long.
     pub fn quiet_time(&self) -> Seconds {
-        if self.unacked_withheld { 1800.0 } else { 60.0 }
+        const WITHOUT_API: Seconds = 60.0;
+        /// An API that leaves out the unacked count probably has a temporary fault, so it is worth
+        /// waiting longer for the count.
+        const UNACKED_WITHHELD: Seconds = 1800.0;
+        if self.unacked_withheld { UNACKED_WITHHELD } else { WITHOUT_API }
     }
 
-    /// How many messages no worker has begun.
+    /// How many messages no worker has started.
     pub fn waiting_count(&self) -> f64 {
         self.waiting.iter().map(|cohort| cohort.count).sum()
     }
@@ -88,7 +102,7 @@ impl Metrics {
     /// Whether a worker has taken far longer to start consuming than starts usually take.
     /// `requested` is the number of workers that the pool has asked for.
     pub fn start_is_overdue(&self, requested: u32) -> bool {
-        /// A start is overdue after this many usual start-up times, and this much more.
+        /// A start is overdue after this many typical start-up times, and this much more.
         const OVERDUE_FACTOR: f64 = 3.0;
         const OVERDUE_MARGIN: Seconds = 5.0;
         let (Some(startup), Some(&longest)) = (self.startup, self.booting_for.first()) else {
@@ -99,7 +113,7 @@ impl Metrics {
         longest > OVERDUE_MARGIN + OVERDUE_FACTOR * expected
     }
 
-    /// All that serve the queue, ours or not.
+    /// All workers that consume from the queue, external ones included.
     pub fn total_workers(&self) -> f64 {
         f64::from(self.consuming) + self.external_workers
     }
@@ -130,7 +144,7 @@ pub struct Cohort {
     pub count: f64,
 }
 
-/// The messages that arrived in a stretch of time.
+/// The messages that arrived in an interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ArrivalInterval {
     pub span: Seconds,

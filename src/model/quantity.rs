@@ -19,34 +19,53 @@ impl Unit {
     /// Reads a value such as `500ms`, `70%`, `300/min` or `10MB/s`, or says how to write one.
     pub fn parse(self, text: &str) -> Result<f64, &'static str> {
         let text = text.trim();
-        let number = |text: &str| text.trim().parse().ok().filter(|value: &f64| value.is_finite());
-        let (value, form) = match self {
-            Self::Number => (number(text), "a plain number, such as 100 or 0.5"),
-            Self::Seconds => (
-                (number(text).filter(|value| *value == 0.0))
-                    .or_else(|| Some(parse_duration(text).ok()?.as_secs_f64())),
-                "a length of time, such as 500ms, 2s or 5m",
-            ),
-            // A bare 0.7 may be meant as 70%.
-            Self::Percent => (
-                (text.strip_suffix('%').and_then(number))
-                    .or_else(|| number(text).filter(|value| *value == 0.0 || *value >= 1.0)),
-                "a percentage, such as 70% or 0.5%",
-            ),
-            Self::PerSecond => (rate(text, number), "a rate, such as 5/s, 300/min or 1000/h"),
-            Self::BytesPerSecond => (rate(text, bytes), "a rate in bytes, such as 10MB/s"),
+        let value = match self {
+            Self::Number => parse_number(text),
+            Self::Seconds => parse_seconds(text),
+            Self::Percent => parse_percent(text),
+            Self::PerSecond => parse_rate(text, parse_number),
+            Self::BytesPerSecond => parse_rate(text, parse_bytes),
         };
-        value.filter(|value| *value >= 0.0 || self == Self::Number).ok_or(form)
+        value.filter(|value| *value >= 0.0 || self == Self::Number).ok_or(self.expected_form())
+    }
+
+    fn expected_form(self) -> &'static str {
+        match self {
+            Self::Number => "a plain number, such as 100 or 0.5",
+            Self::Seconds => "a length of time, such as 500ms, 2s or 5m",
+            Self::Percent => "a percentage, such as 70% or 0.5%",
+            Self::PerSecond => "a rate, such as 5/s, 300/min or 1000/h",
+            Self::BytesPerSecond => "a rate in bytes, such as 10MB/s",
+        }
     }
 }
 
-fn rate(text: &str, amount: impl Fn(&str) -> Option<f64>) -> Option<f64> {
-    let (count, period) = text.split_once('/').unwrap_or((text, "s"));
-    let period = parse_duration(period).or_else(|_| parse_duration(&format!("1{period}"))).ok()?;
-    Some(amount(count.trim())? / period.as_secs_f64()).filter(|rate| rate.is_finite())
+fn parse_number(text: &str) -> Option<f64> {
+    text.trim().parse().ok().filter(|value: &f64| value.is_finite())
 }
 
-fn bytes(text: &str) -> Option<f64> {
+/// Only zero needs no unit.
+fn parse_seconds(text: &str) -> Option<f64> {
+    let zero = parse_number(text).filter(|value| *value == 0.0);
+    zero.or_else(|| Some(parse_duration(text).ok()?.as_secs_f64()))
+}
+
+fn parse_percent(text: &str) -> Option<f64> {
+    match text.strip_suffix('%') {
+        Some(number) => parse_number(number),
+        // A bare 0.7 is rejected, because it may be meant as 70%.
+        None => parse_number(text).filter(|value| *value == 0.0 || *value >= 1.0),
+    }
+}
+
+fn parse_rate(text: &str, parse_amount: impl Fn(&str) -> Option<f64>) -> Option<f64> {
+    let (count, period) = text.split_once('/').unwrap_or((text, "s"));
+    let period = parse_duration(period).or_else(|_| parse_duration(&format!("1{period}"))).ok()?;
+    Some(parse_amount(count.trim())? / period.as_secs_f64()).filter(|rate| rate.is_finite())
+}
+
+/// Rejects units of bits, such as `Mb`, which `ByteSize` would read as bytes.
+fn parse_bytes(text: &str) -> Option<f64> {
     let bits = ["Kb", "Mb", "Gb"].iter().any(|unit| text.ends_with(unit));
     let text = text.replace(char::is_whitespace, " ");
     text.parse::<ByteSize>().ok().filter(|_| !bits).map(|size| size.as_u64() as f64)

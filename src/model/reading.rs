@@ -5,31 +5,32 @@ use super::Seconds;
 /// How often RabbitMQ refreshes its statistics.
 pub const STATS_INTERVAL: Seconds = 5.0;
 
-/// One look at a pool's queues.
+/// The state of one queue, or the sum of several, at one time.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct QueueReading {
-    /// Fresh, from a passive declare.
+    /// Messages that have not been delivered. This is current: it is from a passive declare.
     pub ready: u64,
-    /// Fresh too, and not only ours.
+    /// All consumers, external ones included. This is current too.
     pub consumers: u32,
-    /// The latest word from an HTTP API, if one answers.
+    /// The latest statistics from an HTTP API, if one responds.
     pub stats: Option<QueueStats>,
-    /// Unacked messages that the workers say are not yet due.
+    /// Unacked messages that the workers report as not yet due.
     pub scheduled: u64,
-    /// Due messages that the workers say they have not finished, acked or not.
+    /// Due messages that the workers report as unfinished, acked or not.
     pub in_hand: u64,
     /// Messages in the queue that are not yet due. `ready` leaves them out.
     pub early: u64,
-    /// Messages in a queue beside this one, which only a worker moves here when they are due.
+    /// Messages in a separate delay queue. It takes a worker to move them here when they are due.
     pub delayed: u64,
     /// The broker blocks publishers, as it is short of memory or disk.
     pub alarm: bool,
 }
 
+/// What the broker's HTTP APIs show of a queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct QueueStats {
     pub counters: Option<Counters>,
-    /// Up to two statistics intervals old.
+    /// Unacked messages. The value is up to two statistics intervals old.
     pub unacked: Option<u64>,
     /// The `timestamp` property of the oldest message, in whatever unit its publisher chose.
     pub head_timestamp: Option<u64>,
@@ -42,44 +43,42 @@ pub struct QueueStats {
     pub auto_ack: bool,
     /// How often a client has asked for one message, as workers that never subscribe do.
     pub polls: Option<u64>,
-    /// Changes when a node of a cluster comes or goes, and its share of the counters with it.
+    /// Changes when a node joins or leaves the cluster. The counters then jump by its share.
     pub epoch: u32,
 }
 
-/// Totals that only grow, until the broker restarts or the queue is declared anew.
+/// Totals that only grow, until the broker restarts or the queue is declared again.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counters {
-    /// Handed to a consumer for the first time.
+    /// Messages delivered for the first time.
     pub delivered: u64,
     pub finished: u64,
-    /// Handed to a consumer again.
+    /// Messages delivered again.
     pub redelivered: u64,
-    /// True now, rather than at some time in the last statistics interval.
+    /// The values are current, and not from some time in the last statistics interval.
     pub live: bool,
 }
 
-/// A worker's own account of one message.
+/// The times that a worker reports for one message.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TimingReport {
     pub critical_time: Seconds,
     pub service_time: Option<Seconds>,
 }
 
-/// Where reports come from.
+/// Where timing reports come from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TimingSource {
     /// The workers publish them.
     Reports,
     /// The audit copies that are sent to this exchange with this routing key.
-    Audit {
-        exchange: String,
-        key: String,
-    },
+    Audit { exchange: String, key: String },
+    /// The task events of Celery.
     Celery,
 }
 
 impl QueueReading {
-    /// Two queues as one. What is unknown of either is unknown of both.
+    /// The sum of two queues. A value that is unknown for either is unknown for the sum.
     pub fn plus(self, other: Self) -> Self {
         Self {
             ready: self.ready + other.ready,

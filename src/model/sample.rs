@@ -1,8 +1,8 @@
-//! What a metric shows at one moment, and how many such values become one.
+//! The samples of a metric, and the statistics that reduce several values to one.
 
 use super::Metrics;
 
-/// The latest value from a source: `None` until the first has come, or why there is none.
+/// The latest value from a source: `Ok(None)` until the first has come, or the error.
 pub type Latest<T> = Result<Option<T>, String>;
 
 #[derive(Clone, Copy, Debug)]
@@ -15,11 +15,11 @@ pub enum Sample<'a> {
 }
 
 impl Sample<'_> {
-    /// Missing without a finite value.
+    /// A sample of the finite values. It is missing if there are none.
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let all = values.into_iter().filter(|value| value.is_finite()).map(Summary::of);
-        all.reduce(Summary::then).map_or(Self::Missing, |all| {
-            // Workers have no order, so none of them is the last.
+        all.reduce(Summary::merge).map_or(Self::Missing, |all| {
+            // Workers have no order, so their average stands for the last value.
             Self::Values(Summary { last: all.get(Statistic::Average), ..all })
         })
     }
@@ -36,7 +36,7 @@ pub enum Statistic {
     Count,
 }
 
-/// Every statistic of one value or more.
+/// Every statistic of a non-empty sequence of values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Summary {
     count: f64,
@@ -51,7 +51,8 @@ impl Summary {
         Self { count: 1.0, total: value, min: value, max: value, last: value }
     }
 
-    pub fn then(self, later: Self) -> Self {
+    /// The summary of these values followed by the `later` ones.
+    pub fn merge(self, later: Self) -> Self {
         Self {
             count: self.count + later.count,
             total: self.total + later.total,

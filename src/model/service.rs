@@ -1,3 +1,5 @@
+//! How long workers take to process a message, and to start.
+
 use serde::{Deserialize, Serialize};
 
 use super::Seconds;
@@ -10,7 +12,7 @@ pub struct ServiceModel {
     pub spread: f64,
     /// How many messages one worker handles at once.
     pub concurrency: f64,
-    /// How many it has been seen to hold, begun or not. At least `concurrency`.
+    /// How many messages one worker holds, started or not. At least `concurrency`.
     pub prefetch: f64,
 }
 
@@ -43,11 +45,12 @@ impl ServiceModel {
     }
 }
 
-/// How long workers take from being asked for to taking messages.
+/// How long workers take from being requested to consuming.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StartupTime {
+    /// The time for the first worker of a batch.
     pub first: Seconds,
-    /// What each further one of a batch adds: engines start only so many a second.
+    /// The time that each further worker adds, since engines start only so many a second.
     pub each_more: Seconds,
 }
 

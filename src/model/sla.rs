@@ -1,8 +1,13 @@
+//! An SLA, such as `p95 < 5s`.
+
 use std::{fmt, str::FromStr, time::Duration};
 
 use super::{Seconds, parse_duration};
 
-/// A promise about critical time: this percentile of messages is finished within this limit.
+/// The percentile of an SLA that is written as just a limit.
+const DEFAULT_PERCENTILE: f64 = 95.0;
+
+/// A target for critical time: this percentile of messages is finished within this limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sla {
     percentile: f64,
@@ -40,15 +45,17 @@ impl FromStr for Sla {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let form = || format!("`{text}` is not an SLA: write it like \"p95 < 5s\"");
+        let malformed = || format!("`{text}` is not an SLA: write it like \"p95 < 5s\"");
         let lower = text.trim().to_lowercase();
         let (percentile, limit) = match lower.split_once(['<', '≤']) {
             Some((left, right)) => {
                 let number = left.strip_prefix('p').and_then(|p| p.trim().parse().ok());
-                (number.ok_or_else(form)?, right.trim_start_matches('='))
+                (number.ok_or_else(malformed)?, right.trim_start_matches('='))
             }
-            None if lower.starts_with(|c: char| c.is_ascii_digit()) => (95.0, lower.as_str()),
-            None => return Err(form()),
+            None if lower.starts_with(|c: char| c.is_ascii_digit()) => {
+                (DEFAULT_PERCENTILE, lower.as_str())
+            }
+            None => return Err(malformed()),
         };
         Self::new(percentile, parse_duration(limit)?)
     }

@@ -35,7 +35,7 @@ pub enum Change {
 }
 
 impl Operator {
-    /// Longer signs come before those that they begin with.
+    /// In the order for parsing: `>=` comes before its prefix `>`.
     pub const ALL: [Self; 6] =
         [Self::AtLeast, Self::AtMost, Self::Equal, Self::Unequal, Self::Above, Self::Below];
 
@@ -67,7 +67,7 @@ impl Condition {
 }
 
 impl Step {
-    /// Whether it is there to add workers. An exact count is, where it answers a high value.
+    /// Whether the step is meant to scale out. An exact count is, unless it is meant to scale in.
     pub fn adds(&self) -> bool {
         match self.change {
             Change::To(count) => count > 0 && !self.removes(),
@@ -75,7 +75,8 @@ impl Step {
         }
     }
 
-    /// Whether it is there to remove workers.
+    /// Whether the step is meant to scale in. An exact count is if it is zero, or if its condition
+    /// is `<`, `<=` or `==`.
     pub fn removes(&self) -> bool {
         use Operator::{AtMost, Below, Equal};
         match self.change {
@@ -86,7 +87,7 @@ impl Step {
 }
 
 impl Change {
-    /// Up or down; neither for an exact count.
+    /// `Greater` if it adds workers, `Less` if it removes some, and `Equal` for an exact count.
     pub fn direction(self) -> Ordering {
         match self {
             Self::By(delta) => delta.cmp(&0),
@@ -95,7 +96,7 @@ impl Change {
         }
     }
 
-    /// A percentage is cut off towards zero, but moves at least `min_change` workers.
+    /// The new count. A percentage is rounded towards zero, but is at least `min_change` workers.
     pub fn applied_to(self, count: u32, min_change: u32) -> u32 {
         match self {
             Self::By(delta) => count.saturating_add_signed(delta),

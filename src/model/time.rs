@@ -1,3 +1,5 @@
+//! Times and durations.
+
 use std::{ops, time::Duration};
 
 use chrono::{DateTime, Utc};
@@ -30,16 +32,19 @@ impl ops::Sub for Time {
     }
 }
 
-/// The present on both clocks. Only schedules and message timestamps read `wall`.
+/// The current time on the monotonic clock and on the wall clock. Only schedules and message
+/// timestamps use `wall`.
 #[derive(Clone, Copy, Debug)]
 pub struct Now {
     pub time: Time,
     pub wall: DateTime<Utc>,
 }
 
-/// A timestamp in seconds, milliseconds or a finer unit, which its size tells apart.
+/// Converts a Unix timestamp in seconds, milliseconds or a finer unit. Its size shows the unit.
 pub fn in_seconds(mut stamp: f64) -> Seconds {
-    while stamp > 1e11 && stamp.is_finite() {
+    /// In seconds, this is after the year 5000. In milliseconds, it is in 1973.
+    const MAX_SECONDS: f64 = 1e11;
+    while stamp > MAX_SECONDS && stamp.is_finite() {
         stamp /= 1000.0;
     }
     stamp

@@ -1,5 +1,7 @@
-//! Recognises when more workers will not help, and holds the SLA controller back for as long.
+//! Detects bottlenecks that more workers will not fix, and limits the SLA controllers while one
+//! lasts.
 
+mod diagnosis;
 mod saturation;
 mod scale_out;
 

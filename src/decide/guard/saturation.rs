@@ -1,158 +1,222 @@
-//! Something that the workers share is saturated: more of them finish no more messages.
+//! Detects that something which the workers share, such as a database, is saturated: more workers
+//! finish no more messages.
 //!
-//! Messages that became slower just as the pool grew look the same at first, but the pool soon
-//! catches up. When it does not, workers are given back step
-//! by step: if the output holds they were of no use, and if it falls at once the alarm was false.
+//! Messages that became slower just as the pool grew look the same at first, but then the pool soon
+//! catches up. If it does not, workers are removed step by step. If the throughput holds, those
+//! workers were useless. If it falls at the first step, the suspicion was wrong.
 
+use super::diagnosis::BottleneckDiagnosis;
 use crate::model::{Bottleneck, Metrics, Seconds, Time};
 
-/// A trial lasts at least this long and this many messages, so that a fifth shows above chance.
-const TRIAL: (Seconds, f64) = (10.0, 100.0);
-const CLEARLY: f64 = 1.2;
-/// Each step takes the pool to this share of its size, or back.
-const STEP: f64 = 0.6;
-/// While the pool keeps up, a size that it had longer ago than this says nothing of now.
-const LATELY: Seconds = 60.0;
-/// How long the pool is held before more workers are tried, and left alone after a false alarm.
-const HOLD: Seconds = 60.0;
-const TRUCE: Seconds = 600.0;
+/// Two throughputs differ significantly if their ratio is above this.
+const SIGNIFICANT_RATIO: f64 = 1.2;
+/// A measurement lasts at least this long, this many service times and this many messages, so that
+/// a significant difference is not due to chance.
+const MIN_MEASUREMENT_TIME: Seconds = 10.0;
+const MIN_MEASUREMENT_SERVICE_TIMES: f64 = 3.0;
+const MIN_MEASUREMENT_MESSAGES: f64 = 100.0;
+/// A step down multiplies the worker count by this, and a step up divides it by this.
+const STEP_FACTOR: f64 = 0.6;
+/// Saturation is suspected if the pool has grown by this factor with hardly more throughput.
+const SUSPICIOUS_GROWTH: f64 = 2.0;
+/// The pool keeps up if it can clear its queue within this share of the limit. While it does, its
+/// earlier sizes are forgotten after `HISTORY_TIME`.
+const KEEPING_UP_SHARE: f64 = 0.5;
+const HISTORY_TIME: Seconds = 60.0;
+/// How long a saturated pool is held at its size before more workers are tried.
+const HOLD_TIME: Seconds = 60.0;
+/// How long saturation is not suspected again after a wrong suspicion.
+const BACKOFF_TIME: Seconds = 600.0;
 
 #[derive(Default)]
-pub(super) struct Saturation {
-    /// The sizes that the pool has lately grown through.
-    growth: Vec<Size>,
-    /// The output of the last trial, if the line was too long for it.
-    too_slow: Option<f64>,
-    phase: Phase,
-    /// The size that is being tried or held, and the output that it is compared with.
-    size: f64,
+pub(super) struct SaturationDetector {
+    /// The sizes that the pool has recently grown through, smallest first.
+    growth: Vec<PastSize>,
+    /// The last measured throughput, if it was too low to clear the queue within the limit.
+    insufficient_throughput: Option<f64>,
+    phase: SaturationPhase,
+    /// The worker count that is being tried or held.
+    cap: f64,
+    /// The throughput at which the pool seems to be saturated, in messages a second.
     plateau: f64,
-    trial: Trial,
+    meter: ThroughputMeter,
 }
 
-struct Size {
+struct PastSize {
     workers: f64,
-    /// A worker's throughput when the pool last had this size, and when that was.
-    pace: f64,
+    /// The throughput of one worker when the pool last had this size, and when that was.
+    worker_throughput: f64,
     at: Time,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Phase {
+enum SaturationPhase {
+    /// Saturation is not suspected.
     #[default]
     Watching,
-    Truce(Seconds),
-    /// The last size that kept the output up, and whether any step has.
+    /// A suspicion was wrong, and no other is raised for a while.
+    Backoff { remaining: Seconds },
+    /// Fewer workers are being tried.
     Shrinking {
-        enough: f64,
+        /// The last count that kept the throughput up.
+        sufficient: f64,
+        /// Whether any step down has kept the throughput up.
         confirmed: bool,
     },
-    Holding(Seconds),
-    Probing {
-        enough: f64,
-    },
+    /// The pool is held at the fewest workers that reach the plateau.
+    Holding { remaining: Seconds },
+    /// More workers than the `sufficient` count are being tried, in case the saturation has ended.
+    Probing { sufficient: f64 },
 }
 
-#[derive(Default)]
-struct Trial {
-    span: Seconds,
-    work: Seconds,
-    finished: f64,
-    /// Counters move in steps, so a trial begins and ends with one.
-    begun: bool,
-}
-
-impl Saturation {
-    pub fn examine(
+impl SaturationDetector {
+    /// `span` is the time since the last metrics, and `limit` is the limit on critical time.
+    pub fn diagnose(
         &mut self,
         now: Time,
         span: Seconds,
         limit: Seconds,
         metrics: &Metrics,
-    ) -> Option<(Bottleneck, Option<f64>)> {
-        let (workers, pace) = (metrics.total_workers(), metrics.service?.throughput());
+    ) -> Option<BottleneckDiagnosis> {
+        let service = metrics.service?;
+        let workers = metrics.total_workers();
+        let worker_throughput = service.throughput();
         while self.growth.pop_if(|size| size.workers >= workers).is_some() {}
-        if metrics.waiting_count() <= workers * pace * limit / 2.0 {
-            self.growth.retain(|size| now - size.at < LATELY);
+        if metrics.waiting_count() <= workers * worker_throughput * limit * KEEPING_UP_SHARE {
+            self.growth.retain(|size| now - size.at < HISTORY_TIME);
         }
-        self.growth.push(Size { workers, pace, at: now });
-        if let Phase::Truce(left) | Phase::Holding(left) = &mut self.phase {
-            *left -= span;
+        self.growth.push(PastSize { workers, worker_throughput, at: now });
+        if let SaturationPhase::Backoff { remaining } | SaturationPhase::Holding { remaining } =
+            &mut self.phase
+        {
+            *remaining -= span;
         }
-        let resizing = workers > self.size || !metrics.booting_for.is_empty();
+
+        let is_resizing = workers > self.cap || !metrics.booting_for.is_empty();
         if metrics.ready == 0 {
-            // The output now shows the arrivals, not what the workers can do.
-            (self.trial, self.too_slow) = (Trial::default(), None);
-            self.phase = if self.is_suspected() { Phase::Watching } else { self.phase };
-        } else if resizing && self.is_suspected() {
-            self.trial = Trial::default();
-        } else if let Some((rate, size)) = self.trial.add(span, metrics) {
-            let too_slow = (metrics.waiting_count() > rate * limit).then_some(rate);
-            let before = std::mem::replace(&mut self.too_slow, too_slow);
-            let no_better =
-                before.zip(too_slow).is_some_and(|(before, now)| now < before * CLEARLY);
-            self.judge(rate, size, workers, no_better);
+            // With an empty queue, the throughput shows the arrivals and not the workers' capacity.
+            self.meter = ThroughputMeter::default();
+            self.insufficient_throughput = None;
+            if self.is_suspected() {
+                self.phase = SaturationPhase::Watching;
+            }
+        } else if is_resizing && self.is_suspected() {
+            self.meter = ThroughputMeter::default();
+        } else if let Some(measured) = self.meter.add(span, service.mean, metrics) {
+            let is_insufficient = metrics.waiting_count() > measured.throughput * limit;
+            let stays_behind = is_insufficient
+                && self
+                    .insufficient_throughput
+                    .is_some_and(|previous| measured.throughput < previous * SIGNIFICANT_RATIO);
+            self.insufficient_throughput = is_insufficient.then_some(measured.throughput);
+            self.advance_phase(measured, workers, stays_behind);
         }
-        let trouble = Bottleneck::Saturated { rate: self.plateau, workers: self.size as u32 };
-        self.is_suspected().then_some((trouble, Some(self.size)))
+        self.is_suspected().then_some(BottleneckDiagnosis {
+            bottleneck: Bottleneck::Saturated { rate: self.plateau, workers: self.cap as u32 },
+            useful_workers: Some(self.cap),
+        })
     }
 
     fn is_suspected(&self) -> bool {
-        !matches!(self.phase, Phase::Watching | Phase::Truce(_))
+        !matches!(self.phase, SaturationPhase::Watching | SaturationPhase::Backoff { .. })
     }
 
-    /// The pool finished `rate` messages a second with `size` workers, on average.
-    fn judge(&mut self, rate: f64, size: f64, total_workers: f64, no_better: bool) {
-        let fewer = |size: f64| (size * STEP).ceil().min(size - 1.0).max(1.0);
-        let holds = rate * CLEARLY >= self.plateau;
-        (self.phase, self.size) = match self.phase {
-            Phase::Watching => {
-                // Twice the workers, and hardly more output.
-                let half = self
-                    .growth
-                    .iter()
-                    .rfind(|earlier| (1.0..=size / 2.0).contains(&earlier.workers));
-                if !(no_better && half.is_some_and(|half| rate / size < half.pace * CLEARLY / 2.0))
-                {
-                    return;
-                }
-                self.plateau = rate;
-                (Phase::Shrinking { enough: total_workers, confirmed: false }, fewer(size.floor()))
+    /// `stays_behind` means that this measurement and the previous one were both too low for the
+    /// queue, and that this one was not significantly higher.
+    fn advance_phase(&mut self, measured: MeasuredThroughput, workers: f64, stays_behind: bool) {
+        use SaturationPhase::{Backoff, Holding, Probing, Shrinking, Watching};
+        let throughput = measured.throughput;
+        let reaches_plateau = throughput * SIGNIFICANT_RATIO >= self.plateau;
+        let exceeds_plateau = throughput > self.plateau * SIGNIFICANT_RATIO;
+        match self.phase {
+            Watching if stays_behind && self.growth_was_useless(measured) => {
+                self.plateau = throughput;
+                self.phase = Shrinking { sufficient: workers, confirmed: false };
+                self.cap = step_down(measured.mean_workers.floor());
             }
-            Phase::Truce(left) if left <= 0.0 => (Phase::Watching, self.size),
-            Phase::Shrinking { .. } if holds && self.size > 1.0 => {
-                self.plateau = self.plateau.max(rate);
-                (Phase::Shrinking { enough: self.size, confirmed: true }, fewer(self.size))
+            Backoff { remaining } if remaining <= 0.0 => self.phase = Watching,
+            Shrinking { .. } if reaches_plateau && self.cap > 1.0 => {
+                self.plateau = self.plateau.max(throughput);
+                self.phase = Shrinking { sufficient: self.cap, confirmed: true };
+                self.cap = step_down(self.cap);
             }
-            Phase::Shrinking { .. } if holds => (Phase::Holding(HOLD), self.size),
-            Phase::Shrinking { enough, confirmed: true } => (Phase::Holding(HOLD), enough),
-            Phase::Shrinking { .. } => (Phase::Truce(TRUCE), self.size),
-            Phase::Holding(left) if left <= 0.0 || !holds || rate > self.plateau * CLEARLY => {
-                self.plateau = rate;
-                (Phase::Probing { enough: self.size }, (self.size / STEP).ceil())
+            Shrinking { .. } if reaches_plateau => self.hold_at(self.cap),
+            Shrinking { sufficient, confirmed: true } => self.hold_at(sufficient),
+            Shrinking { confirmed: false, .. } => self.phase = Backoff { remaining: BACKOFF_TIME },
+            Holding { remaining } if remaining <= 0.0 || !reaches_plateau || exceeds_plateau => {
+                self.plateau = throughput;
+                self.phase = Probing { sufficient: self.cap };
+                self.cap = (self.cap / STEP_FACTOR).ceil();
             }
-            Phase::Probing { .. } if rate > self.plateau * CLEARLY => (Phase::Watching, self.size),
-            Phase::Probing { enough } => (Phase::Holding(HOLD), enough),
-            Phase::Truce(_) | Phase::Holding(_) => return,
+            Probing { .. } if exceeds_plateau => self.phase = Watching,
+            Probing { sufficient } => self.hold_at(sufficient),
+            Watching | Backoff { .. } | Holding { .. } => {}
+        }
+    }
+
+    fn hold_at(&mut self, workers: f64) {
+        self.phase = SaturationPhase::Holding { remaining: HOLD_TIME };
+        self.cap = workers;
+    }
+
+    /// Whether the pool has grown by `SUSPICIOUS_GROWTH` without significantly more throughput.
+    fn growth_was_useless(&self, measured: MeasuredThroughput) -> bool {
+        let smaller = 1.0..=measured.mean_workers / SUSPICIOUS_GROWTH;
+        let Some(earlier) = self.growth.iter().rfind(|size| smaller.contains(&size.workers)) else {
+            return false;
         };
+        let worker_throughput = measured.throughput / measured.mean_workers;
+        worker_throughput < earlier.worker_throughput * SIGNIFICANT_RATIO / SUSPICIOUS_GROWTH
     }
 }
 
-impl Trial {
-    /// Once it is long enough: the messages finished a second, and the mean number of workers.
-    fn add(&mut self, span: Seconds, metrics: &Metrics) -> Option<(f64, f64)> {
-        if !self.begun {
-            self.begun = metrics.completed > 0.0;
+/// Removes at least one worker, but never the last.
+fn step_down(workers: f64) -> f64 {
+    (workers * STEP_FACTOR).ceil().min(workers - 1.0).max(1.0)
+}
+
+/// Measures the pool's throughput. The broker's counters change in steps, so a measurement begins
+/// and ends at such a step.
+#[derive(Default)]
+struct ThroughputMeter {
+    started: bool,
+    span: Seconds,
+    worker_seconds: f64,
+    finished: f64,
+}
+
+#[derive(Clone, Copy)]
+struct MeasuredThroughput {
+    /// Messages a second from the whole pool.
+    throughput: f64,
+    mean_workers: f64,
+}
+
+impl ThroughputMeter {
+    /// Returns the measurement once it is long enough, and then starts over.
+    fn add(
+        &mut self,
+        span: Seconds,
+        service_time: Seconds,
+        metrics: &Metrics,
+    ) -> Option<MeasuredThroughput> {
+        let counters_changed = metrics.completed > 0.0;
+        if !self.started {
+            self.started = counters_changed;
             return None;
         }
         self.span += span;
-        self.work += span * metrics.total_workers();
+        self.worker_seconds += span * metrics.total_workers();
         self.finished += metrics.completed;
-        let long_enough =
-            self.span >= TRIAL.0.max(3.0 * metrics.service?.mean) && self.finished >= TRIAL.1;
-        (long_enough && metrics.completed > 0.0).then(|| {
-            let Self { span, work, finished, .. } = std::mem::take(self);
-            (finished / span, work / span)
-        })
+        let min_span = MIN_MEASUREMENT_TIME.max(MIN_MEASUREMENT_SERVICE_TIMES * service_time);
+        if !counters_changed || self.span < min_span || self.finished < MIN_MEASUREMENT_MESSAGES {
+            return None;
+        }
+        let measured = MeasuredThroughput {
+            throughput: self.finished / self.span,
+            mean_workers: self.worker_seconds / self.span,
+        };
+        *self = Self::default();
+        Some(measured)
     }
 }

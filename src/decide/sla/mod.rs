@@ -1,15 +1,16 @@
-//! The SLA controller: the fewest workers that keep the promise.
+//! The SLA controller: the fewest workers that meet the SLA.
 //!
 //! Three questions are asked in turn. Do the messages that wait need more workers to meet their
 //! `deadline`s? Is a `reserve` needed, because a start takes longer than a message can wait? And
-//! if workers are idle, has the pool worked off its starts (`churn`), so that they may go?
-//! docs/how-it-decides.md tells the same for users.
+//! if workers are idle, have they run long enough to justify their starts (`churn`)? The error
+//! `budget` sets the safety margin for all three. docs/how-it-decides.md explains this for users.
 
 mod budget;
 mod churn;
 mod controller;
 mod deadline;
-mod plan;
+mod parameters;
 mod reserve;
 
-pub use controller::{ControllerState, SlaController};
+pub use controller::ControllerState;
+pub(super) use controller::SlaController;
