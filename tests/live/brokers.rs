@@ -11,7 +11,7 @@ use crate::support::*;
 
 /// queuepace stops no worker in its first 10 s, so a shorter wait would prove nothing.
 const LONGER_THAN_SETTLING: Duration = secs(15);
-const SLA: &str = "--sla 'p95 < 10s' --max 3";
+const SLA: &str = "--sla 'p95 < 10s' --max 2";
 
 /// Sends twice what one worker does within the SLA. Returns the pool once it is drained and idle.
 #[track_caller]

@@ -18,7 +18,7 @@ fn the_readme_s_lines_add_queuepace_to_a_compose_file() {
     // The rest of the user's file. JSON is YAML too.
     let rest = json!({
         "services": {
-            "worker": { "image": images::worker(), "environment": queue.worker_env() },
+            "worker": { "image": images::worker(), "environment": queue.worker_env(), "labels": { "queuepace.max": "3" } },
             "queuepace": { "image": images::queuepace() },
         },
         "networks": { "default": { "name": rig.broker.network, "external": true } },
@@ -26,7 +26,7 @@ fn the_readme_s_lines_add_queuepace_to_a_compose_file() {
     rig.write("docker-compose.override.yml", &rest.to_string());
 
     compose.run("up --detach --no-build");
-    queue.send(60, secs(1));
+    queue.send(30, secs(1));
 
     eventually("the service grows", || compose.running("worker").len() >= 3);
     queue.all_done_once();
@@ -39,10 +39,11 @@ fn the_readme_s_lines_add_queuepace_to_a_compose_file() {
 fn the_project_s_compose_file_scales_its_workers_for_its_producer() {
     let rig = Rig::new();
     let compose = rig.compose("v1", &read_to_string(format!("{ROOT}/docker-compose.yml")).unwrap());
+    // A low maximum saves starting containers, which is the main cost of the live tests.
     let images = json!({ "services": {
         "rabbitmq": { "environment": [ERLANG_FLAGS] },
         "queuepace": { "image": images::queuepace() },
-        "worker": { "image": images::worker() },
+        "worker": { "image": images::worker(), "labels": { "queuepace.max": "5" } },
         "producer": { "image": images::worker() },
     }});
     rig.write("docker-compose.override.yml", &images.to_string());

@@ -112,10 +112,10 @@ fn rules_follow_another_queue_and_another_pool() {
             + &rig.pool(&second, &follow("pools.first.workers"), "")),
     );
 
-    inbox.send(7, ms(1));
+    inbox.send(5, ms(1));
 
-    eventually("four and two consume", || (first.consumers(), second.consumers()) == (4, 2));
-    assert_eq!((rig.workers().len(), inbox.ready()), (6, 7));
+    eventually("three and two consume", || (first.consumers(), second.consumers()) == (3, 2));
+    assert_eq!((rig.workers().len(), inbox.ready()), (5, 5));
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod browser;
 mod checker;
 mod cluster;
 mod compose;
+pub mod compose_service;
 mod daemon;
 mod docker;
 pub mod images;
@@ -43,7 +44,9 @@ pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Only a failing test waits this long, so it can allow for a very busy machine.
 const TIMEOUT: Duration = Duration::from_secs(150);
-const POLL: Duration = Duration::from_millis(200);
+/// Many tests wait at once, and each poll costs the engine, the broker or queuepace some CPU.
+const WAIT_INTERVAL: Duration = Duration::from_millis(400);
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -62,7 +65,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 /// Waits until `find` has a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, find: impl FnMut() -> Option<T>) -> T {
-    poll_every(POLL, what, find)
+    poll_every(WAIT_INTERVAL, what, find)
 }
 
 /// Like [`eventually`], but polls often: for a condition that is cheap or is being timed.
@@ -89,7 +92,7 @@ pub fn throughout(time: Duration, what: &str, mut condition: impl FnMut() -> boo
     let start = Instant::now();
     while start.elapsed() < time {
         assert!(condition(), "after {:.1?} this no longer held: {what}", start.elapsed());
-        sleep(POLL);
+        sleep(CHECK_INTERVAL);
     }
 }
 
