@@ -63,11 +63,18 @@ impl SharedLimit {
         let unassigned = self.max_workers.saturating_sub(shares.iter().sum());
         distribute(unassigned, &claims, &mut shares, &requested);
 
+        // The workers that a pool was granted may have begun to drain since. Replacing them would
+        // exceed the limit, so in that case only the workers that the engine shows are kept.
+        let committed = claims.iter().map(|claim| claim.active() + claim.fleet.draining);
+        let is_overcommitted =
+            committed.fold(self.reserved, u32::saturating_add) > self.max_workers;
+
         // A pool keeps what it has of its share, and grows only into room that is free now.
         let mut available = Vec::with_capacity(claims.len());
         let mut occupied = self.reserved;
         for (claim, &share) in claims.iter().zip(&shares) {
-            let kept = claim.active().min(share).max(claim.guaranteed);
+            let existing = if is_overcommitted { claim.fleet.size() } else { claim.active() };
+            let kept = existing.min(share).max(claim.guaranteed);
             occupied = occupied.saturating_add(claim.active().max(kept) + claim.fleet.draining);
             available.push(kept);
         }
@@ -158,6 +165,14 @@ mod tests {
         ] {
             assert_eq!(counts(10, &[first, second]), expected, "{case}");
         }
+    }
+
+    #[test]
+    fn a_granted_worker_that_has_begun_to_drain_is_replaced_only_if_there_is_room() {
+        let two_of_three_drain = Claim { last_count: 3, ..claim(0, 0, 3, 1, 2) };
+        let other = claim(0, 0, 5, 5, 0);
+        assert_eq!(counts(8, &[two_of_three_drain, other]), [1, 5]);
+        assert_eq!(counts(10, &[two_of_three_drain, other]), [3, 5]);
     }
 
     #[test]
