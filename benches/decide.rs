@@ -12,10 +12,7 @@ use std::{
 
 use chrono::DateTime;
 use queuepace::{
-    config::{File, Flags, Policy},
-    control::PoolScaler,
-    decide::DecisionInput,
-    model::{Cohort, Fleet, Metrics, Now, ServiceModel, Time},
+    Cohort, DecisionInput, File, Flags, Fleet, Metrics, Now, Policy, PoolScaler, ServiceModel, Time,
 };
 
 /// As in the daemon.
@@ -112,7 +109,7 @@ fn run(policy: Policy, rate: u32) -> (Vec<Duration>, usize) {
             prefetch: 1.0,
         }),
         busy: Some(8.0),
-        finished: (0..rate / 4).map(time).collect(),
+        new_critical_times: (0..rate / 4).map(time).collect(),
         ..Metrics::default()
     };
     let mut times = Vec::with_capacity(3 * AN_HOUR as usize);

@@ -14,9 +14,9 @@ pub const LABELS: u64 = 256 * KIB;
 /// The body of a request to the HTTP API.
 pub const REQUEST: u64 = 64 * KIB;
 /// A response from the management API or the Prometheus plugin.
-pub const BROKER_ANSWER: u64 = 128 * MIB;
+pub const BROKER_RESPONSE: u64 = 128 * MIB;
 /// The response to a PromQL query.
-pub const QUERY_ANSWER: u64 = MIB;
+pub const QUERY_RESPONSE: u64 = MIB;
 /// One message with timing reports. Over ten thousand reports fit.
 pub const REPORT: u64 = MIB;
 

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    queuepace::cli::main()
+    queuepace::main()
 }

@@ -22,5 +22,5 @@ pub fn policy(keys: &str) -> Result<Policy, Invalid> {
 
 /// A date and time, in UTC unless it has an offset.
 pub fn wall(text: &str) -> DateTime<Utc> {
-    text.parse::<Date>().unwrap().moment(chrono_tz::UTC)
+    text.parse::<Date>().unwrap().to_utc(chrono_tz::UTC)
 }

@@ -16,7 +16,12 @@ fn the_generated_scenarios_keep_their_sla_and_get_no_dearer() {
     for (scenario, (name, cost)) in suite.iter().zip(recorded) {
         assert_eq!(scenario.name, name);
         let run = scenario.draw(&folder, 1).unwrap().queuepace();
-        assert!(scenario.counts(&run), "{name}: {} late, life {}", run.late_share(), run.life());
+        assert!(
+            scenario.counts(&run),
+            "{name}: {} late, life {}",
+            run.late_share(),
+            run.mean_worker_lifetime()
+        );
         assert!(run.cost() <= 1.05 * cost, "{name} costs {:.3}; costs.csv has {cost}", run.cost());
     }
 }

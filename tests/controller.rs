@@ -4,11 +4,8 @@ use std::ops::ControlFlow;
 
 use proptest::prelude::*;
 use queuepace::{
-    config::Policy,
-    model::{Reason, Sla, SlaReason},
-    simulate::{
-        self, Counting, Fixed, Load, Message, Outcome, Pattern, Queuepace, Replay, Setup, World,
-    },
+    Counting, FixedScaler, Load, Message, Outcome, Pattern, Policy, QueuepaceScaler, Reason,
+    Replay, Setup, Sla, SlaReason, World, run_simulation, smallest_fixed,
 };
 
 const SETUP: Setup = Setup {
@@ -39,11 +36,11 @@ fn play(
     load: &Load,
     setup: Setup,
     policy: Policy,
-    mut see: impl FnMut(&World, &Queuepace),
+    mut see: impl FnMut(&World, &QueuepaceScaler),
 ) -> Outcome {
     let (sla, mut scaler) =
-        (policy.default_profile.sla, Queuepace::new(policy, Default::default()));
-    simulate::run(load, setup, 0, sla, &mut scaler, |world, scaler, _| {
+        (policy.default_profile.sla, QueuepaceScaler::new(policy, Default::default()));
+    run_simulation(load, setup, 0, sla, &mut scaler, |world, scaler, _| {
         see(world, scaler);
         ControlFlow::Continue(())
     })
@@ -99,7 +96,7 @@ fn service_time_start_up_time_and_concurrency_are_learned() {
         let (service, startup) = learned.unwrap();
         assert!((service.throughput() / f64::from(concurrency) - 1.0).abs() < 0.15, "{service:?}");
         assert!(
-            (startup.first - 2.0).abs() < 0.5 && (startup.each_more - 0.25).abs() < 0.1,
+            (startup.first - 2.0).abs() < 0.5 && (startup.per_additional_worker - 0.25).abs() < 0.1,
             "{startup:?}"
         );
     }
@@ -166,7 +163,7 @@ fn headroom_buys_a_lower_critical_time() {
 fn the_world_agrees_with_queueing_theory() {
     // Random arrivals at one server that is half busy wait, on average, (1 + CV²) / 2 services.
     let (load, mut total) = (traffic(Pattern::Steady, 5.0, 20_000.0, 0.1), 0.0);
-    let outcome = simulate::run(&load, SETUP, 1, None, &mut Fixed(1), |world, _, _| {
+    let outcome = run_simulation(&load, SETUP, 1, None, &mut FixedScaler(1), |world, _, _| {
         total += world.finished().iter().map(|(_, time)| time).sum::<f64>();
         ControlFlow::Continue(())
     });
@@ -178,8 +175,8 @@ fn the_world_agrees_with_queueing_theory() {
 #[test]
 fn the_smallest_fixed_pool_is_found() {
     let sla: Sla = "p99 < 10.5s".parse().unwrap();
-    assert_eq!(simulate::smallest_fixed(&dump(100, 60.0), SETUP, sla).unwrap().0, 10);
-    assert!(simulate::smallest_fixed(&dump(100, 60.0), SETUP, "500ms".parse().unwrap()).is_none());
+    assert_eq!(smallest_fixed(&dump(100, 60.0), SETUP, sla).unwrap().0, 10);
+    assert!(smallest_fixed(&dump(100, 60.0), SETUP, "500ms".parse().unwrap()).is_none());
 }
 
 proptest! {

@@ -3,19 +3,13 @@
 use std::{fs, ops::Range, path::PathBuf, time::Duration};
 
 use chrono::{DateTime, Utc};
-use queuepace::{
-    model::{HistoryRecord, SeriesPoint},
-    report::{
-        Arrivals,
-        history::{Filter, Reader, Store},
-    },
-};
+use queuepace::{Arrivals, EventFilter, HistoryReader, HistoryRecord, SeriesPoint, Store};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const START: i64 = 1_800_000_000;
 const DAY: i64 = 86_400;
-const KEEP: Duration = Duration::from_hours(30 * 24);
+const RETENTION: Duration = Duration::from_hours(30 * 24);
 
 fn file_of(statements: &str) -> (TempDir, PathBuf) {
     let folder = TempDir::new().unwrap();
@@ -28,10 +22,11 @@ fn file_of(statements: &str) -> (TempDir, PathBuf) {
 fn a_file_of_format_1_opens_whole() {
     let (_folder, path) = file_of(include_str!("fixtures/history-1.sql"));
     let _store = Store::open(&path).unwrap();
-    let reader = Reader::open(&path).unwrap();
+    let reader = HistoryReader::open(&path).unwrap();
 
     let time = DateTime::UNIX_EPOCH..DateTime::<Utc>::MAX_UTC;
-    let events = reader.events(&Filter { pool: Some("orders".into()), kind: None, time, limit: 9 });
+    let events =
+        reader.events(&EventFilter { pool: Some("orders".into()), kind: None, time, limit: 9 });
     assert_eq!(
         json!(events.unwrap()),
         json!([
@@ -74,19 +69,19 @@ fn a_file_of_format_1_opens_whole() {
 const RELEASED_RUN: Range<i64> = 1_798_911_554..1_798_911_574;
 
 /// Opens a copy of the file that 0.1 wrote, as the daemon does: first for writing, which migrates it.
-fn released_history() -> (TempDir, Reader) {
+fn released_history() -> (TempDir, HistoryReader) {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("history.db");
     fs::write(&path, include_bytes!("fixtures/0.1/history.db")).unwrap();
     Store::open(&path).unwrap();
-    (folder, Reader::open(&path).unwrap())
+    (folder, HistoryReader::open(&path).unwrap())
 }
 
 #[test]
 fn the_events_that_0_1_wrote_are_read_whole() {
     let (_folder, reader) = released_history();
     let time = DateTime::UNIX_EPOCH..DateTime::<Utc>::MAX_UTC;
-    let events = reader.events(&Filter { pool: None, kind: None, time, limit: 100 }).unwrap();
+    let events = reader.events(&EventFilter { pool: None, kind: None, time, limit: 100 }).unwrap();
     assert_eq!(
         json!(events),
         json!([
@@ -249,7 +244,7 @@ fn the_learned_state_that_0_1_wrote_is_read_with_its_date() {
 fn a_file_of_a_newer_format_is_refused_and_left_as_it_is() {
     let (_folder, path) = file_of("PRAGMA user_version = 999; CREATE TABLE later (x);");
     let before = fs::read(&path).unwrap();
-    for error in [Store::open(&path).err(), Reader::open(&path).err()] {
+    for error in [Store::open(&path).err(), HistoryReader::open(&path).err()] {
         assert!(error.unwrap().to_string().contains("newer queuepace"));
     }
     assert_eq!(fs::read(&path).unwrap(), before);
@@ -266,13 +261,13 @@ fn thinning_and_restarts_keep_every_total_until_its_time_is_up() {
                 SeriesPoint { at, worker_ms: 1000, finished: 3, late: 1, ..SeriesPoint::default() };
             let arrivals = HistoryRecord::Arrivals("orders".into(), vec![(at, 200)]);
             store.write(&[HistoryRecord::SeriesPoint("orders".into(), point), arrivals]).unwrap();
-            store.tidy(at, KEEP).unwrap();
+            store.compact(at, RETENTION).unwrap();
         }
     }
     for (days, points) in [(0, 216), (2, 216), (29, 216), (31, 0)] {
         let now = end + days * DAY;
-        Store::open(&path).unwrap().tidy(now, KEEP).unwrap();
-        let reader = Reader::open(&path).unwrap();
+        Store::open(&path).unwrap().compact(now, RETENTION).unwrap();
+        let reader = HistoryReader::open(&path).unwrap();
         let totals = reader.series("orders", START, now, 360).unwrap().totals;
         assert_eq!((totals.finished, totals.late), (3 * points, points), "after {days} days");
         let arrived = reader.arrivals("orders", 0).unwrap().into_iter().flat_map(|it| it.counts);

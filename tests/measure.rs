@@ -3,14 +3,8 @@
 use chrono::{DateTime, TimeDelta};
 use proptest::prelude::*;
 use queuepace::{
-    config::Policy,
-    control::PoolScaler,
-    decide::DecisionInput,
-    measure::Estimator,
-    model::{
-        Counters, CriticalTimeSource, Fleet, Now, QueueReading, QueueStats, Time, TimingReport,
-        Warning,
-    },
+    Counters, CriticalTimeSource, DecisionInput, Estimator, Fleet, Now, Policy, PoolScaler,
+    QueueReading, QueueStats, Time, TimingReport, Warning,
 };
 
 /// The Unix time at which each test starts.
@@ -168,7 +162,7 @@ fn scheduled_tasks_are_no_backlog_until_they_are_due() {
     assert_eq!((metrics.scheduled, metrics.arrival_rate), (30, Some(0.0)));
 
     queue.reading.scheduled = 0;
-    queue.reading.in_hand = 30;
+    queue.reading.reported_in_flight = 30;
     queue.run_traffic(3, 0, 0);
     let metrics = queue.estimator.metrics();
     assert!(metrics.backlog() == 30 && metrics.oldest_age.unwrap() < 4.0, "{metrics:?}");
@@ -178,12 +172,12 @@ fn scheduled_tasks_are_no_backlog_until_they_are_due() {
 fn a_task_that_was_acked_early_is_in_flight_until_it_ends() {
     let mut queue = TestQueue::new();
     queue.run_traffic(15, 0, 0);
-    queue.reading.in_hand = 2;
+    queue.reading.reported_in_flight = 2;
     queue.run_traffic(1, 2, 2);
     queue.run_traffic(59, 0, 0);
     assert_eq!(queue.estimator.metrics().in_flight, Some(2.0));
 
-    queue.reading.in_hand = 0;
+    queue.reading.reported_in_flight = 0;
     queue.run_traffic(2, 0, 0);
     let metrics = queue.estimator.metrics();
     assert!(metrics.is_idle() && (55.0..65.0).contains(&metrics.service.unwrap().mean));
@@ -243,7 +237,7 @@ fn a_timestamp_dates_an_old_backlog_in_any_unit_unless_it_cannot_be_right() {
         queue.stats.head_timestamp = timestamp;
         queue.read(&[]);
         assert_eq!(queue.estimator.metrics().oldest_age, age, "{timestamp:?}");
-        let ignored = matches!(queue.estimator.warning(), Some(Warning::TimestampSetAside { .. }));
+        let ignored = matches!(queue.estimator.warning(), Some(Warning::TimestampIgnored { .. }));
         assert_eq!(ignored, timestamp.is_some() && age.is_none());
     }
 }

@@ -16,19 +16,18 @@ mod report_buffer;
 #[allow(dead_code)]
 mod worker_reports;
 
+// The parsers import from these modules, and queuepace exports all that they need at its root.
+use queuepace::{self as broker, self as limits, self as model};
+
 use lapin::types::{AMQPValue, FieldTable, ShortString};
-use queuepace::{broker, limits, model};
-use queuepace::{
-    measure::Meter,
-    model::{Fleet, Now, QueueReading, Time},
-};
+use queuepace::{Estimator, Fleet, Now, QueueReading, Time};
 use queuepace_fuzz::NOW;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut buffer = report_buffer::ReportBuffer::default();
     let mut tracker = celery::CeleryTracker::default();
     buffer.queues = ["orders".into(), "mail.*".into()].into_iter().collect();
-    let (mut meter, mut passed) = (Meter::default(), 0.0);
+    let (mut estimator, mut passed) = (Estimator::default(), 0.0);
     for line in bytes.split(|byte| *byte == b'\n') {
         let now = parse::unix_seconds(NOW) + passed;
         match line {
@@ -44,12 +43,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             tasks.apply_to(&mut reading);
         }
         let reports = Vec::from_iter(buffer.take_reports().into_values().flatten());
-        assert!(reports.iter().all(|it| (0.0..model::OLDEST_MESSAGE).contains(&it.critical_time)));
-        let moment = Now { time: Time::START + passed, wall: NOW };
-        meter.read(moment, &reading, Fleet { running: 1, ..Fleet::default() }, &reports);
+        assert!(reports.iter().all(|it| (0.0..model::MAX_MESSAGE_AGE).contains(&it.critical_time)));
+        let reading_time = Now { time: Time::START + passed, wall: NOW };
+        estimator.read(reading_time, &reading, Fleet { running: 1, ..Fleet::default() }, &reports);
         buffer.warnings(now).for_each(|(_, warning)| drop(warning.to_string()));
     }
-    assert!(meter.critical_time([50.0, 99.0]).into_iter().flatten().all(f64::is_finite));
+    assert!(estimator.critical_time([50.0, 99.0]).into_iter().flatten().all(f64::is_finite));
 });
 
 fn headers(text: &[u8]) -> FieldTable {

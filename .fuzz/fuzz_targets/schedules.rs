@@ -2,7 +2,7 @@
 #![no_main]
 
 use chrono_tz::Tz;
-use queuepace::{config::Date, control::what_if};
+use queuepace::{Date, what_if};
 use queuepace_fuzz::{NOW, keys, policy, run};
 
 const KEYS: [&str; 9] = ["name", "timezone", "days", "from", "to", "cron", "until", "start", "end"];

@@ -1,7 +1,7 @@
 //! A step rule: a line for each of its keys, and then two for each step.
 #![no_main]
 
-use queuepace::{config::Rule, control::what_if};
+use queuepace::{Rule, what_if};
 use queuepace_fuzz::{NOW, keys, policy, run};
 
 const KEYS: [&str; 7] =

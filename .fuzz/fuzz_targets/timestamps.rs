@@ -2,11 +2,7 @@
 #![no_main]
 
 use chrono_tz::Tz;
-use queuepace::{
-    config::{Date, Policy},
-    model::{Span, parse_duration},
-    simulate::{Replay, Trace},
-};
+use queuepace::{Date, Policy, Span, parse_duration, Replay, Trace};
 use queuepace_fuzz::{NOW, run};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

@@ -3,12 +3,7 @@
 use std::collections::HashMap;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use queuepace::{
-    config::{ServiceRef, Policy, pool_from_labels},
-    control::PoolScaler, decide::{ScaleOutGuard, DecisionInput, lint},
-    measure::Estimator,
-    model::{Fleet, Now, QueueReading, TimingReport, QueueStats, Time},
-};
+use queuepace::{ServiceRef, Policy, pool_from_labels, PoolScaler, ScaleOutGuard, DecisionInput, lint, Estimator, Fleet, Now, QueueReading, TimingReport, QueueStats, Time};
 use toml::Table;
 
 /// 2027-01-04 09:30:15 UTC.
@@ -42,7 +37,7 @@ pub fn run(policy: &Policy, start: DateTime<Utc>, head_timestamp: Option<u64>) {
         let decision = scaler.decide(&DecisionInput::new(now, fleet, Some(estimator.metrics())));
         assert!(decision.desired <= decision.max);
         decision.reasons.iter().for_each(|reason| drop(reason.to_string()));
-        guard.examine(now.time, decision.sla, estimator.metrics());
+        guard.update(now.time, decision.sla, estimator.metrics());
         let warnings = guard.warnings(decision, estimator.metrics()).chain(estimator.warning());
         warnings.for_each(|warning| drop(warning.to_string()));
     }

@@ -7,8 +7,11 @@ use std::time::{Duration, Instant};
 
 use chrono::Utc;
 use itertools::Itertools;
-use queuepace::config::Policy;
-use queuepace::simulate::{self, Counting, Load, Pattern, Queuepace, Replay, Setup, Trace};
+use queuepace::{
+    Counting, Load, Outcome, Pattern, QueuepaceScaler, Replay, Scaler, Setup, Trace,
+    run_simulation, smallest_fixed,
+};
+use queuepace::{Outcome, Policy, Scaler};
 
 use crate::keda::{Growth, Keda, Settings};
 use crate::support::*;
@@ -91,7 +94,7 @@ pub fn trace() {
     let queuepace = rig.run(&ours, &format!("--sla '{SLA}' --max {MAX}"));
     queuepace.until_idle();
 
-    let fixed = simulate::smallest_fixed(&load, setup(0.5), SLA.parse().unwrap()).unwrap().0;
+    let fixed = smallest_fixed(&load, setup(0.5), SLA.parse().unwrap()).unwrap().0;
     let settings = cheapest_keda(&load, fixed, SLA, MAX);
     let (our_sizes, their_sizes) = scope(|scope| {
         let keda = scope.spawn(|| under_keda(&load, &other, &theirs, Keda::new(settings, 0, MAX)));
@@ -119,7 +122,7 @@ pub fn trace() {
     }
     let policy = Policy::of_sla(SLA.parse().unwrap(), 0.0, 0, MAX);
     let runs = [
-        ("queuepace", simulated(&load, startup, SLA, Queuepace::new(policy, Utc::now()))),
+        ("queuepace", simulated(&load, startup, SLA, QueuepaceScaler::new(policy, Utc::now()))),
         ("KEDA model", simulated(&load, startup, SLA, Keda::new(settings, 0, MAX))),
     ];
     for (name, run) in runs {
@@ -148,13 +151,8 @@ fn setup(startup: f64) -> Setup {
     Setup { startup, start_gap: 0.25, concurrency: 1, prefetch: 1, counting: Counting::Prometheus }
 }
 
-fn simulated(
-    load: &Load,
-    startup: f64,
-    sla: &str,
-    mut scaler: impl simulate::Scaler,
-) -> simulate::Outcome {
-    simulate::run(load, setup(startup), 0, sla.parse().ok(), &mut scaler, |_, _, _| {
+fn simulated(load: &Load, startup: f64, sla: &str, mut scaler: impl Scaler) -> Outcome {
+    run_simulation(load, setup(startup), 0, sla.parse().ok(), &mut scaler, |_, _, _| {
         ControlFlow::Continue(())
     })
 }

@@ -4,10 +4,7 @@ use std::path::Path;
 
 use chrono::{DateTime, Utc};
 use itertools::Itertools;
-use queuepace::{
-    model::{Event, EventKind, HistoryRecord, SERIES_STEP, ScaleOutcome, SeriesPoint},
-    report::history::Store,
-};
+use queuepace::{Event, EventKind, HistoryRecord, SERIES_STEP, ScaleOutcome, SeriesPoint, Store};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -101,7 +98,7 @@ pub fn fill(path: &Path, pools: &[String], seconds: i64) {
         store.write(&records).unwrap();
         at += length;
         if at % 7200 == 0 || at >= now {
-            store.tidy(at, secs(30 * DAY as u64)).unwrap();
+            store.compact(at, secs(30 * DAY as u64)).unwrap();
         }
     }
 }

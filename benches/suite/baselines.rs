@@ -1,7 +1,7 @@
 //! The baselines, each with its settings picked in hindsight.
 
 use anyhow::{Context, Result};
-use queuepace::simulate::{Outcome, smallest_fixed};
+use queuepace::{Outcome, smallest_fixed};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 

@@ -4,10 +4,7 @@ use std::{collections::VecDeque, fmt, str::FromStr};
 
 use anyhow::{Context, bail};
 use itertools::iproduct;
-use queuepace::{
-    model::Seconds,
-    simulate::{QueueTotals, Scaler, World},
-};
+use queuepace::{QueueTotals, Scaler, Seconds, World};
 
 const HPA_PERIOD: Seconds = 15.0;
 /// Both clocks tick at this second.

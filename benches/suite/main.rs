@@ -9,10 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use queuepace::{
-    model::Span,
-    simulate::{Fixed, Outcome},
-};
+use queuepace::{FixedScaler, Outcome, Span};
 use rayon::prelude::*;
 
 use baselines::Reference;
@@ -87,12 +84,12 @@ fn costs(args: &Args, pairs: &[(&Scenario, &Reference)]) -> Result<()> {
         let good = runs.iter().filter(|run| scenario.counts(run)).count();
         let cost = mean(runs.iter().map(Outcome::cost));
         let late = 100.0 * runs.iter().map(Outcome::late_share).fold(0.0, f64::max);
-        let life = runs.iter().map(Outcome::life).fold(f64::INFINITY, f64::min);
+        let life = runs.iter().map(Outcome::mean_worker_lifetime).fold(f64::INFINITY, f64::min);
         let [to_plain, to_tuned] = [keda, keda_tuned].map(|other| (cost - 1.0) / (other - 1.0));
         println!(
             "| {name} | {good} | {late:.2}% of {}% | {life:.0} s | {cost:.3} | {fixed:.3} | {keda:.3} \
              | {keda_tuned:.3} | {to_plain:.2} | {to_tuned:.2} |",
-            queuepace::model::Rounded(100.0 * scenario.sla().budget()),
+            queuepace::Rounded(100.0 * scenario.sla().budget()),
         );
         (counting, worst) = (counting + good, worst.max(cost / keda));
         // No one scenario may carry a mean.
@@ -120,7 +117,7 @@ fn tails(args: &Args, pairs: &[(&Scenario, &Reference)]) -> Result<()> {
             let keda = |settings| baselines::keda(&draw, settings, false);
             Ok([
                 draw.queuepace(),
-                draw.run(&mut Fixed(workers), workers, false),
+                draw.run(&mut FixedScaler(workers), workers, false),
                 keda(plain),
                 keda(tuned),
             ])

@@ -5,9 +5,8 @@ use std::{fs, ops::ControlFlow, path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use queuepace::{
-    config::Policy,
-    model::{Seconds, Sla},
-    simulate::{self, Counting, Load, Outcome, Pattern, Queuepace, Replay, Scaler, Setup, Trace},
+    Counting, Load, Outcome, Pattern, Policy, QueuepaceScaler, Replay, Scaler, Seconds, Setup, Sla,
+    Trace, run_simulation,
 };
 use serde::{Deserialize, de::DeserializeOwned};
 
@@ -85,7 +84,8 @@ impl Scenario {
 
     /// A run counts only if it keeps the SLA, and not by churning.
     pub fn counts(&self, outcome: &Outcome) -> bool {
-        outcome.keeps_sla() && (outcome.starts == 0 || outcome.life() >= self.min_life_s)
+        outcome.keeps_sla()
+            && (outcome.starts == 0 || outcome.mean_worker_lifetime() >= self.min_life_s)
     }
 }
 
@@ -99,7 +99,7 @@ impl Draw<'_> {
     pub fn run(&self, scaler: &mut impl Scaler, workers: u32, give_up: bool) -> Outcome {
         let (setup, sla) = (self.scenario.setup(), self.scenario.sla());
         let allowed = sla.budget() * self.load.messages.len() as f64;
-        simulate::run(&self.load, setup, workers, Some(sla), scaler, |_, _, outcome| {
+        run_simulation(&self.load, setup, workers, Some(sla), scaler, |_, _, outcome| {
             let lost = give_up && outcome.late as f64 > allowed;
             if lost { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         })
@@ -108,6 +108,6 @@ impl Draw<'_> {
     /// It is told the SLA and nothing else.
     pub fn queuepace(&self) -> Outcome {
         let policy = Policy::of_sla(self.scenario.sla(), 0.0, 0, MAX_WORKERS);
-        self.run(&mut Queuepace::new(policy, Default::default()), self.first_workers(), false)
+        self.run(&mut QueuepaceScaler::new(policy, Default::default()), self.first_workers(), false)
     }
 }

@@ -9,8 +9,8 @@ mod server;
 mod state_dir;
 
 pub use access::{Access, temporary_token};
-pub use overrides::{OverrideAction, OverrideRequest, Receipt, Receipts};
-pub use queries::{ArrivalsResponse, EventQuery, EventsResponse, MAX_EVENTS_PER_PAGE, parse_time};
+pub use overrides::{OverrideAction, OverrideRequest, OverrideResult, OverrideResults};
+pub use queries::{ArrivalsResponse, EventQuery, EventsResponse, MAX_EVENTS_PER_PAGE};
 pub use request::Request;
 pub use server::serve;
 pub use state_dir::StateDir;

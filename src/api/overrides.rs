@@ -32,7 +32,7 @@ pub enum OverrideAction {
 
 /// The override that is in effect for a pool after an action.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Receipt {
+pub struct OverrideResult {
     pub pool: String,
     pub hold: Option<Override>,
     /// Why the override would not survive a restart, if it could not be saved.
@@ -40,8 +40,8 @@ pub struct Receipt {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Receipts {
-    pub pools: Vec<Receipt>,
+pub struct OverrideResults {
+    pub pools: Vec<OverrideResult>,
 }
 
 impl OverrideRequest {

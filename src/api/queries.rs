@@ -16,7 +16,7 @@ use crate::{
     model::{Event, EventKind, parse_duration},
     report::{
         Arrivals, History,
-        history::{Filter, PoolSeries, Reader},
+        history::{EventFilter, HistoryReader, PoolSeries},
     },
 };
 
@@ -94,7 +94,7 @@ impl SinceQuery {
 
 async fn read<T: Send + 'static>(
     history: &History,
-    query: impl FnOnce(&Reader) -> anyhow::Result<T> + Send + 'static,
+    query: impl FnOnce(&HistoryReader) -> anyhow::Result<T> + Send + 'static,
 ) -> JsonResult<T> {
     history.read(query).await.map(Json).map_err(|error| {
         let cause = history.problem().unwrap_or(format!("the history cannot be read: {error}"));
@@ -111,7 +111,7 @@ async fn events(
     let since = parse_optional_time(since, now)?.unwrap_or(DateTime::UNIX_EPOCH);
     let until = parse_optional_time(until, now)?.unwrap_or(DateTime::<Utc>::MAX_UTC);
     let time = since..until;
-    let filter = Filter {
+    let filter = EventFilter {
         pool,
         kind,
         time,

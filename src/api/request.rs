@@ -2,7 +2,7 @@
 
 use tokio::sync::oneshot;
 
-use super::Receipts;
+use super::OverrideResults;
 use crate::{
     model::{Admission, Override, OverrideError, Status},
     sources::{Push, PushError},
@@ -22,7 +22,7 @@ pub enum Request {
         pool: Option<String>,
         /// `None` resumes scaling.
         value: Option<Override>,
-        reply: oneshot::Sender<Result<Receipts, OverrideError>>,
+        reply: oneshot::Sender<Result<OverrideResults, OverrideError>>,
     },
     Push {
         push: Push,

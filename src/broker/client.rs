@@ -63,14 +63,14 @@ impl Broker {
     }
 
     /// Whether another instance is known to hold the project's leader lock.
-    pub async fn is_led(&self, project: &str) -> bool {
+    pub async fn has_leader(&self, project: &str) -> bool {
         let Ok(amqp) = connect(&self.settings.amqp).await else { return false };
         let management = self.stats_poller.management();
         // A lock on a node that is down does not count, so the state of the nodes must be known.
         management.refresh_nodes().await;
         let leader_lock = LeaderLock::new(amqp.connection);
         for _ in 0..LOCK_CHECK_ATTEMPTS {
-            if leader_lock.try_acquire(project, management).await != LockOutcome::Theirs {
+            if leader_lock.try_acquire(project, management).await != LockOutcome::HeldByOther {
                 return false;
             }
             sleep(LOCK_CHECK_INTERVAL).await;

@@ -42,7 +42,7 @@ impl WatchSet {
                 *interval = pool_interval.min(*interval);
                 set.queues.insert(queue);
             }
-            if let Some(source) = &pool.tap {
+            if let Some(source) = &pool.timing_source {
                 let queues = set.timing_sources.entry(source.clone()).or_default();
                 queues.extend(pool.queues.iter().cloned());
             }
@@ -53,7 +53,7 @@ impl WatchSet {
     }
 
     /// Watches queues that are only displayed, and not scaled.
-    pub fn for_show(queues: QueueSelector) -> Self {
+    pub fn for_display(queues: QueueSelector) -> Self {
         Self {
             timing_sources: [(TimingSource::Reports, queues.clone())].into(),
             queues,

@@ -8,10 +8,12 @@ use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{output::Output, project, wait::Wait};
+use super::{output::Output, project, spinner::Spinner};
 use crate::{
     broker::{Broker, WatchSet},
-    config::{self, Custom, Customs, Flags, Invalid, MetricSource, PoolSettings, Settings},
+    config::{
+        self, CustomMetric, CustomMetrics, Flags, Invalid, MetricSource, PoolSettings, Settings,
+    },
     decide::lint,
     model::{Amount, BrokerSnapshot, Count, QueueReading, Warning, is_pattern},
     sources::Prometheus,
@@ -40,19 +42,19 @@ struct CheckReport {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let settings = Wait::during("reading the settings", async { args.flags.load() }).await?;
+    let settings = Spinner::during("reading the settings", async { args.flags.load() }).await?;
     let mut report = CheckReport::default();
     let mut pools = settings.pools.clone();
     if !args.offline {
-        pools = Wait::during("asking the engine", report.check_engines(&settings)).await?;
+        pools = Spinner::during("asking the engine", report.check_engines(&settings)).await?;
         for (name, broker) in settings.all_brokers() {
-            let _wait = Wait::show(format!("asking the broker at {}", broker.amqp));
+            let _wait = Spinner::show(format!("asking the broker at {}", broker.amqp));
             let pools = pools.iter().filter(|pool| pool.broker == name).cloned().collect_vec();
             if let Err(error) = report.check_broker(broker, &pools).await {
                 report.errors.push(format!("{error:#}"));
             }
         }
-        Wait::during("asking Prometheus", report.check_queries(&pools)).await;
+        Spinner::during("asking Prometheus", report.check_queries(&pools)).await;
     }
     report.check_policies(&pools, settings.max_workers);
     let pool_count = Count(pools.len() as u32, "pool");
@@ -155,8 +157,9 @@ impl CheckReport {
 
     /// A correct query may have no value at the moment, so a failed query is only a warning.
     async fn check_queries(&mut self, pools: &[PoolSettings]) {
-        let customs: Customs = pools.iter().flat_map(|pool| pool.customs.clone()).collect();
-        for (name, Custom { origin, unit }) in customs {
+        let custom_metrics: CustomMetrics =
+            pools.iter().flat_map(|pool| pool.custom_metrics.clone()).collect();
+        for (name, CustomMetric { origin, unit }) in custom_metrics {
             let MetricSource::Prometheus(query) = origin else { continue };
             match Prometheus::new(*query).ask().await {
                 Ok(value) => {

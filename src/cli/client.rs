@@ -7,11 +7,11 @@ use clap::{Arg, Command, builder::TypedValueParser, error::ErrorKind::ValueValid
 use reqwest::{Method, StatusCode};
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::wait::Wait;
+use super::spinner::Spinner;
 use crate::{
     api::{
-        ArrivalsResponse, EventQuery, EventsResponse, OverrideAction, OverrideRequest, Receipts,
-        StateDir,
+        ArrivalsResponse, EventQuery, EventsResponse, OverrideAction, OverrideRequest,
+        OverrideResults, StateDir,
     },
     config::{Invalid, Secret, secret_from_flag},
     model::{Status, variant_name},
@@ -22,13 +22,13 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "State")]
-pub struct State {
+pub struct StateFlags {
     /// Where the token, the history and pauses are kept [default: ~/.local/state/queuepace]
     #[arg(long, value_name = "DIR", env = "QUEUEPACE_STATE_DIR")]
     state_dir: Option<PathBuf>,
 }
 
-impl State {
+impl StateFlags {
     pub fn dir(&self) -> StateDir {
         let home = || std::env::home_dir().unwrap_or_default().join(".local/state");
         let state_home = || std::env::var_os("XDG_STATE_HOME").map_or_else(home, PathBuf::from);
@@ -38,7 +38,7 @@ impl State {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "The running queuepace")]
-pub struct Remote {
+pub struct DaemonFlags {
     /// Its address [default: http://127.0.0.1:7467, or that of QUEUEPACE_LISTEN]
     #[arg(long, env = "QUEUEPACE_URL", hide_env_values = true)]
     #[arg(value_parser = SecretValueParser(parse_address))]
@@ -48,7 +48,7 @@ pub struct Remote {
     #[arg(value_parser = SecretValueParser(secret_from_flag))]
     token: Option<Secret>,
     #[command(flatten)]
-    state: State,
+    state: StateFlags,
 }
 
 /// Also accepts an address without a scheme, as `--listen` does.
@@ -77,7 +77,7 @@ pub struct DaemonClient {
     pub token: Option<Secret>,
 }
 
-impl Remote {
+impl DaemonFlags {
     /// `listen` is the daemon's address according to its settings, if the caller has loaded them.
     pub fn client(&self, listen: Option<SocketAddr>) -> DaemonClient {
         let listen = listen.or_else(|| std::env::var("QUEUEPACE_LISTEN").ok()?.parse().ok());
@@ -112,13 +112,13 @@ impl DaemonClient {
         pool: Option<&str>,
         action: OverrideAction,
         request: &OverrideRequest,
-    ) -> Result<Receipts> {
+    ) -> Result<OverrideResults> {
         let Some(pool) = pool else {
             return self.send(Method::POST, &["pools", &variant_name(action)], request).await;
         };
         let receipt =
             self.send(Method::POST, &["pools", pool, &variant_name(action)], request).await?;
-        Ok(Receipts { pools: vec![receipt] })
+        Ok(OverrideResults { pools: vec![receipt] })
     }
 
     /// `values` are the query of a GET, and the body of anything else.
@@ -128,7 +128,7 @@ impl DaemonClient {
         path: &[&str],
         values: &impl Serialize,
     ) -> Result<T> {
-        let _wait = Wait::show("asking the running queuepace");
+        let _wait = Spinner::show("asking the running queuepace");
         let mut client = reqwest::Client::builder().timeout(REQUEST_TIMEOUT);
         if self.url.scheme() == "http" {
             // Reading the system's certificates would take longer than all the rest.

@@ -4,10 +4,10 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::{
-    client::Remote,
+    client::DaemonFlags,
     output::{Output, plain},
 };
-use crate::api::{OverrideAction, OverrideRequest, Receipt};
+use crate::api::{OverrideAction, OverrideRequest, OverrideResult};
 
 #[derive(clap::Args)]
 pub struct PauseArgs {
@@ -45,7 +45,7 @@ pub struct ScaleArgs {
 #[derive(clap::Args)]
 struct OverrideFlags {
     #[command(flatten)]
-    remote: Remote,
+    remote: DaemonFlags,
     #[command(flatten)]
     output: Output,
 }
@@ -83,7 +83,7 @@ impl OverrideFlags {
     }
 }
 
-fn describe(Receipt { pool, hold, .. }: &Receipt) -> String {
+fn describe(OverrideResult { pool, hold, .. }: &OverrideResult) -> String {
     let state = hold.map_or("scaled by its policy".into(), |hold| hold.to_string());
     format!("{}: {state}", plain(pool))
 }

@@ -2,7 +2,7 @@ use anyhow::{Context, Result};
 use chrono::{TimeDelta, Utc};
 use serde_json::json;
 
-use super::{client::Remote, output::Output};
+use super::{client::DaemonFlags, output::Output};
 use crate::api::temporary_token;
 
 const LINK_LIFETIME: TimeDelta = TimeDelta::hours(12);
@@ -10,7 +10,7 @@ const LINK_LIFETIME: TimeDelta = TimeDelta::hours(12);
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    remote: Remote,
+    remote: DaemonFlags,
     #[command(flatten)]
     output: Output,
 }

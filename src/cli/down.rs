@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use super::{client::Remote, output::Output, project, wait::Wait};
+use super::{client::DaemonFlags, output::Output, project, spinner::Spinner};
 use crate::{
     broker::Broker,
     config::Flags,
@@ -19,7 +19,7 @@ pub struct Args {
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
-    remote: Remote,
+    remote: DaemonFlags,
     #[command(flatten)]
     output: Output,
 }
@@ -31,13 +31,13 @@ pub async fn run(mut args: Args) -> Result<()> {
         args.flags.broker.url.get_or_insert_with(|| PLACEHOLDER_BROKER_URL.into());
     }
     let settings = args.flags.load()?;
-    let project = Wait::during("asking the engine", project::name(&settings)).await?;
+    let project = Spinner::during("asking the engine", project::name(&settings)).await?;
     let local_status = args.remote.client(Some(settings.http.listen())).status().await;
     let mut is_being_scaled = local_status.is_ok_and(|status| status.project == project);
     if !is_being_scaled && has_broker {
         // An instance on another host holds the project's leader lock.
         let broker = Broker::new(&settings.broker)?;
-        is_being_scaled = Wait::during("asking the broker", broker.is_led(&project)).await;
+        is_being_scaled = Spinner::during("asking the broker", broker.has_leader(&project)).await;
     }
     if is_being_scaled {
         bail!(
@@ -46,7 +46,7 @@ pub async fn run(mut args: Args) -> Result<()> {
     }
     let engines = Engines::new(&project);
     let discovered =
-        Wait::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
+        Spinner::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
          it holds. Press Ctrl-C to stop waiting: then queuepace kills none"

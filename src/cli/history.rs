@@ -2,7 +2,7 @@ use anyhow::Result;
 use chrono::SecondsFormat;
 
 use super::{
-    client::Remote,
+    client::DaemonFlags,
     output::{Output, cell, print, table},
 };
 use crate::{
@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, short = 'n', value_name = "N")]
     limit: Option<u32>,
     #[command(flatten)]
-    remote: Remote,
+    remote: DaemonFlags,
     #[command(flatten)]
     output: Output,
     /// Print CSV

@@ -12,8 +12,8 @@ mod project;
 mod run;
 mod schema;
 mod simulate;
+mod spinner;
 mod status;
-mod wait;
 mod watch;
 mod what_if;
 

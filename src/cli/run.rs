@@ -8,7 +8,7 @@ use tokio::{
 };
 use tracing_subscriber::EnvFilter;
 
-use super::{client::State, project};
+use super::{client::StateFlags, project};
 use crate::{
     api::{self, Access},
     config::Flags,
@@ -30,7 +30,7 @@ pub struct Args {
     #[command(flatten)]
     flags: Flags,
     #[command(flatten)]
-    state: State,
+    state: StateFlags,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -54,7 +54,7 @@ pub async fn run(args: Args) -> Result<()> {
     tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
 
     let folder = args.state.dir().of_project(&project, args.dry_run);
-    let history = Arc::new(History::open(folder.join("history.db"), settings.keep));
+    let history = Arc::new(History::open(folder.join("history.db"), settings.history_retention));
     let options = DaemonOptions {
         connections: Connections::new(&settings, &project)?,
         settings,

@@ -9,10 +9,10 @@ use std::{
 use indicatif::{ProgressBar, ProgressStyle};
 
 /// Progress is shown only after this delay. It is also the spinner's refresh interval.
-pub const PATIENCE: Duration = Duration::from_millis(80);
+pub const PROGRESS_DELAY: Duration = Duration::from_millis(80);
 
 /// A spinner on standard error, if that is a terminal. Drop it before anything is printed.
-pub struct Wait(Option<SpinnerThread>);
+pub struct Spinner(Option<SpinnerThread>);
 
 struct SpinnerThread {
     /// The thread stops when this sender is dropped.
@@ -20,7 +20,7 @@ struct SpinnerThread {
     handle: JoinHandle<()>,
 }
 
-impl Wait {
+impl Spinner {
     pub fn show(message: impl Into<String>) -> Self {
         let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})");
         let spinner = ProgressBar::new_spinner().with_style(style.expect("a valid template"));
@@ -29,7 +29,7 @@ impl Wait {
         // The spinner has its own thread, because the command may block the runtime with a
         // calculation.
         let handle = thread::spawn(move || {
-            while stopped.recv_timeout(PATIENCE) == Err(Timeout) {
+            while stopped.recv_timeout(PROGRESS_DELAY) == Err(Timeout) {
                 spinner.set_message(message.clone());
                 spinner.tick();
             }
@@ -44,7 +44,7 @@ impl Wait {
     }
 }
 
-impl Drop for Wait {
+impl Drop for Spinner {
     fn drop(&mut self) {
         if let Some(SpinnerThread { stop, handle }) = self.0.take() {
             drop(stop);

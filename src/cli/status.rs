@@ -6,7 +6,7 @@ use std::{
 use anyhow::Result;
 
 use super::{
-    client::Remote,
+    client::DaemonFlags,
     output::{Colour, Output, cell, paint, plain, table},
 };
 use crate::model::{CriticalTimeSource, PoolStatus, Role, Rounded, Span, Status};
@@ -17,7 +17,7 @@ pub struct Args {
     #[arg(long, short)]
     watch: bool,
     #[command(flatten)]
-    remote: Remote,
+    remote: DaemonFlags,
     #[command(flatten)]
     output: Output,
 }

@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     output::{Output, cell, plain, table},
-    wait::Wait,
+    spinner::Spinner,
 };
 use crate::{
     broker::{Broker, QueueSource, WatchSet},
@@ -91,9 +91,9 @@ pub async fn run(args: Args) -> Result<()> {
     // A file that happens to be here may be about another broker.
     let by_flags = flags.broker.url.is_some() && flags.config.is_none();
     let settings = if by_flags { flags.load_with(None, |_| None) } else { flags.load() }?;
-    let mut wait = Some(Wait::show(format!("watching the broker at {}", settings.broker.amqp)));
+    let mut wait = Some(Spinner::show(format!("watching the broker at {}", settings.broker.amqp)));
     let broker = Broker::new(&settings.broker)?;
-    let (_wanted, wanted) = watch::channel(WatchSet::for_show(queue.into_iter().collect()));
+    let (_wanted, wanted) = watch::channel(WatchSet::for_display(queue.into_iter().collect()));
     let (send, mut snapshots) = mpsc::channel(1);
     tokio::spawn(async move { broker.poll(wanted, send).await });
 
@@ -144,7 +144,7 @@ fn measure(
         let WatchedQueue { observer, guard, consumers } = queues.entry(name.clone()).or_default();
         observer.observe(now, std::slice::from_ref(name), None, Some(snapshot), Fleet::default());
         if let Some(metrics) = observer.metrics() {
-            guard.examine(now.time, sla, metrics);
+            guard.update(now.time, sla, metrics);
         }
         *consumers = reading.as_ref().ok().map(|reading| reading.consumers);
     }
@@ -217,7 +217,7 @@ impl QueueRow {
         let metrics = observer.metrics();
         let critical_time = observer.fresh().map(|estimator| estimator.critical_time_status(sla));
         let critical_time = critical_time.unwrap_or_default();
-        let troubles = guard.troubles().iter().copied().map(Warning::Bottleneck);
+        let bottlenecks = guard.bottlenecks().iter().copied().map(Warning::Bottleneck);
         let missed = (sla.zip(critical_time.at_sla).filter(|(sla, time)| *time > sla.limit()))
             .map(|(sla, time)| format!("{sla} is missed by {}", Span(time - sla.limit())));
         Self {
@@ -233,7 +233,7 @@ impl QueueRow {
             critical_time,
             warnings: observer
                 .warnings()
-                .chain(troubles)
+                .chain(bottlenecks)
                 .map(|it| it.to_string())
                 .chain(missed)
                 .collect(),

@@ -6,9 +6,9 @@ use chrono_tz::Tz;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{output::Output, wait::Wait};
+use super::{output::Output, spinner::Spinner};
 use crate::{
-    config::{Date, Flags, Invalid, Names},
+    config::{Date, Flags, Invalid, MetricScope},
     control::what_if,
     model::{Count, Metric},
 };
@@ -41,15 +41,15 @@ struct WhatIfOutput {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let wait = Wait::show("reading the settings");
+    let wait = Spinner::show("reading the settings");
     let settings = Flags { config: args.config, ..Flags::default() }.load_offline()?;
     let pool = settings.pool(&args.pool)?;
     let pools = settings.pools.iter().map(|pool| pool.name.clone()).collect_vec();
-    let names = Names { customs: &settings.customs, pools: Some(&pools) };
+    let scope = MetricScope { custom_metrics: &settings.custom_metrics, pools: Some(&pools) };
     let values = (args.set.iter())
-        .map(|text| value(text, names).map_err(|cause| Invalid(format!("--set {text}: {cause}"))));
+        .map(|text| value(text, scope).map_err(|cause| Invalid(format!("--set {text}: {cause}"))));
     let values: Vec<_> = values.try_collect()?;
-    let at = args.at.map_or_else(Utc::now, |date| date.moment(Tz::UTC));
+    let at = args.at.map_or_else(Utc::now, |date| date.to_utc(Tz::UTC));
     let decision = what_if(&pool.policy, at, args.workers, &values);
     drop(wait);
     let answer = WhatIfOutput {
@@ -63,9 +63,9 @@ pub fn run(args: Args) -> Result<()> {
     })
 }
 
-fn value(text: &str, names: Names) -> Result<(Metric, f64), String> {
+fn value(text: &str, scope: MetricScope) -> Result<(Metric, f64), String> {
     let (name, value) = text.rsplit_once('=').ok_or("write METRIC=VALUE, such as backlog=100")?;
-    let metric = names.metric(name)?;
+    let metric = scope.metric(name)?;
     match metric.unit().parse(value) {
         Ok(value) if value < 0.0 && !matches!(metric, Metric::Custom(..)) => {
             Err(format!("{metric} is never below zero"))

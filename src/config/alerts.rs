@@ -27,14 +27,14 @@ pub struct Alerts {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Webhook {
     pub url: Secret,
-    pub form: Form,
+    pub form: WebhookFormat,
     /// Whether the webhook also receives every scaling event.
     pub scaling: bool,
     pub tls: Tls,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Form {
+pub enum WebhookFormat {
     Json,
     Slack,
 }
@@ -55,7 +55,7 @@ pub(super) struct AlertKeys {
 struct WebhookKeys {
     url: Secret,
     /// "json" or "slack". Default: json.
-    format: Option<Text<Form>>,
+    format: Option<Text<WebhookFormat>>,
     /// Sends each change of a count too. Default: false.
     scaling: Option<Text<bool>>,
     #[serde(default)]
@@ -86,7 +86,7 @@ impl WebhookKeys {
             Problem::at("url", "this is not a web address: begin it with https://")
         })?;
         let tls = self.tls.check(folder, url.scheme() == "https")?;
-        let form = self.format.map_or(Form::Json, |form| form.0);
+        let form = self.format.map_or(WebhookFormat::Json, |form| form.0);
         Ok(Webhook { url: self.url, form, scaling: self.scaling == Some(Text(true)), tls })
     }
 }
@@ -101,7 +101,7 @@ impl HistoryKeys {
     }
 }
 
-impl Parse for Form {
+impl Parse for WebhookFormat {
     fn parse(text: &str) -> Result<Self, String> {
         one_of(text, &[("json", Self::Json), ("slack", Self::Slack)])
     }

@@ -23,10 +23,10 @@ const MAX_POOLS_IN_ERROR: usize = 20;
 const MAX_METRICS_IN_ERROR: usize = 50;
 
 /// The custom metrics, by name.
-pub type Customs = BTreeMap<String, Custom>;
+pub type CustomMetrics = BTreeMap<String, CustomMetric>;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Custom {
+pub struct CustomMetric {
     pub unit: Unit,
     pub origin: MetricSource,
 }
@@ -98,7 +98,7 @@ impl Parse for Unit {
 pub(super) fn check(
     keys: BTreeMap<String, CustomKeys>,
     folder: Option<&Path>,
-) -> Result<Customs, Problem> {
+) -> Result<CustomMetrics, Problem> {
     let each = |(name, keys): (String, CustomKeys)| {
         let custom = keys.check(&name, folder).within(&name).within("metrics")?;
         Ok((name, custom))
@@ -107,7 +107,7 @@ pub(super) fn check(
 }
 
 impl CustomKeys {
-    fn check(self, name: &str, folder: Option<&Path>) -> Result<Custom, Problem> {
+    fn check(self, name: &str, folder: Option<&Path>) -> Result<CustomMetric, Problem> {
         if Builtin::named(name).is_some() {
             return Err(Problem::new(format!("`{name}` is a built-in metric: use another name")));
         }
@@ -142,23 +142,23 @@ impl CustomKeys {
                 ));
             }
         };
-        Ok(Custom { unit: self.unit.map_or(Unit::Number, |unit| unit.0), origin })
+        Ok(CustomMetric { unit: self.unit.map_or(Unit::Number, |unit| unit.0), origin })
     }
 }
 
 /// What the rules of a pool may refer to.
 #[derive(Clone, Copy)]
-pub struct Names<'a> {
-    pub customs: &'a Customs,
+pub struct MetricScope<'a> {
+    pub custom_metrics: &'a CustomMetrics,
     /// The sorted names of all pools. It is `None` for pools from labels, which come and go, so
     /// that any name is accepted.
     pub pools: Option<&'a [String]>,
 }
 
-impl Names<'_> {
+impl MetricScope<'_> {
     pub fn metric(&self, name: &str) -> Result<Metric, String> {
         let name = name.trim();
-        if let Some(custom) = self.customs.get(name) {
+        if let Some(custom) = self.custom_metrics.get(name) {
             return Ok(Metric::Custom(name.into(), custom.unit));
         }
         if let Some(rest) = name.strip_prefix("pools.") {
@@ -186,7 +186,7 @@ impl Names<'_> {
         }
         Builtin::named(name)
             .map(Metric::Own)
-            .ok_or_else(|| unknown_metric_error(name, self.customs))
+            .ok_or_else(|| unknown_metric_error(name, self.custom_metrics))
     }
 }
 
@@ -195,14 +195,16 @@ fn split_scoped_metric(text: &str) -> Result<(&str, Builtin), String> {
     let mut splits = text.rmatch_indices('.').map(|(at, _)| (&text[..at], &text[at + 1..]));
     let found = splits.find_map(|(scope, name)| Some((scope, Builtin::named(name)?)));
     found.filter(|(scope, _)| !scope.is_empty()).ok_or_else(|| match text.rsplit_once('.') {
-        Some((scope, name)) if !scope.is_empty() => unknown_metric_error(name, &Customs::new()),
+        Some((scope, name)) if !scope.is_empty() => {
+            unknown_metric_error(name, &CustomMetrics::new())
+        }
         _ => "name the place and the metric, as in pools.orders.backlog".into(),
     })
 }
 
-fn unknown_metric_error(name: &str, customs: &Customs) -> String {
+fn unknown_metric_error(name: &str, custom_metrics: &CustomMetrics) -> String {
     let builtins = Builtin::NAMED.iter().map(|(name, _)| *name);
-    let known = builtins.chain(customs.keys().map(String::as_str));
+    let known = builtins.chain(custom_metrics.keys().map(String::as_str));
     match closest_match(name, known.clone()) {
         Some(suggestion) => format!("unknown metric `{name}`: did you mean `{suggestion}`?"),
         None => format!(

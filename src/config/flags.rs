@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 use super::{
-    deployed::home,
+    deployed::pod_namespace,
     file::File,
     problem::{Invalid, Problem},
     settings::Settings,
     substitute::SecretFiles,
-    workers::variable,
+    workers::parse_env_variable,
 };
 
 const DEFAULT_FILE: &str = "queuepace.toml";
@@ -154,10 +154,10 @@ impl Flags {
         let mut flags = self.table()?;
         let mut secrets = SecretFiles::default();
         secrets.substitute_in_flags(&mut flags).map_err(explain_flag_problem)?;
-        let home = home(&variables);
+        let pod_namespace = pod_namespace(&variables);
         let Some(file) = file else {
-            let mut settings =
-                Settings::from_table(flags, Path::new(""), home).map_err(explain_flag_problem)?;
+            let mut settings = Settings::from_table(flags, Path::new(""), pod_namespace)
+                .map_err(explain_flag_problem)?;
             let amqp = &settings.broker.amqp;
             settings.fallback_project = settings.pools.first().map(|pool| {
                 if self.pool.service.is_some() {
@@ -181,14 +181,15 @@ impl Flags {
             .substitute_in_file(&mut table, file.folder(), &variables)
             .map_err(|it| file.explain(&it))?;
         merge(&mut table, flags.clone());
-        let mut settings = Settings::from_table(table, file.folder(), home).map_err(|problem| {
-            // The problem is in a flag if the flags have a value at its path.
-            let flags = Value::Table(flags);
-            match problem.path.iter().try_fold(&flags, |value, key| value.get(key)) {
-                Some(Value::String(_)) => explain_flag_problem(problem),
-                _ => file.explain(&problem),
-            }
-        })?;
+        let mut settings =
+            Settings::from_table(table, file.folder(), pod_namespace).map_err(|problem| {
+                // The problem is in a flag if the flags have a value at its path.
+                let flags = Value::Table(flags);
+                match problem.path.iter().try_fold(&flags, |value, key| value.get(key)) {
+                    Some(Value::String(_)) => explain_flag_problem(problem),
+                    _ => file.explain(&problem),
+                }
+            })?;
         settings.fallback_project = Some(compose_project_of(file.folder()));
         Ok(settings.with_secret_files(&secrets))
     }
@@ -246,7 +247,7 @@ impl BrokerFlags {
 
 impl PoolFlags {
     fn table(&self) -> Result<Table, Invalid> {
-        let env = self.env.iter().map(|text| match variable(text) {
+        let env = self.env.iter().map(|text| match parse_env_variable(text) {
             Ok((name, value)) => Ok((name, value.into())),
             Err(cause) => Err(Invalid(format!("--env: {cause}"))),
         });

@@ -11,25 +11,25 @@ use serde_json::json;
 
 use super::{
     File, Invalid, PoolSettings, ServiceRef, Workload,
-    custom::{self, CustomKeys, Customs, Names},
+    custom::{self, CustomKeys, CustomMetrics, MetricScope},
     pool::PoolKeys,
     problem::{self, Problem},
 };
 use crate::limits::LABELS;
 
 /// Returns the pool that a service's labels describe, or `None` if they contain no setting. The
-/// pool's rules may use the settings file's `customs`, and may define more metrics.
+/// pool's rules may use the settings file's `custom_metrics`, and may define more metrics.
 pub fn pool_from_labels(
     name: &str,
     service: &ServiceRef,
     labels: &HashMap<String, String>,
-    customs: &Customs,
+    custom_metrics: &CustomMetrics,
 ) -> Option<Result<PoolSettings, Invalid>> {
     let label_settings = settings_in_labels(labels);
     if label_settings.is_empty() {
         return None;
     }
-    let pool = parse_pool(name, service, label_settings, customs);
+    let pool = parse_pool(name, service, label_settings, custom_metrics);
     Some(pool.map_err(|Invalid(problem)| Invalid(format!("{service}, {problem}"))))
 }
 
@@ -83,7 +83,7 @@ fn parse_pool(
     name: &str,
     service: &ServiceRef,
     mut label_settings: toml::Table,
-    customs: &Customs,
+    custom_metrics: &CustomMetrics,
 ) -> Result<PoolSettings, Invalid> {
     let LabelSource { noun, target_key, target } = LabelSource::of(service);
     let total_bytes: usize = label_settings.values().map(|value| value.to_string().len()).sum();
@@ -103,7 +103,7 @@ fn parse_pool(
     table.extend(label_settings.clone());
     table.insert(target_key.into(), target);
 
-    check_pool(name, table, customs).map_err(|problem| match problem.path.first() {
+    check_pool(name, table, custom_metrics).map_err(|problem| match problem.path.first() {
         None => Invalid(format!("{noun}s: {}", problem.message)),
         Some(key) if label_settings.contains_key(key) => {
             Invalid(format!("{noun} queuepace.{key}: {}", problem.message))
@@ -115,7 +115,7 @@ fn parse_pool(
 fn check_pool(
     name: &str,
     mut table: toml::Table,
-    customs: &Customs,
+    custom_metrics: &CustomMetrics,
 ) -> Result<PoolSettings, Problem> {
     #[derive(Deserialize)]
     struct PoolMetricsKeys {
@@ -124,8 +124,8 @@ fn check_pool(
     }
     let metrics_table = table.remove_entry("metrics").into_iter().collect();
     let PoolMetricsKeys { metrics } = problem::read(metrics_table)?;
-    let mut customs = customs.clone();
-    customs.extend(custom::check(metrics, None)?);
-    let names = Names { customs: &customs, pools: None };
+    let mut custom_metrics = custom_metrics.clone();
+    custom_metrics.extend(custom::check(metrics, None)?);
+    let names = MetricScope { custom_metrics: &custom_metrics, pools: None };
     problem::read::<PoolKeys>(table)?.check(name, Path::new(""), names)
 }

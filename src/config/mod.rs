@@ -26,24 +26,24 @@ mod tls;
 mod values;
 mod workers;
 
-pub use alerts::{Alerts, Form, Webhook};
-pub use broker::{AmqpNode, AmqpSettings, BrokerName, BrokerSettings, Endpoint, Login};
-pub use custom::{Custom, Customs, MetricSource, Names, Query};
+pub use alerts::{Webhook, WebhookFormat};
+pub use broker::{AmqpNode, AmqpSettings, BrokerName, BrokerSettings, Endpoint};
+pub use custom::{CustomMetric, CustomMetrics, MetricScope, MetricSource, Query};
 pub use deployed::{ServiceRef, Workload, WorkloadKind};
 pub use file::File;
 pub use flags::{BrokerFlags, Flags};
 pub use http::Http;
 pub use labels::pool_from_labels;
-pub use policy::{Agreement, Headroom, Policy, Profile};
+pub use policy::{Headroom, Policy, Profile, ScaleInWhen};
 pub use pool::PoolSettings;
 pub use problem::Invalid;
 pub use rules::{Rule, Steps, Track};
-pub use schedule::{Date, Recurrence, Schedule, moment};
+pub use schedule::{Date, Recurrence, Schedule, local_to_utc};
 pub use settings::{Settings, schema};
 pub use signal::Signal;
 pub use substitute::secret_from_flag;
 pub use values::Secret;
-pub use workers::{ImageSettings, Size, Target};
+pub use workers::{ImageSettings, Target, WorkerSize};
 
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    custom::Names,
+    custom::MetricScope,
     problem::{Problem, Within},
     rules::{self, Rule, StepsKeys, TrackKeys},
     schedule::{Date, Schedule, ScheduleKeys},
@@ -45,12 +45,12 @@ pub struct Profile {
     pub default: u32,
     /// The indexes of this profile's rules in [`Policy::rules`].
     pub rules: Range<usize>,
-    pub scale_in_when: Agreement,
+    pub scale_in_when: ScaleInWhen,
 }
 
 /// How many of the rules that can scale in must ask for it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Agreement {
+pub enum ScaleInWhen {
     All,
     Any,
 }
@@ -84,7 +84,7 @@ impl Policy {
     }
 
     /// Whether the profile can scale out from zero workers.
-    pub fn wakes(&self, profile: &Profile) -> bool {
+    pub fn scales_from_zero(&self, profile: &Profile) -> bool {
         // The resource usage of the pool's own workers is unknown while it has none.
         let works_at_zero =
             |rule: &Rule| rule.signal().is_none_or(|signal| !signal.metric.is_own_usage());
@@ -97,13 +97,13 @@ impl Policy {
         profiles: Vec<ProfileKeys>,
         warmup: Option<Duration>,
         default_min: u32,
-        names: Names,
+        scope: MetricScope,
     ) -> Result<Self, Problem> {
         let mut policy = Self::without_schedules(Profile::with_defaults(default_min));
         policy.warmup = warmup.unwrap_or(DEFAULT_WARMUP);
-        policy.default_profile = policy.derive(common_keys, names)?;
+        policy.default_profile = policy.derive(common_keys, scope)?;
         for (index, keys) in profiles.into_iter().enumerate() {
-            let scheduled = keys.check(&mut policy, names).within(index).within("profile")?;
+            let scheduled = keys.check(&mut policy, scope).within(index).within("profile")?;
             policy.scheduled.push(scheduled);
         }
         let Profile { sla, min, max, .. } = policy.default_profile;
@@ -118,7 +118,11 @@ impl Policy {
 
     /// Builds a profile by applying the keys to the default profile, and adds its rules to the
     /// policy.
-    fn derive(&mut self, common_keys: CommonProfileKeys, names: Names) -> Result<Profile, Problem> {
+    fn derive(
+        &mut self,
+        common_keys: CommonProfileKeys,
+        scope: MetricScope,
+    ) -> Result<Profile, Problem> {
         let base = &self.default_profile;
         let max = common_keys.max.map_or(base.max, |max| max.0);
         if max > MAX_WORKERS {
@@ -131,7 +135,7 @@ impl Policy {
             )),
             _ => Ok(given.map_or(inherited.min(max), |count| count.0)),
         };
-        let own_rules = rules::check(common_keys.track, common_keys.step, names)?;
+        let own_rules = rules::check(common_keys.track, common_keys.step, scope)?;
         let first_rule = self.rules.len();
         let profile = Profile {
             name: base.name.clone(),
@@ -162,7 +166,7 @@ impl Profile {
             max: DEFAULT_MAX_WORKERS,
             default: 0,
             rules: 0..0,
-            scale_in_when: Agreement::All,
+            scale_in_when: ScaleInWhen::All,
         }
     }
 }
@@ -175,7 +179,7 @@ pub(super) struct CommonProfileKeys {
     pub min: Option<Text<u32>>,
     pub max: Option<Text<u32>>,
     pub default: Option<Text<u32>>,
-    pub scale_in_when: Option<Text<Agreement>>,
+    pub scale_in_when: Option<Text<ScaleInWhen>>,
     pub track: Vec<TrackKeys>,
     pub step: Vec<StepsKeys>,
 }
@@ -208,7 +212,7 @@ pub(super) struct ProfileKeys {
     min: Option<Text<u32>>,
     max: Option<Text<u32>>,
     default: Option<Text<u32>>,
-    scale_in_when: Option<Text<Agreement>>,
+    scale_in_when: Option<Text<ScaleInWhen>>,
     /// With any rule of its own, a profile has none of the pool's.
     #[serde(default)]
     track: Vec<TrackKeys>,
@@ -217,7 +221,11 @@ pub(super) struct ProfileKeys {
 }
 
 impl ProfileKeys {
-    fn check(self, policy: &mut Policy, names: Names) -> Result<(Schedule, Profile), Problem> {
+    fn check(
+        self,
+        policy: &mut Policy,
+        scope: MetricScope,
+    ) -> Result<(Schedule, Profile), Problem> {
         let name = self.name.trim();
         if name.is_empty() || policy.profiles().any(|profile| *profile.name == *name) {
             let remedy = "give each profile a name of its own, other than `default`";
@@ -236,7 +244,7 @@ impl ProfileKeys {
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
         let common_keys =
             CommonProfileKeys { sla, headroom, min, max, default, scale_in_when, track, step };
-        Ok((schedule.check()?, Profile { name: name.into(), ..policy.derive(common_keys, names)? }))
+        Ok((schedule.check()?, Profile { name: name.into(), ..policy.derive(common_keys, scope)? }))
     }
 }
 
@@ -261,7 +269,7 @@ impl Parse for Headroom {
     }
 }
 
-impl Parse for Agreement {
+impl Parse for ScaleInWhen {
     fn parse(text: &str) -> Result<Self, String> {
         one_of(text, &[("all", Self::All), ("any", Self::Any)])
     }

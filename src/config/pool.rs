@@ -6,9 +6,9 @@ use serde::Deserialize;
 
 use super::{
     broker::{BrokerName, MAX_AMQP_NAME_BYTES},
-    custom::{Customs, Names},
+    custom::{CustomMetrics, MetricScope},
     deployed::{KubernetesKeys, SwarmKeys},
-    policy::{Agreement, CommonProfileKeys, Headroom, Policy, ProfileKeys},
+    policy::{CommonProfileKeys, Headroom, Policy, ProfileKeys, ScaleInWhen},
     problem::{Problem, Within},
     rules::{StepsKeys, TrackKeys},
     values::{Strings, Text},
@@ -26,10 +26,10 @@ pub struct PoolSettings {
     /// Names, and patterns with `*`.
     pub queues: Vec<String>,
     /// The pool's source of timing reports, in addition to those that workers publish.
-    pub tap: Option<TimingSource>,
+    pub timing_source: Option<TimingSource>,
     pub policy: Policy,
     /// The custom metrics that its rules use.
-    pub customs: Customs,
+    pub custom_metrics: CustomMetrics,
     /// Under the shared limit, a pool with a higher priority gets its workers first.
     pub priority: i32,
     pub target: Target,
@@ -73,7 +73,7 @@ pub(super) struct PoolKeys {
     /// Rules take a worker for warming until it has been at work this long. Default: 10s.
     warmup: Option<Text<Duration>>,
     /// Whether "all" rules that can scale in must ask for it, or "any" one. Default: all.
-    scale_in_when: Option<Text<Agreement>>,
+    scale_in_when: Option<Text<ScaleInWhen>>,
     #[serde(default)]
     track: Vec<TrackKeys>,
     #[serde(default)]
@@ -88,7 +88,12 @@ pub(super) struct PoolKeys {
 }
 
 impl PoolKeys {
-    pub fn check(self, name: &str, folder: &Path, names: Names) -> Result<PoolSettings, Problem> {
+    pub fn check(
+        self,
+        name: &str,
+        folder: &Path,
+        scope: MetricScope,
+    ) -> Result<PoolSettings, Problem> {
         let target = match (self.docker, self.compose, self.swarm, self.kubernetes) {
             (Some(docker), None, None, None) => {
                 Target::Image(docker.check(folder).within("docker")?)
@@ -112,26 +117,26 @@ impl PoolKeys {
             return Err(Problem::at("queue", remedy));
         }
         let celery = self.celery_events.is_some_and(|on| on.0);
-        let tap = timing_source(self.audit_exchange, self.audit_key, celery)?;
+        let timing_source = timing_source(self.audit_exchange, self.audit_key, celery)?;
         let Self { sla, headroom, min, max, default, scale_in_when, track, step, .. } = self;
         let common_keys =
             CommonProfileKeys { sla, headroom, min, max, default, scale_in_when, track, step };
         let default_min = if matches!(target, Target::Image(_)) { 0 } else { 1 };
         let warmup = self.warmup.map(|warmup| warmup.0);
-        let policy = Policy::check(common_keys, self.profile, warmup, default_min, names)?;
+        let policy = Policy::check(common_keys, self.profile, warmup, default_min, scope)?;
         let used = policy.metrics().filter_map(|metric| match metric {
-            Metric::Custom(name, _) => names.customs.get_key_value(&**name),
+            Metric::Custom(name, _) => scope.custom_metrics.get_key_value(&**name),
             _ => None,
         });
-        let customs = used.map(|(name, custom)| (name.clone(), custom.clone())).collect();
+        let custom_metrics = used.map(|(name, custom)| (name.clone(), custom.clone())).collect();
 
         Ok(PoolSettings {
             name: name.into(),
             broker: self.broker,
             queues: queues.into_iter().unique().collect(),
-            tap,
+            timing_source,
             policy,
-            customs,
+            custom_metrics,
             priority: self.priority.map_or(0, |priority| priority.0),
             target,
             drain_timeout: self.drain_timeout.map_or(DEFAULT_DRAIN_TIMEOUT, |given| given.0),
@@ -182,7 +187,7 @@ impl PoolSettings {
     }
 
     /// Describes the conflict, if this pool cannot run together with `other`.
-    pub fn clash_with(&self, other: &PoolSettings) -> Option<String> {
+    pub fn conflict_with(&self, other: &PoolSettings) -> Option<String> {
         if self.name == other.name {
             return Some(format!("there is a pool named `{}` already: rename one", self.name));
         }
@@ -194,8 +199,8 @@ impl PoolSettings {
                 other.name
             ));
         }
-        for (name, metric) in &self.customs {
-            if other.customs.get(name).is_some_and(|other_metric| other_metric != metric) {
+        for (name, metric) in &self.custom_metrics {
+            if other.custom_metrics.get(name).is_some_and(|other_metric| other_metric != metric) {
                 return Some(format!(
                     "pool `{}` has another metric named `{name}`: rename one",
                     other.name

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    custom::Names,
+    custom::MetricScope,
     problem::{Problem, Within},
     signal::Signal,
     steps::{self, StepKeys},
@@ -114,7 +114,7 @@ pub(super) struct StepsKeys {
 
 impl Parse for Statistic {
     fn parse(text: &str) -> Result<Self, String> {
-        let names = [
+        let scope = [
             ("average", Self::Average),
             ("min", Self::Min),
             ("max", Self::Max),
@@ -127,7 +127,7 @@ impl Parse for Statistic {
             "minimum" => Ok(Self::Min),
             "maximum" => Ok(Self::Max),
             "sum" => Ok(Self::Total),
-            _ => one_of(text, &names),
+            _ => one_of(text, &scope),
         }
     }
 }
@@ -135,18 +135,18 @@ impl Parse for Statistic {
 pub(super) fn check(
     track: Vec<TrackKeys>,
     step: Vec<StepsKeys>,
-    names: Names,
+    scope: MetricScope,
 ) -> Result<Vec<Rule>, Problem> {
     let track = track.into_iter().enumerate();
     let step = step.into_iter().enumerate();
-    (track.map(|(index, keys)| keys.check(names).within(index).within("track")))
-        .chain(step.map(|(index, keys)| keys.check(names).within(index).within("step")))
+    (track.map(|(index, keys)| keys.check(scope).within(index).within("track")))
+        .chain(step.map(|(index, keys)| keys.check(scope).within(index).within("step")))
         .collect()
 }
 
 impl TrackKeys {
-    fn check(self, names: Names) -> Result<Rule, Problem> {
-        let signal = Signal::new(&self.metric, self.per_worker, names)?;
+    fn check(self, scope: MetricScope) -> Result<Rule, Problem> {
+        let signal = Signal::new(&self.metric, self.per_worker, scope)?;
         let at_target = |message| Problem::at("target", message);
         let target = signal.parse_value(&self.target.0).map_err(at_target)?;
         if target <= 0.0 {
@@ -177,7 +177,7 @@ impl TrackKeys {
 }
 
 impl StepsKeys {
-    fn check(self, names: Names) -> Result<Rule, Problem> {
+    fn check(self, scope: MetricScope) -> Result<Rule, Problem> {
         // Unless it is given, the grain is the longest that divides the window, up to the default.
         let window_seconds = Period::given_or(self.window, DEFAULT_STEP_GRAIN).as_secs();
         let longest_divisor = (1..=DEFAULT_STEP_GRAIN.as_secs())
@@ -187,7 +187,7 @@ impl StepsKeys {
         let signal = Signal {
             statistic: self.statistic.map(|it| it.0).unwrap_or_default(),
             aggregate: self.aggregate.map(|it| it.0).unwrap_or_default(),
-            ..Signal::new(&self.metric, self.per_worker, names)?
+            ..Signal::new(&self.metric, self.per_worker, scope)?
         };
         let signal = signal.with_window(grain, Period::given_or(self.window, grain))?;
         let steps = steps::check(self.steps, &signal).within("steps")?;

@@ -33,7 +33,7 @@ pub struct Recurrence {
 
 /// Converts a local time to UTC. A time that occurs twice means its first occurrence, and a time
 /// that daylight saving skips means the end of the gap.
-pub fn moment(local: NaiveDateTime, zone: Tz) -> DateTime<Utc> {
+pub fn local_to_utc(local: NaiveDateTime, zone: Tz) -> DateTime<Utc> {
     let first_occurrence = local.and_local_timezone(zone).earliest();
     let end_of_gap = || GapInfo::new(&local, &zone)?.end;
     first_occurrence.or_else(end_of_gap).map_or(local.and_utc(), |time| time.to_utc())
@@ -67,8 +67,8 @@ impl ScheduleKeys {
             }
             (false, (Some(cron), until), (None, None)) => Ok(recurring(cron, until)),
             (false, (None, None), (Some(start), Some(end))) => {
-                let start = start.moment(zone);
-                let end = end.moment(zone);
+                let start = start.to_utc(zone);
+                let end = end.to_utc(zone);
                 if start >= end {
                     let remedy = "the end is not after the start: move it later \
                                   (a date alone means 00:00 on that day)";
@@ -155,9 +155,9 @@ pub enum Date {
 }
 
 impl Date {
-    pub fn moment(self, zone: Tz) -> DateTime<Utc> {
+    pub fn to_utc(self, zone: Tz) -> DateTime<Utc> {
         match self {
-            Self::Local(local) => moment(local, zone),
+            Self::Local(local) => local_to_utc(local, zone),
             Self::Exact(moment) => moment,
         }
     }

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use super::{
     alerts::{self, Alerts},
     broker::{self, BrokerName, BrokerSettings},
-    custom::{self, Customs, Names},
+    custom::{self, CustomMetrics, MetricScope},
     deployed,
     http::Http,
     pool::{self, PoolSettings},
@@ -36,10 +36,10 @@ pub struct Settings {
     pub pools: Vec<PoolSettings>,
     /// The limit on the total number of workers of all pools.
     pub max_workers: Option<u32>,
-    pub customs: Customs,
+    pub custom_metrics: CustomMetrics,
     pub alerts: Alerts,
     /// How long the history is kept.
-    pub keep: Duration,
+    pub history_retention: Duration,
 }
 
 /// The settings file.
@@ -93,7 +93,7 @@ impl Settings {
     }
 
     /// Fails if the pool names a broker that is not configured.
-    pub fn knows_broker_of(&self, pool: &PoolSettings) -> Result<(), String> {
+    pub fn check_broker_of(&self, pool: &PoolSettings) -> Result<(), String> {
         let Some(name) = pool.broker.as_ref().filter(|name| !self.brokers.contains_key(*name))
         else {
             return Ok(());
@@ -126,9 +126,9 @@ impl Settings {
         pod_namespace: Option<String>,
     ) -> Result<Self, Problem> {
         let keys: SettingsKeys = problem::read(table)?;
-        let customs = custom::check(keys.metrics, Some(folder))?;
+        let custom_metrics = custom::check(keys.metrics, Some(folder))?;
         let pool_names = Vec::from_iter(keys.pools.keys().cloned());
-        let names = Names { customs: &customs, pools: Some(&pool_names) };
+        let names = MetricScope { custom_metrics: &custom_metrics, pools: Some(&pool_names) };
         let pools = keys
             .pools
             .into_iter()
@@ -140,7 +140,11 @@ impl Settings {
             broker.check(folder).within(&name).within("brokers").map(|broker| (name, broker))
         });
         let mut settings = Self {
-            namespace: keys.namespace.map(deployed::object_name).transpose().within("namespace")?,
+            namespace: keys
+                .namespace
+                .map(deployed::check_object_name)
+                .transpose()
+                .within("namespace")?,
             project: keys.project,
             fallback_project: None,
             pools: pools.collect::<Result<_, _>>()?,
@@ -148,11 +152,11 @@ impl Settings {
             brokers: brokers.collect::<Result<_, _>>()?,
             http: keys.http,
             max_workers: keys.limits.max_workers.map(|limit| limit.0),
-            customs,
+            custom_metrics,
             alerts: keys.alerts.check(folder).within("alerts")?,
-            keep: keys.history.check().within("history")?,
+            history_retention: keys.history.check().within("history")?,
         };
-        settings.settle_in(pod_namespace);
+        settings.apply_default_namespace(pod_namespace);
         settings.check_services_are_distinct()?;
         settings.check_brokers_exist()?;
         settings.check_shared_limit()?;
@@ -166,7 +170,7 @@ impl Settings {
         for pool in &self.pools {
             if let Some(service) = pool.target.service_ref()
                 && let Some(other) = pool_by_service.insert(service, pool)
-                && let Some(conflict) = pool.clash_with(other)
+                && let Some(conflict) = pool.conflict_with(other)
             {
                 return Err(Problem::at(&pool.name, conflict)).within("pools");
             }
@@ -176,7 +180,7 @@ impl Settings {
 
     fn check_brokers_exist(&self) -> Result<(), Problem> {
         for pool in &self.pools {
-            let result = self.knows_broker_of(pool).map_err(|cause| Problem::at("broker", cause));
+            let result = self.check_broker_of(pool).map_err(|cause| Problem::at("broker", cause));
             result.within(&pool.name).within("pools")?;
         }
         Ok(())

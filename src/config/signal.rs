@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{custom::Names, problem::Problem, values::Text};
+use super::{custom::MetricScope, problem::Problem, values::Text};
 use crate::model::{Builtin, Metric, Statistic, Unit};
 
 /// Bounds the memory of a rule.
@@ -44,9 +44,9 @@ impl Signal {
     pub(super) fn new(
         name: &str,
         per_worker: Option<Text<bool>>,
-        names: Names,
+        scope: MetricScope,
     ) -> Result<Self, Problem> {
-        let metric = names.metric(name).map_err(|message| Problem::at("metric", message))?;
+        let metric = scope.metric(name).map_err(|message| Problem::at("metric", message))?;
         let (metric, per_worker) = match (metric, per_worker.is_some_and(|Text(on)| on)) {
             (Metric::Own(Builtin::BacklogPerWorker), _) => (Metric::Own(Builtin::Backlog), true),
             (Metric::Own(builtin), true)

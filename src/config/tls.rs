@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::problem::{Problem, Within};
-use crate::net::Tls;
+use crate::net::{ClientIdentity, Tls};
 
 /// PEM files for TLS.
 #[derive(Default, PartialEq, Deserialize, JsonSchema)]
@@ -29,7 +29,8 @@ impl TlsKeys {
         if cert.is_none() && key.is_some() {
             return Err(Problem::at("key", "a key needs its certificate: name that too"));
         }
-        let identity = cert.map(|cert| (cert.clone(), key.unwrap_or(cert)));
+        let identity =
+            cert.map(|cert| ClientIdentity { cert: cert.clone(), key: key.unwrap_or(cert) });
         // The CA and the client certificate are loaded separately, so that an error names its key.
         let settings_by_key = [
             ("ca", Tls { ca: ca.clone(), identity: None }),

@@ -79,12 +79,12 @@ pub struct ImageSettings {
     /// In bytes.
     pub memory: Option<u64>,
     /// Empty if all workers are alike, with a weight of 1.
-    pub sizes: Vec<Size>,
+    pub sizes: Vec<WorkerSize>,
 }
 
 /// A size of worker. Its values override those of the pool.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Size {
+pub struct WorkerSize {
     /// How many units of capacity one such worker counts for. It is unique within the pool.
     pub weight: u32,
     pub env: BTreeMap<String, Secret>,
@@ -185,8 +185,8 @@ impl DockerKeys {
     }
 }
 
-fn check_sizes(keys: Vec<SizeKeys>) -> Result<Vec<Size>, Problem> {
-    let mut sizes: Vec<Size> = Vec::new();
+fn check_sizes(keys: Vec<SizeKeys>) -> Result<Vec<WorkerSize>, Problem> {
+    let mut sizes: Vec<WorkerSize> = Vec::new();
     for (index, size) in keys.into_iter().enumerate() {
         let SizeKeys { weight: Text(weight), env, cpus, memory } = size;
         if !(1..=MAX_WEIGHT).contains(&weight) || sizes.iter().any(|size| size.weight == weight) {
@@ -195,7 +195,7 @@ fn check_sizes(keys: Vec<SizeKeys>) -> Result<Vec<Size>, Problem> {
         }
         let cpus = cpus.map(|Text(cpus)| cpus);
         let memory = memory.map(|Text(MemoryLimit(bytes))| bytes);
-        sizes.push(Size { weight, env, cpus, memory });
+        sizes.push(WorkerSize { weight, env, cpus, memory });
     }
     Ok(sizes)
 }
@@ -225,7 +225,7 @@ fn read_env_file(path: &Path) -> Result<Vec<(String, Secret)>, Problem> {
         let at_line = |cause| Problem::new(format!("{}:{}: {cause}", path.display(), index + 1));
         let exported =
             line.strip_prefix("export").filter(|rest| rest.starts_with(char::is_whitespace));
-        let (name, value) = variable(exported.unwrap_or(line)).map_err(at_line)?;
+        let (name, value) = parse_env_variable(exported.unwrap_or(line)).map_err(at_line)?;
         if value.trim().starts_with(CURLY_QUOTES) {
             return Err(at_line(
                 "the value begins with a curly quote: put it in straight ones (\")",
@@ -254,7 +254,7 @@ fn unquote(value: &str) -> &str {
 }
 
 /// Reads `KEY=VALUE`, or a `KEY` whose value is taken from the environment of queuepace.
-pub(super) fn variable(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn parse_env_variable(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=').map(|(name, value)| (name.trim(), value)) {
         Some((name, value)) if !name.is_empty() && !name.contains(char::is_whitespace) => {
             Ok((name.into(), value.into()))

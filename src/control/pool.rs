@@ -103,7 +103,7 @@ impl Pool {
         self.observer.observe(
             now,
             &self.settings.queues,
-            self.settings.tap.as_ref(),
+            self.settings.timing_source.as_ref(),
             update.snapshot(),
             self.fleet.unwrap_or_default(),
         );
@@ -293,7 +293,7 @@ impl Pool {
             !instance.dry_run && self.decision().is_some_and(|it| !it.mode.is_passive());
         if is_scaling && self.no_worker_consumes() {
             let within = self.settings.start_timeout;
-            warnings.push(Warning::Workers(WorkerWarning::NoneWorks { within }));
+            warnings.push(Warning::Workers(WorkerWarning::NoneConsuming { within }));
         }
         if let Some(error) = &self.engine.error {
             warnings.push(Warning::Workers(WorkerWarning::Engine(error.clone())));

@@ -67,10 +67,11 @@ impl HistoryRecorder {
         self.add_worker_time(now.time, fleet);
         if let Some(metrics) = metrics {
             self.add_arrivals(now, &metrics.arrivals);
-            self.open_point.critical_times.add(&metrics.finished);
+            self.open_point.critical_times.add(&metrics.new_critical_times);
             if let Some(sla) = sla {
-                self.totals.finished += metrics.finished.iter().map(|it| it.count).sum::<f64>();
-                self.totals.late += count_late(sla, &metrics.finished);
+                self.totals.finished +=
+                    metrics.new_critical_times.iter().map(|it| it.count).sum::<f64>();
+                self.totals.late += count_late(sla, &metrics.new_critical_times);
             }
         }
         let step = step_of(now.wall.timestamp());
@@ -241,7 +242,10 @@ mod tests {
         let mut recorder = HistoryRecorder::default();
         let sla = "5s".parse().unwrap();
         let idle = Metrics::default();
-        let late = |count| Metrics { finished: vec![Cohort { age: 9.0, count }], ..idle.clone() };
+        let late = |count| Metrics {
+            new_critical_times: vec![Cohort { age: 9.0, count }],
+            ..idle.clone()
+        };
         add(&mut recorder, 0, &late(1.0));
         assert_eq!(recorder.sla_miss(sla, &idle), None);
         add(&mut recorder, 2, &late(2.0));

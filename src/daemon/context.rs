@@ -9,15 +9,15 @@ use super::election::Election;
 use crate::{
     broker::{Broker, Coordination, QueueSource},
     config::{BrokerName, Settings},
-    workers::{EngineSet, Engines},
+    workers::Engines,
 };
 
-/// The daemon's ways to the outside world. The fault simulation supplies its own.
+/// The daemon's clients for the brokers and the engines. The fault simulation supplies its own.
 pub struct Connections {
     pub(super) brokers: BTreeMap<BrokerName, Arc<dyn QueueSource>>,
     /// The default broker, which holds the leader lock.
     pub(super) coordination: Arc<dyn Coordination>,
-    pub(super) engines: Arc<dyn EngineSet>,
+    pub(super) engines: Arc<Engines>,
     pub(super) wall_clock: Box<dyn Fn() -> DateTime<Utc> + Send + Sync>,
 }
 

@@ -79,12 +79,12 @@ impl Election {
 
     /// Without a broker there is no lock to hold, and a pool should still get its minimum.
     pub async fn may_start(&self) -> bool {
-        use LockOutcome::{Forbidden, Ours, Unreachable};
-        matches!(self.confirm().await, Some(Ours | Forbidden | Unreachable))
+        use LockOutcome::{Acquired, Forbidden, Unreachable};
+        matches!(self.confirm().await, Some(Acquired | Forbidden | Unreachable))
     }
 
     pub async fn may_stop(&self) -> bool {
-        matches!(self.confirm().await, Some(LockOutcome::Ours | LockOutcome::Forbidden))
+        matches!(self.confirm().await, Some(LockOutcome::Acquired | LockOutcome::Forbidden))
     }
 
     /// Takes part in the election until it is dropped.
@@ -129,14 +129,14 @@ impl Election {
     fn update_role(&self, outcome: LockOutcome) {
         let mut state = self.state();
         match outcome {
-            LockOutcome::Ours => state.role = Some(Role::Leader),
+            LockOutcome::Acquired => state.role = Some(Role::Leader),
             LockOutcome::Forbidden => state.role = Some(Role::Alone),
             LockOutcome::Unknown => {}
             // A standby that loses the broker stays a standby, because the leader may still act.
-            LockOutcome::Unreachable | LockOutcome::Theirs if state.role == Some(Role::Standby) => {
-            }
+            LockOutcome::Unreachable | LockOutcome::HeldByOther
+                if state.role == Some(Role::Standby) => {}
             LockOutcome::Unreachable => state.role = Some(Role::CutOff),
-            LockOutcome::Theirs => {
+            LockOutcome::HeldByOther => {
                 state.role = Some(Role::Standby);
                 state.leader_heard_at = Instant::now();
             }

@@ -23,7 +23,7 @@ use super::{
     state_file::{StateFile, StoredState},
 };
 use crate::{
-    api::{Receipt, Receipts, Request},
+    api::{OverrideResult, OverrideResults, Request},
     config::{PoolSettings, Settings},
     control::{
         ControlLoop, ElectionStatus, Inputs, Outputs, PoolCheckpoint, ProjectSettings, SavedState,
@@ -244,7 +244,7 @@ impl Daemon {
         &mut self,
         pool: Option<String>,
         value: Option<Override>,
-        reply: oneshot::Sender<Result<Receipts, OverrideError>>,
+        reply: oneshot::Sender<Result<OverrideResults, OverrideError>>,
     ) {
         let pools = pool.map_or_else(|| self.control.pool_names(), |pool| vec![pool]);
         match self.control.set_override(self.now(), &pools, value) {
@@ -257,8 +257,8 @@ impl Daemon {
         let leader_warning = self.election_status().silent_leader_warning();
         self.state_file.save(self.stored_state(), move |save_problem| {
             let warning = leader_warning.or(save_problem);
-            let receipt = |pool| Receipt { pool, hold: value, warning: warning.clone() };
-            _ = reply.send(Ok(Receipts { pools: pools.into_iter().map(receipt).collect() }));
+            let receipt = |pool| OverrideResult { pool, hold: value, warning: warning.clone() };
+            _ = reply.send(Ok(OverrideResults { pools: pools.into_iter().map(receipt).collect() }));
         });
     }
 
@@ -310,7 +310,7 @@ impl Daemon {
 
     fn configure_reporter(&mut self, undelivered: UndeliveredEvents) {
         let settings = self.settings.borrow();
-        self.reporter.history.keep(settings.keep);
+        self.reporter.history.set_retention(settings.history_retention);
         // A dry run must not page anyone.
         let webhooks = if self.context.dry_run { &[][..] } else { &settings.alerts.webhooks };
         self.reporter.set_webhooks(webhooks, undelivered);

@@ -33,7 +33,7 @@ impl MetricFeeds {
     }
 
     pub fn configure(&mut self, pools: &[PoolSettings]) {
-        self.custom.configure(pools.iter().flat_map(|pool| pool.customs.clone()).collect());
+        self.custom.configure(pools.iter().flat_map(|pool| pool.custom_metrics.clone()).collect());
 
         let resources_by_pool = pools
             .iter()

@@ -6,7 +6,7 @@ use chrono::{DateTime, NaiveDateTime, TimeDelta, Utc};
 use croner::Cron;
 
 use crate::{
-    config::{Policy, Profile, Recurrence, Schedule, moment},
+    config::{Policy, Profile, Recurrence, Schedule, local_to_utc},
     model::Seconds,
 };
 
@@ -122,7 +122,7 @@ impl Occurrence {
     /// Searches in local time and converts to UTC afterwards, so that a start and its end keep
     /// their order in an hour that daylight saving skips or repeats.
     fn recurring(recurrence: &Recurrence, now: DateTime<Utc>) -> Self {
-        let to_utc = |local| moment(local, recurrence.zone);
+        let to_utc = |local| local_to_utc(local, recurrence.zone);
         let local_now = now.with_timezone(&recurrence.zone).naive_local();
         let mut start = last_match(&recurrence.start, local_now);
         let mut next_start = next_match(&recurrence.start, start.unwrap_or(local_now));

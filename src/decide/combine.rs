@@ -2,7 +2,7 @@
 
 use super::vote::{PoolContext, Vote, VoteKind};
 use crate::{
-    config::{Agreement, Profile},
+    config::{Profile, ScaleInWhen},
     model::Reason,
 };
 
@@ -55,8 +55,8 @@ pub(super) fn combine(profile: &Profile, votes: &[Vote], context: PoolContext) -
     }
 
     let agreed = match profile.scale_in_when {
-        Agreement::All => highest.filter(|highest| *highest < current),
-        Agreement::Any => counts.filter(|count| *count < current).max(),
+        ScaleInWhen::All => highest.filter(|highest| *highest < current),
+        ScaleInWhen::Any => counts.filter(|count| *count < current).max(),
     };
     let Some(agreed) = agreed else {
         return recommend(current, &|kind| highest.is_none() || kind == VoteKind::Count(current));

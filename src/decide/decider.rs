@@ -106,7 +106,9 @@ impl Decider {
 fn schedule_lead(policy: &Policy, startup: Option<StartupTime>) -> Seconds {
     let workers = f64::from(policy.profiles().map(|profile| profile.min).max().unwrap_or(0));
     let lead = match startup {
-        Some(startup) => LEAD_MARGIN + LEAD_FACTOR * (startup.first + startup.each_more * workers),
+        Some(startup) => {
+            LEAD_MARGIN + LEAD_FACTOR * (startup.first + startup.per_additional_worker * workers)
+        }
         None => DEFAULT_LEAD + DEFAULT_LEAD_PER_WORKER * workers,
     };
     lead.min(MAX_LEAD)

@@ -10,7 +10,7 @@ use super::{
     warmup::WarmupTracker,
 };
 use crate::{
-    config::{Agreement, Policy, Profile, Rule, Signal, Steps, Track},
+    config::{Policy, Profile, Rule, ScaleInWhen, Signal, Steps, Track},
     model::{Metrics, Reason, RuleDelay, RuleOutcome, Statistic, Time},
 };
 
@@ -54,9 +54,9 @@ impl RuleEvaluator {
     ) -> PoolContext {
         let now = input.now.time;
         // An SLA controller makes this check itself, which suffices if scaling in needs its vote.
-        let sla_must_agree = profile.sla.is_some() && profile.scale_in_when == Agreement::All;
+        let sla_must_agree = profile.sla.is_some() && profile.scale_in_when == ScaleInWhen::All;
         if !sla_must_agree && current > profile.min && input.metrics.is_some_and(may_hide_work) {
-            votes.push(Vote::without_count(VoteKind::Veto, Reason::Unseen));
+            votes.push(Vote::without_count(VoteKind::Veto, Reason::InFlightUnknown));
         }
         if policy.rules.is_empty() {
             return PoolContext {
@@ -73,7 +73,7 @@ impl RuleEvaluator {
         let warm = self.warmup.update(now, consuming, policy.warmup).min(current);
         let is_warming = self.cooldown.awaits_workers() || self.warmup.is_warming();
         let may_have_messages = input.metrics.is_none_or(may_have_messages);
-        let scales_from_zero = policy.wakes(profile);
+        let scales_from_zero = policy.scales_from_zero(profile);
         let can_scale_to_zero = scales_from_zero && !may_have_messages;
         let context = PoolContext { current, warm, may_have_messages, can_scale_to_zero };
         // The resource usage of workers that are starting says nothing about the load. It is
@@ -124,12 +124,12 @@ impl RuleEvaluator {
 
 /// Whether workers may hold messages that the broker's statistics do not show.
 fn may_hide_work(metrics: &Metrics) -> bool {
-    let recently_active = metrics.quiet_for < metrics.quiet_time();
-    !metrics.is_settled() || (metrics.unacked_withheld && recently_active)
+    let recently_active = metrics.quiet_for < metrics.idle_timeout();
+    !metrics.stats_are_complete() || (metrics.unacked_withheld && recently_active)
 }
 
 fn may_have_messages(metrics: &Metrics) -> bool {
-    let recently_active = metrics.quiet_for < metrics.quiet_time();
+    let recently_active = metrics.quiet_for < metrics.idle_timeout();
     metrics.backlog() > 0 || (metrics.in_flight.is_none() && recently_active)
 }
 

@@ -47,7 +47,7 @@ impl SignalSeries {
         // Critical times that become known now belong to the time that has just passed, so they
         // are added before the grain is closed.
         if let Sample::Times(metrics) = sample {
-            self.critical_times.get_or_insert_default().add(&metrics.finished);
+            self.critical_times.get_or_insert_default().add(&metrics.new_critical_times);
         }
         if grain != self.open_grain {
             self.close_grain(now, signal, sample, factor);

@@ -81,7 +81,7 @@ impl SlaControllers {
             let slas = SlaTarget::all_of(policy, profile).map(|target| target.sla);
             slas.min_by(|a, b| a.limit().total_cmp(&b.limit()))
         };
-        self.guard.examine(now, profile.sla.or_else(strictest), metrics);
+        self.guard.update(now, profile.sla.or_else(strictest), metrics);
     }
 
     pub fn vote(

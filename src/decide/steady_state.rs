@@ -31,7 +31,7 @@ impl SteadyState<'_> {
             current: count,
             warm: count,
             may_have_messages: backlog.is_some_and(|backlog| backlog > 0.0),
-            can_scale_to_zero: backlog == Some(0.0) && policy.wakes(profile),
+            can_scale_to_zero: backlog == Some(0.0) && policy.scales_from_zero(profile),
         };
         let mut votes = Vec::new();
         if let Some(sla) = profile.sla {
@@ -138,10 +138,16 @@ impl SteadyState<'_> {
         let to_clear = whole_workers(waiting / messages_per_worker);
         let to_keep_up = whole_workers(rate * service_time);
         Some(if waiting > 0.0 && to_clear >= to_keep_up {
-            let reason = Reason::ToClear { waiting, each: service_time, workers: to_clear, limit };
+            let reason = Reason::ToClear {
+                waiting,
+                time_per_message: service_time,
+                workers: to_clear,
+                limit,
+            };
             Proposal { count: to_clear, reason }
         } else {
-            let reason = Reason::ToKeepUp { rate, each: service_time, workers: to_keep_up };
+            let reason =
+                Reason::ToKeepUp { rate, time_per_message: service_time, workers: to_keep_up };
             Proposal { count: to_keep_up, reason }
         })
     }

@@ -36,7 +36,8 @@ impl QueueAggregator {
             in_flight += delta.in_flight as u64;
             let redelivered = stats.and_then(|stats| Some(stats.counters?.redelivered));
             self.total.redelivered += advance(&mut queue.last_redelivered, redelivered);
-            self.total_polls += advance(&mut queue.last_polls, stats.and_then(|stats| stats.polls));
+            self.total_polls +=
+                advance(&mut queue.last_polls, stats.and_then(|stats| stats.basic_gets));
             self.queues.insert(name, queue);
         }
         // The messages in flight of a new queue count as delivered, and those of a queue that has
@@ -59,7 +60,7 @@ impl QueueAggregator {
             stats.counters =
                 stats.counters.map(|Counters { live, .. }| Counters { live, ..self.total });
             stats.unacked = stats.unacked.map(|_| in_flight);
-            stats.polls = Some(self.total_polls);
+            stats.basic_gets = Some(self.total_polls);
         }
         Some(sum)
     }

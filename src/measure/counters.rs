@@ -189,7 +189,8 @@ impl Corrections {
             return CounterDelta { in_flight: self.in_flight(delta.in_flight), ..delta };
         }
         let scheduled = (reading.scheduled as f64).min(delta.in_flight);
-        let acked_early = (reading.in_hand as f64 - (delta.in_flight - scheduled)).max(0.0);
+        let acked_early =
+            (reading.reported_in_flight as f64 - (delta.in_flight - scheduled)).max(0.0);
         let delivered = delta.delivered - (scheduled - self.scheduled) - self.delivered_carry;
         let finished = delta.finished - (acked_early - self.acked_early) - self.finished_carry;
         self.scheduled = scheduled;

@@ -90,7 +90,7 @@ impl CriticalTimeEstimator {
         finished.clear();
         if let Some(service) = service {
             for wait in self.pending_waits.drain(..) {
-                let in_buffer = wait.age.min(service.buffer()).max(0.0);
+                let in_buffer = wait.age.min(service.buffer_wait()).max(0.0);
                 let in_queue = wait.age - in_buffer;
                 let in_worker = time_in_worker(service, in_buffer);
                 let draws = wait.count.ceil().min(MAX_DRAWS);

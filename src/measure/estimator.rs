@@ -12,14 +12,14 @@ use super::{
     service_time::ServiceTimeEstimator,
 };
 use crate::model::{
-    Cohort, CriticalTimeSource, CriticalTimeStatus, Fleet, Metrics, Now, OLDEST_MESSAGE,
+    Cohort, CriticalTimeSource, CriticalTimeStatus, Fleet, MAX_MESSAGE_AGE, Metrics, Now,
     QueueReading, Seconds, Sla, StartupTime, Time, TimingReport, Warning, in_seconds,
 };
 
 /// After a longer gap between readings, nothing is concluded about what happened in it.
 const MAX_GAP: Seconds = 10.0;
 /// A timestamp that gives a message an age outside this range is wrong.
-const PLAUSIBLE_AGE: std::ops::Range<Seconds> = -5.0..OLDEST_MESSAGE;
+const PLAUSIBLE_AGE: std::ops::Range<Seconds> = -5.0..MAX_MESSAGE_AGE;
 
 /// Measures one pool.
 #[derive(Default)]
@@ -140,7 +140,7 @@ impl Estimator {
             time,
             self.service_time.model(),
             reports,
-            &mut self.metrics.finished,
+            &mut self.metrics.new_critical_times,
         );
         self.update_metrics(time, reading, in_flight, delta);
     }
@@ -185,7 +185,7 @@ impl Estimator {
             metrics.single_active = stats.single_active;
             metrics.prefetch = stats.prefetch;
         }
-        let not_due = reading.scheduled + reading.early;
+        let not_due = reading.scheduled + reading.not_due;
         metrics.workers_filled_by_scheduled =
             self.readiness.workers_filled_by(not_due, metrics.prefetch);
         metrics.scheduled = not_due + reading.delayed;
@@ -237,10 +237,10 @@ impl Estimator {
             return Some(Warning::AutoAck);
         }
         if let Some(claimed_age) = self.implausible_age {
-            return Some(Warning::TimestampSetAside { claimed_age });
+            return Some(Warning::TimestampIgnored { claimed_age });
         }
         // A new queue has no statistics for its first seconds.
-        if self.metrics.unacked_withheld && self.metrics.is_settled() {
+        if self.metrics.unacked_withheld && self.metrics.stats_are_complete() {
             return Some(Warning::UnackedWithheld);
         }
         self.critical_times.warning()

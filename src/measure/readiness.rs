@@ -14,9 +14,9 @@ const STABLE_TIME: Seconds = 5.0;
 const STABLE_TIME_IN_STARTUPS: f64 = 3.0;
 /// While workers are booting and no start has been timed, it takes this long in all.
 const DEFAULT_STABLE_TIME: Seconds = 30.0;
-/// The weight of one start in the moving averages of `StartupTime::first` and `each_more`.
+/// The weight of one start in the moving averages of `StartupTime::first` and `per_additional_worker`.
 const FIRST_GAIN: f64 = 0.2;
-const EACH_MORE_GAIN: f64 = FIRST_GAIN / 4.0;
+const ADDITIONAL_WORKER_GAIN: f64 = FIRST_GAIN / 4.0;
 
 pub(super) struct ReadinessTracker {
     /// In capacity units.
@@ -80,7 +80,9 @@ impl ReadinessTracker {
         self.detect_polling(fleet, reading, finished_any);
 
         let consumers = f64::from(reading.consumers);
-        let is_stable = now - self.fleet_changed_at > self.stable_time();
+        // A draining worker that ignores its stop signal is still a consumer, and would be
+        // attributed to the running workers.
+        let is_stable = fleet.draining == 0 && now - self.fleet_changed_at > self.stable_time();
         if fleet.containers == 0 && fleet.draining == 0 {
             self.external_consumers = consumers;
         } else if fleet.containers > 0 && (previous_fleet.is_none() || is_stable) {
@@ -159,7 +161,9 @@ impl ReadinessTracker {
     fn detect_polling(&mut self, fleet: Fleet, reading: &QueueReading, finished_any: bool) {
         let last = std::mem::replace(&mut self.last_reading, *reading);
         let polled = match (last.stats, reading.stats) {
-            (Some(before), Some(after)) => after.polls.unwrap_or(0) > before.polls.unwrap_or(0),
+            (Some(before), Some(after)) => {
+                after.basic_gets.unwrap_or(0) > before.basic_gets.unwrap_or(0)
+            }
             _ => false,
         };
         let messages_left = finished_any || (reading.stats.is_none() && reading.ready < last.ready);
@@ -175,13 +179,15 @@ impl ReadinessTracker {
     fn record_ready(&mut self, now: Time) {
         let Some(worker) = self.booting.pop_front().filter(|worker| worker.timed) else { return };
         let took = now - worker.requested_at;
-        let startup = self.startup.get_or_insert(StartupTime { first: took, each_more: 0.0 });
+        let startup =
+            self.startup.get_or_insert(StartupTime { first: took, per_additional_worker: 0.0 });
         // If this worker was already due when the previous one became ready, the engine is starting
         // them one after another.
         let was_queued = self.last_ready_at > worker.requested_at
             && self.last_ready_at - worker.requested_at >= startup.first.min(took);
         if was_queued {
-            startup.each_more += EACH_MORE_GAIN * (now - self.last_ready_at - startup.each_more);
+            startup.per_additional_worker +=
+                ADDITIONAL_WORKER_GAIN * (now - self.last_ready_at - startup.per_additional_worker);
         } else {
             startup.first += FIRST_GAIN * (took - startup.first);
         }

@@ -7,8 +7,8 @@ use super::{Count, Rounded, Seconds, Sla, Span};
 /// A reason why more workers would not help. It lasts as long as its cause.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Bottleneck {
-    /// Messages wait too long in prefetch buffers. `advice` is the recommended prefetch.
-    Hoarding { held: u64, prefetch: Option<u32>, advice: u32 },
+    /// Messages wait too long in prefetch buffers. `advised_prefetch` is the recommended prefetch.
+    ExcessivePrefetch { unacked: u64, prefetch: Option<u32>, advised_prefetch: u32 },
     /// Messages are requeued in a loop, at this rate a second.
     Poison { redeliveries: f64 },
     /// Something that the workers share limits them to `rate` messages a second.
@@ -16,7 +16,7 @@ pub enum Bottleneck {
     /// The service time alone is above the SLA's limit.
     SlowService { service_time: Seconds, sla: Sla },
     /// Workers hold messages and finish none.
-    Stuck { held: u64, stalled_for: Seconds },
+    Stuck { unacked: u64, stalled_for: Seconds },
     /// The queue has `x-single-active-consumer`.
     SingleActive,
     /// Workers hold messages that are not yet due.
@@ -47,7 +47,7 @@ pub enum Admission {
 impl fmt::Display for Bottleneck {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
-            Self::Hoarding { held, prefetch, advice } => {
+            Self::ExcessivePrefetch { unacked, prefetch, advised_prefetch } => {
                 let setting = match prefetch {
                     Some(u32::MAX) => "an unlimited prefetch".into(),
                     Some(prefetch) => format!("a prefetch of {prefetch}"),
@@ -55,8 +55,8 @@ impl fmt::Display for Bottleneck {
                 };
                 write!(
                     f,
-                    "workers hold {held} messages by {setting}, out of a new worker's reach: \
-                     lower the prefetch to {advice}"
+                    "workers hold {unacked} messages by {setting}, out of a new worker's reach: \
+                     lower the prefetch to {advised_prefetch}"
                 )
             }
             Self::Poison { redeliveries } => write!(
@@ -77,10 +77,10 @@ impl fmt::Display for Bottleneck {
                  raise the limit or make the work faster",
                 Span(service_time),
             ),
-            Self::Stuck { held, stalled_for } => write!(
+            Self::Stuck { unacked, stalled_for } => write!(
                 f,
                 "workers hold {} and have finished none for {}: see in their logs what they wait for",
-                Count(held as u32, "message"),
+                Count(unacked as u32, "message"),
                 Span(stalled_for),
             ),
             Self::SingleActive => f.write_str(

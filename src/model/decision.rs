@@ -100,7 +100,7 @@ pub enum Reason {
     Bottleneck(Bottleneck),
     LastWorker,
     /// The broker has not shown yet what the workers hold.
-    Unseen,
+    InFlightUnknown,
     /// A profile with this minimum is about to begin.
     UpcomingMin {
         profile: Arc<str>,
@@ -118,13 +118,13 @@ pub enum Reason {
     /// This and the next five are given only by `what-if`.
     ToClear {
         waiting: f64,
-        each: Seconds,
+        time_per_message: Seconds,
         workers: u32,
         limit: Seconds,
     },
     ToKeepUp {
         rate: f64,
-        each: Seconds,
+        time_per_message: Seconds,
         workers: u32,
     },
     NoWork,
@@ -163,7 +163,7 @@ pub enum Reason {
 pub enum SlaReason {
     Wake { waiting: u64 },
     FirstBurst { waiting: u64, workers: u32 },
-    Deadline { waiting: u64, each: Seconds, workers: u32, limit: Seconds },
+    Deadline { waiting: u64, time_per_message: Seconds, workers: u32, limit: Seconds },
     Reserve { workers: u32, rate: f64, startup: Seconds },
     Busy { backlog: u64, workers: u32 },
     Spare { workers: u32 },
@@ -179,8 +179,8 @@ impl fmt::Display for Reason {
         match *self {
             Self::Sla(reason) => reason.fmt(f),
             Self::Rule(ref reason) => reason.fmt(f),
-            Self::Bottleneck(trouble) => trouble.fmt(f),
-            Self::Unseen => {
+            Self::Bottleneck(bottleneck) => bottleneck.fmt(f),
+            Self::InFlightUnknown => {
                 write!(f, "nothing is stopped until the broker shows what workers hold")
             }
             Self::LastWorker => write!(f, "the last worker stays while there is any load"),
@@ -193,19 +193,19 @@ impl fmt::Display for Reason {
             Self::Draining { limit, share } => {
                 write!(f, "{share} once draining workers have left room under the limit of {limit}")
             }
-            Self::ToClear { waiting, each, workers, limit } => write!(
+            Self::ToClear { waiting, time_per_message, workers, limit } => write!(
                 f,
                 "a backlog of {} at {} each: {} to finish it within {}",
                 Rounded(waiting),
-                Span(each),
+                Span(time_per_message),
                 Count(workers, "worker"),
                 Span(limit),
             ),
-            Self::ToKeepUp { rate, each, workers } => write!(
+            Self::ToKeepUp { rate, time_per_message, workers } => write!(
                 f,
                 "{} messages a second at {} each: {} to keep up, before any reserve for bursts",
                 Rounded(rate),
-                Span(each),
+                Span(time_per_message),
                 Count(workers, "worker"),
             ),
             Self::NoWork => write!(f, "there is no message"),
@@ -254,10 +254,10 @@ impl fmt::Display for SlaReason {
                 "{waiting} waiting and none finished yet: {} until the service time is known",
                 workers(n),
             ),
-            Self::Deadline { waiting, each, workers: n, limit } => write!(
+            Self::Deadline { waiting, time_per_message, workers: n, limit } => write!(
                 f,
                 "{waiting} waiting at {} each: {} to finish them within {}",
-                Span(each),
+                Span(time_per_message),
                 workers(n),
                 Span(limit),
             ),

@@ -65,7 +65,7 @@ pub struct Metrics {
     /// How many messages were counted as finished with this reading.
     pub completed: f64,
     /// The critical times that became known with this reading.
-    pub finished: Vec<Cohort>,
+    pub new_critical_times: Vec<Cohort>,
 }
 
 impl Metrics {
@@ -75,18 +75,18 @@ impl Metrics {
     }
 
     /// Whether the statistics have had time to show all that the workers hold.
-    pub fn is_settled(&self) -> bool {
+    pub fn stats_are_complete(&self) -> bool {
         self.observed_for >= 2.0 * STATS_INTERVAL
     }
 
     /// Whether the queue and its workers are known to hold no message.
     pub fn is_idle(&self) -> bool {
-        self.is_settled() && self.in_flight.is_some() && self.backlog() == 0
+        self.stats_are_complete() && self.in_flight.is_some() && self.backlog() == 0
     }
 
     /// If the messages in flight are unknown, workers are kept until no message has been seen for
     /// this long.
-    pub fn quiet_time(&self) -> Seconds {
+    pub fn idle_timeout(&self) -> Seconds {
         const WITHOUT_API: Seconds = 60.0;
         /// An API that leaves out the unacked count probably has a temporary fault, so it is worth
         /// waiting longer for the count.
@@ -109,7 +109,7 @@ impl Metrics {
             return false;
         };
         let batch = self.booting_for.len().max(requested as usize);
-        let expected = startup.first + startup.each_more * batch as f64;
+        let expected = startup.first + startup.per_additional_worker * batch as f64;
         longest > OVERDUE_MARGIN + OVERDUE_FACTOR * expected
     }
 

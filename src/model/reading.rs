@@ -17,9 +17,9 @@ pub struct QueueReading {
     /// Unacked messages that the workers report as not yet due.
     pub scheduled: u64,
     /// Due messages that the workers report as unfinished, acked or not.
-    pub in_hand: u64,
+    pub reported_in_flight: u64,
     /// Messages in the queue that are not yet due. `ready` leaves them out.
-    pub early: u64,
+    pub not_due: u64,
     /// Messages in a separate delay queue. It takes a worker to move them here when they are due.
     pub delayed: u64,
     /// The broker blocks publishers, as it is short of memory or disk.
@@ -42,7 +42,7 @@ pub struct QueueStats {
     /// A consumer takes messages without acknowledging them.
     pub auto_ack: bool,
     /// How often a client has asked for one message, as workers that never subscribe do.
-    pub polls: Option<u64>,
+    pub basic_gets: Option<u64>,
     /// Changes when a node joins or leaves the cluster. The counters then jump by its share.
     pub epoch: u32,
 }
@@ -85,8 +85,8 @@ impl QueueReading {
             consumers: self.consumers + other.consumers,
             stats: self.stats.zip(other.stats).map(|(ours, theirs)| ours.plus(theirs)),
             scheduled: self.scheduled + other.scheduled,
-            in_hand: self.in_hand + other.in_hand,
-            early: self.early + other.early,
+            reported_in_flight: self.reported_in_flight + other.reported_in_flight,
+            not_due: self.not_due + other.not_due,
             delayed: self.delayed + other.delayed,
             alarm: self.alarm || other.alarm,
         }
@@ -111,7 +111,10 @@ impl QueueStats {
             single_active: self.single_active && other.single_active,
             prefetch: self.prefetch.max(other.prefetch),
             auto_ack: self.auto_ack || other.auto_ack,
-            polls: [self.polls, other.polls].into_iter().flatten().reduce(u64::saturating_add),
+            basic_gets: [self.basic_gets, other.basic_gets]
+                .into_iter()
+                .flatten()
+                .reduce(u64::saturating_add),
             epoch: self.epoch.wrapping_add(other.epoch),
         }
     }

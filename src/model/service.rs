@@ -23,14 +23,16 @@ impl ServiceModel {
     }
 
     /// How long a message waits at the back of a full prefetch buffer.
-    pub fn buffer(&self) -> Seconds {
+    pub fn buffer_wait(&self) -> Seconds {
         (self.prefetch - self.concurrency) / self.throughput()
     }
 
     /// The time that this share of messages stays under.
     pub fn quantile(&self, share: f64) -> Seconds {
-        // Tukey's approximation of the normal quantile.
-        let z = 4.91 * (share.powf(0.14) - (1.0 - share).powf(0.14));
+        // Tukey's approximation of the normal quantile: z = scale * (p^lambda - (1 - p)^lambda).
+        const SCALE: f64 = 4.91;
+        const LAMBDA: f64 = 0.14;
+        let z = SCALE * (share.powf(LAMBDA) - (1.0 - share).powf(LAMBDA));
         self.mean * (self.spread * (z - self.spread / 2.0)).exp()
     }
 
@@ -39,9 +41,11 @@ impl ServiceModel {
         if time <= 0.0 {
             return 1.0;
         }
-        // Page's approximation of the normal tail.
+        // Page's approximation of the normal tail: 1 / (1 + exp(linear * z + cubic * z^3)).
+        const LINEAR: f64 = 1.5976;
+        const CUBIC: f64 = 0.070566;
         let z = (time / self.mean).ln() / self.spread + self.spread / 2.0;
-        1.0 / (1.0 + (1.5976 * z + 0.070566 * z.powi(3)).exp())
+        1.0 / (1.0 + (LINEAR * z + CUBIC * z.powi(3)).exp())
     }
 }
 
@@ -51,7 +55,8 @@ pub struct StartupTime {
     /// The time for the first worker of a batch.
     pub first: Seconds,
     /// The time that each further worker adds, since engines start only so many a second.
-    pub each_more: Seconds,
+    #[serde(rename = "each_more")]
+    pub per_additional_worker: Seconds,
 }
 
 #[cfg(test)]

@@ -74,7 +74,7 @@ impl BrokerSnapshot {
 
     /// The warnings that concern every pool on this broker.
     pub fn warnings(&self) -> impl Iterator<Item = Warning> + use<> {
-        let no_api = self.api_error.clone().map(Warning::DepthAlone);
+        let no_api = self.api_error.clone().map(Warning::DepthOnly);
         let not_listed = self.listing_error.as_ref().map(|cause| {
             Warning::Broker(format!("new queues that match a pattern are not found: {cause}"))
         });

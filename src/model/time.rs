@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 pub type Seconds = f64;
 
 /// A timestamp that makes a message older than this is wrong.
-pub const OLDEST_MESSAGE: Seconds = 90.0 * 86_400.0;
+pub const MAX_MESSAGE_AGE: Seconds = 90.0 * 86_400.0;
 
 /// A moment on a monotonic clock, real or simulated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]

@@ -12,11 +12,11 @@ pub enum Warning {
     /// The broker is lost. It is one warning, though its cause may change with each attempt.
     Outage(String),
     /// No HTTP API answers, for this reason.
-    DepthAlone(String),
+    DepthOnly(String),
     /// The broker has an alarm for this resource.
     Alarm(String),
     /// The oldest message claims an age that cannot be right.
-    TimestampSetAside {
+    TimestampIgnored {
         claimed_age: Seconds,
     },
     CoarseEstimate,
@@ -54,7 +54,7 @@ impl Warning {
         match self {
             // Each attempt to start a worker has another name.
             Self::Workers(
-                ours @ (WorkerWarning::Crashed { .. } | WorkerWarning::NeverWorked { .. }),
+                ours @ (WorkerWarning::Crashed { .. } | WorkerWarning::NeverConsumed { .. }),
             ) => {
                 matches!(other, Self::Workers(theirs) if discriminant(ours) == discriminant(theirs))
             }
@@ -75,7 +75,7 @@ impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Broker(problem) | Self::Outage(problem) | Self::Labels(problem) | Self::Instance(problem) | Self::Metric(problem) => f.write_str(problem),
-            Self::DepthAlone(cause) => write!(
+            Self::DepthOnly(cause) => write!(
                 f,
                 "going on from queue depth alone, which hides unacked messages and rates: {cause}"
             ),
@@ -84,7 +84,7 @@ impl fmt::Display for Warning {
                 "the broker has an alarm ({resource}) and blocks all publishers, workers that \
                  publish included: free its memory or disk, or raise its limit"
             ),
-            Self::TimestampSetAside { claimed_age } => write!(
+            Self::TimestampIgnored { claimed_age } => write!(
                 f,
                 "the timestamp of the oldest message is set aside, as it lies {} in the {}: \
                  check the publisher's clock",
@@ -122,7 +122,7 @@ impl fmt::Display for Warning {
                 "an SLA under a second is finer than the estimate of critical time can see: \
                  have the workers report their times",
             ),
-            Self::Bottleneck(trouble) => trouble.fmt(f),
+            Self::Bottleneck(bottleneck) => bottleneck.fmt(f),
             Self::Overload(overload) => overload.fmt(f),
             Self::Workers(warning) => warning.fmt(f),
         }

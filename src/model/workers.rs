@@ -92,7 +92,7 @@ pub struct DesiredState {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct JobStats {
     /// How many messages the workers hold now, if that can be seen.
-    pub held: Option<u64>,
+    pub unacked: Option<u64>,
     /// How long a worker may need for all that it holds, going by the jobs that have finished.
     pub longest: Option<Seconds>,
     /// No job has finished for so long that the broker's list of consumers has caught up.
@@ -107,10 +107,13 @@ impl JobStats {
 
     pub fn of(metrics: &Metrics) -> Self {
         Self {
-            held: metrics.in_flight.filter(|_| metrics.is_settled()).map(|it| it.ceil() as u64),
+            unacked: metrics
+                .in_flight
+                .filter(|_| metrics.stats_are_complete())
+                .map(|it| it.ceil() as u64),
             longest: metrics
                 .service
-                .map(|service| service.quantile(Self::LONGEST_QUANTILE) + service.buffer()),
+                .map(|service| service.quantile(Self::LONGEST_QUANTILE) + service.buffer_wait()),
             consumers_current: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
             quiet_for: metrics.quiet_for,
         }
@@ -153,7 +156,7 @@ pub enum WorkerWarning {
         code: i64,
         out_of_memory: bool,
     },
-    NeverWorked {
+    NeverConsumed {
         worker: String,
         within: Duration,
     },
@@ -168,12 +171,12 @@ pub enum WorkerWarning {
         worker: String,
         after: Duration,
     },
-    NoMemory,
+    HostMemoryFull,
     WaitsForDrain,
     /// A cluster has no node for a worker, for this reason.
-    Unplaced(String),
+    Unschedulable(String),
     /// A cluster's workers run, and none consumes.
-    NoneWorks {
+    NoneConsuming {
         within: Duration,
     },
     /// Scale-in waits, because the cluster would kill a busy worker after the grace period that the
@@ -218,7 +221,7 @@ impl fmt::Display for WorkerWarning {
                 f,
                 "a worker exited with code {code} at its start: see `docker logs {worker}`; {RETRY}"
             ),
-            Self::NeverWorked { worker, within } => write!(
+            Self::NeverConsumed { worker, within } => write!(
                 f,
                 "a worker took no messages for {}: see `docker logs {worker}`, check its broker \
                  address, network and queue, or raise start_timeout; {RETRY}",
@@ -241,7 +244,7 @@ impl fmt::Display for WorkerWarning {
                  have it exit on SIGTERM, or raise drain_timeout above its longest job",
                 Span(after.as_secs_f64()),
             ),
-            Self::NoMemory => f.write_str(
+            Self::HostMemoryFull => f.write_str(
                 "another worker would not fit in the host's memory, going by what the others use: \
                  free or add memory, or lower max",
             ),
@@ -249,13 +252,13 @@ impl fmt::Display for WorkerWarning {
                 "more workers are wanted, but draining ones fill the pool up to max: \
                  raise max if this lasts",
             ),
-            Self::Unplaced(cause) => write!(
+            Self::Unschedulable(cause) => write!(
                 f,
                 "a worker cannot be placed, and is not counted: {}: add a node, or lower what a \
                  worker asks for, or max",
                 cause.trim_end_matches('.'),
             ),
-            Self::NoneWorks { within } => write!(
+            Self::NoneConsuming { within } => write!(
                 f,
                 "no worker has taken messages for {}: see their logs, and check their broker \
                  address and queue, or raise start_timeout",

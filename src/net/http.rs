@@ -22,13 +22,13 @@ const CONNECT_TIMEOUT_PERCENT: u32 = 40;
 pub enum Route {
     Direct,
     /// Through a proxy, if `HTTPS_PROXY` or a similar variable names one.
-    Usual,
+    ProxyFromEnvironment,
 }
 
 impl Route {
     /// A loopback URL bypasses the proxy, which could not reach it and would see the credentials.
     pub fn to(url: &Url) -> Self {
-        if is_loopback(url) { Self::Direct } else { Self::Usual }
+        if is_loopback(url) { Self::Direct } else { Self::ProxyFromEnvironment }
     }
 }
 
@@ -41,7 +41,7 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 #[derive(Clone)]
-pub struct Client {
+pub struct HttpClient {
     tls: Tls,
     route: Route,
     timeout: Duration,
@@ -49,7 +49,7 @@ pub struct Client {
     cached: Arc<Mutex<Option<reqwest::Client>>>,
 }
 
-impl Client {
+impl HttpClient {
     pub fn new(tls: &Tls, route: Route, timeout: Duration) -> Self {
         Self { tls: tls.clone(), route, timeout, cached: Arc::default() }
     }
@@ -89,7 +89,7 @@ impl Client {
 }
 
 /// Reads the body of a response. Fails as soon as it is known to be larger than `max_bytes`.
-pub async fn text(mut response: Response, max_bytes: u64) -> Result<String> {
+pub async fn read_body(mut response: Response, max_bytes: u64) -> Result<String> {
     let check_size = |size: u64| {
         ensure!(size <= max_bytes, "the answer is over {}", ByteSize(max_bytes));
         Ok(())

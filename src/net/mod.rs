@@ -3,5 +3,5 @@
 mod http;
 mod tls;
 
-pub use http::{Client, Route, text};
-pub use tls::{Tls, tls_fault};
+pub use http::{HttpClient, Route, read_body};
+pub use tls::{ClientIdentity, Tls, explain_tls_error};

@@ -20,8 +20,14 @@ use crate::limits::{SMALL_FILE, read_text};
 pub struct Tls {
     /// The certificate authorities to trust in place of the system's.
     pub ca: Option<PathBuf>,
-    /// The client certificate and its private key.
-    pub identity: Option<(PathBuf, PathBuf)>,
+    pub identity: Option<ClientIdentity>,
+}
+
+/// A client certificate and its private key, which may be in the same file.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ClientIdentity {
+    pub cert: PathBuf,
+    pub key: PathBuf,
 }
 
 impl Tls {
@@ -40,7 +46,9 @@ impl Tls {
                 None => builder.with_root_certificates(RootCertStore::empty()),
             },
         };
-        let Some((cert, key)) = &self.identity else { return Ok(builder.with_no_client_auth()) };
+        let Some(ClientIdentity { cert, key }) = &self.identity else {
+            return Ok(builder.with_no_client_auth());
+        };
         let config =
             builder.with_client_auth_cert(read_certificates(cert)?, read_private_key(key)?);
         let cert = cert.display();
@@ -93,7 +101,7 @@ fn read_private_key(path: &Path) -> Result<PrivateKeyDer<'static>, String> {
 /// Gives the cause and the remedy if `error` is a TLS error. `ca` and `cert` are the names of the
 /// settings for the CA and the client certificate. The text names no host, because a webhook's
 /// host is a secret.
-pub fn tls_fault(error: &(dyn Error + 'static), [ca, cert]: [&str; 2]) -> Option<String> {
+pub fn explain_tls_error(error: &(dyn Error + 'static), [ca, cert]: [&str; 2]) -> Option<String> {
     Some(match find_tls_error(error)? {
         rustls::Error::InvalidCertificate(problem) => match problem {
             CertificateError::UnknownIssuer | CertificateError::BadSignature => format!(

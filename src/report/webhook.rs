@@ -10,9 +10,9 @@ use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    config::{Form, Webhook},
+    config::{Webhook, WebhookFormat},
     model::{Event, EventKind},
-    net::{Client, Route, tls_fault},
+    net::{HttpClient, Route, explain_tls_error},
 };
 
 /// Beyond this many undelivered events, the oldest are dropped, scale events first.
@@ -88,8 +88,9 @@ async fn deliver(
     events: watch::Sender<VecDeque<Event>>,
     problem: watch::Sender<Option<String>>,
 ) {
-    let route = webhook.url.expose().parse().map_or(Route::Usual, |url| Route::to(&url));
-    let client = Client::new(&webhook.tls, route, REQUEST_TIMEOUT);
+    let route =
+        webhook.url.expose().parse().map_or(Route::ProxyFromEnvironment, |url| Route::to(&url));
+    let client = HttpClient::new(&webhook.tls, route, REQUEST_TIMEOUT);
     let mut waiting = events.subscribe();
     while let Ok(event) = waiting.wait_for(|all| !all.is_empty()).await.map(|all| all[0].clone()) {
         let body = body(webhook.form, &project, &event);
@@ -105,7 +106,7 @@ async fn deliver(
     }
 }
 
-async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), DeliveryFailure> {
+async fn post(client: &HttpClient, webhook: &Webhook, body: &Value) -> Result<(), DeliveryFailure> {
     let answer = client.send(|client| client.post(webhook.url.expose()).json(body)).await;
     match answer.map(|answer| answer.status()) {
         Ok(status) if status.is_success() => Ok(()),
@@ -115,7 +116,7 @@ async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), De
                 || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status),
         }),
         Err(error) => {
-            let cause = match tls_fault(error.as_ref(), ["its tls.ca", "its tls.cert"]) {
+            let cause = match explain_tls_error(error.as_ref(), ["its tls.ca", "its tls.cert"]) {
                 Some(fault) => format!("cannot be reached, as {fault}"),
                 None if error.downcast_ref().is_some_and(reqwest::Error::is_timeout) => {
                     "does not answer".into()
@@ -127,19 +128,19 @@ async fn post(client: &Client, webhook: &Webhook, body: &Value) -> Result<(), De
     }
 }
 
-fn body(form: Form, project: &str, event: &Event) -> Value {
+fn body(form: WebhookFormat, project: &str, event: &Event) -> Value {
     let place = event.pool.as_ref().map_or(project.into(), |pool| format!("{project}/{pool}"));
     let change = event.from.zip(event.to).map(|(from, to)| format!("{from} → {to} workers: "));
     let text = format!("{place}: {}{}", change.unwrap_or_default(), event.text());
     match form {
-        Form::Json => {
+        WebhookFormat::Json => {
             let mut body = json!(event);
             body["id"] = event.at.timestamp_micros().to_string().into();
             body["project"] = project.into();
             body["text"] = text.into();
             body
         }
-        Form::Slack => {
+        WebhookFormat::Slack => {
             let sign = match event.kind {
                 EventKind::Alert => "🔴",
                 EventKind::AlertOver => "🟢",
@@ -160,7 +161,7 @@ mod tests {
     fn a_name_cannot_mention_anyone_in_slack() {
         let event =
             Event::new(Default::default(), EventKind::Alert, Some("<!channel>"), "workers fail");
-        let body = body(Form::Slack, "a&b", &event);
+        let body = body(WebhookFormat::Slack, "a&b", &event);
         assert_eq!(body["text"], "🔴 a&amp;b/&lt;!channel&gt;: workers fail");
     }
 }

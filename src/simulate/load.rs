@@ -27,7 +27,7 @@ impl Load {
     }
 
     /// The share of messages whose service time alone is over the limit.
-    pub fn hopeless(&self, sla: Sla) -> f64 {
+    pub fn share_over_limit(&self, sla: Sla) -> f64 {
         let over = self.messages.iter().filter(|message| message.work > sla.limit()).count();
         over as f64 / self.messages.len().max(1) as f64
     }

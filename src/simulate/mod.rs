@@ -17,6 +17,6 @@ pub use plot::Plot;
 pub use run::{run, smallest_fixed};
 #[cfg(test)]
 pub(crate) use scaler::unnamed_workers;
-pub use scaler::{Fixed, Queuepace, Scaler};
+pub use scaler::{FixedScaler, QueuepaceScaler, Scaler};
 pub use trace::{Replay, Trace};
 pub use world::{Counting, QueueTotals, Setup, World};

@@ -65,7 +65,12 @@ impl Outcome {
     pub(super) fn close(mut self, world: &World) -> Self {
         self.messages += world.unfinished();
         self.late += world.unfinished();
-        Self { worker_seconds: world.paid, busy_seconds: world.busy, starts: world.starts, ..self }
+        Self {
+            worker_seconds: world.worker_seconds,
+            busy_seconds: world.busy,
+            starts: world.starts,
+            ..self
+        }
     }
 
     pub fn percentile(&self, percentile: f64) -> Option<Seconds> {
@@ -96,7 +101,7 @@ impl Outcome {
     }
 
     /// The mean lifetime of a worker.
-    pub fn life(&self) -> Seconds {
+    pub fn mean_worker_lifetime(&self) -> Seconds {
         self.worker_seconds / self.starts.max(1) as f64
     }
 }

@@ -86,10 +86,10 @@ impl Plot {
             at: world.now() - self.step / 2.0,
             arrival_rate: (published - self.published_before) as f64 / self.step,
             critical_time,
-            workers: (world.paid - self.worker_seconds_before) / self.step,
+            workers: (world.worker_seconds - self.worker_seconds_before) / self.step,
         });
         self.published_before = published;
-        self.worker_seconds_before = world.paid;
+        self.worker_seconds_before = world.worker_seconds;
         self.critical_times.clear();
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use super::{Fixed, Load, Outcome, Scaler, Setup, World};
+use super::{FixedScaler, Load, Outcome, Scaler, Setup, World};
 use crate::model::{Seconds, Sla};
 
 /// A run whose scaler leaves messages waiting is given up this long after its last arrival.
@@ -34,16 +34,17 @@ pub fn run<S: Scaler>(
 
 /// The smallest fixed pool that keeps the SLA and its outcome, if any pool does.
 pub fn smallest_fixed(load: &Load, setup: Setup, sla: Sla) -> Option<(u32, Outcome)> {
-    if load.hopeless(sla) > sla.budget() {
+    if load.share_over_limit(sla) > sla.budget() {
         return None;
     }
     let allowed_late = sla.budget() * load.messages.len() as f64;
     let outcome_if_enough = |workers| {
-        let stop_once_missed = |_: &World, _: &Fixed, outcome: &Outcome| {
+        let stop_once_missed = |_: &World, _: &FixedScaler, outcome: &Outcome| {
             let is_missed = outcome.late as f64 > allowed_late;
             if is_missed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         };
-        let outcome = run(load, setup, workers, Some(sla), &mut Fixed(workers), stop_once_missed);
+        let outcome =
+            run(load, setup, workers, Some(sla), &mut FixedScaler(workers), stop_once_missed);
         outcome.keeps_sla().then_some(outcome)
     };
 

@@ -6,7 +6,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 
 use super::World;
 use crate::{
-    config::{Customs, Policy, PoolSettings, Target},
+    config::{CustomMetrics, Policy, PoolSettings, Target},
     control::{
         BrokerUpdate, ControlLoop, ElectionStatus, EngineStatus, ExternalMetrics, Inputs,
         ProjectSettings, SavedState,
@@ -26,16 +26,16 @@ pub trait Scaler {
 }
 
 /// A pool of constant size.
-pub struct Fixed(pub u32);
+pub struct FixedScaler(pub u32);
 
-impl Scaler for Fixed {
+impl Scaler for FixedScaler {
     fn desired(&mut self, _: &World) -> u32 {
         self.0
     }
 }
 
 /// The daemon's own control loop. It sees only what a broker and an engine would show.
-pub struct Queuepace {
+pub struct QueuepaceScaler {
     control: ControlLoop,
     /// The date and time at which the run begins, for schedules.
     start: DateTime<Utc>,
@@ -46,7 +46,7 @@ pub struct Queuepace {
     fleet: Option<Fleet>,
 }
 
-impl Queuepace {
+impl QueuepaceScaler {
     pub fn new(policy: Policy, start: DateTime<Utc>) -> Self {
         let now = Now { time: Time::START, wall: start };
         let project = ProjectSettings { decisions_only: true, ..ProjectSettings::default() };
@@ -80,7 +80,7 @@ impl Queuepace {
     }
 }
 
-impl Scaler for Queuepace {
+impl Scaler for QueuepaceScaler {
     fn desired(&mut self, world: &World) -> u32 {
         self.observe(world);
         let now = Now {
@@ -108,9 +108,9 @@ fn pool_settings(policy: Policy) -> PoolSettings {
         name: NAME.into(),
         broker: None,
         queues: vec![NAME.into()],
-        tap: None,
+        timing_source: None,
         policy,
-        customs: Customs::new(),
+        custom_metrics: CustomMetrics::new(),
         priority: 0,
         target: Target::Compose { service: NAME.into() },
         drain_timeout: Duration::MAX,

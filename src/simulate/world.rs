@@ -76,7 +76,7 @@ pub struct World<'a> {
     /// What the statistics last captured, and what they show.
     sampled_unacked: u64,
     shown: QueueStats,
-    pub(super) paid: Seconds,
+    pub(super) worker_seconds: Seconds,
     pub(super) busy: Seconds,
     pub(super) starts: u64,
 }
@@ -101,7 +101,7 @@ impl<'a> World<'a> {
             finished: Vec::new(),
             sampled_unacked: 0,
             shown: QueueStats::default(),
-            paid: 0.0,
+            worker_seconds: 0.0,
             busy: 0.0,
             starts: 0,
         };
@@ -191,7 +191,7 @@ impl<'a> World<'a> {
     pub(crate) fn advance(&mut self) {
         let end = self.now + TICK;
         self.finished.clear();
-        self.paid += TICK * f64::from(self.fleet().size() + self.draining);
+        self.worker_seconds += TICK * f64::from(self.fleet().size() + self.draining);
         loop {
             const NEVER: Seconds = f64::INFINITY;
             let arrival = self.messages.get(self.arrived).map_or(NEVER, |message| message.at);
@@ -230,7 +230,7 @@ impl<'a> World<'a> {
             }
         } else if worker.in_service == 0 {
             self.draining -= 1;
-            self.paid -= end_of_tick - at;
+            self.worker_seconds -= end_of_tick - at;
             self.vacant.push(id);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Feed, Prometheus, Push, PushError};
 use crate::{
-    config::{Custom, Customs, MetricSource},
+    config::{CustomMetric, CustomMetrics, MetricSource},
     model::Latest,
 };
 
@@ -13,13 +13,13 @@ use crate::{
 pub struct CustomFeeds(BTreeMap<String, CustomFeed>);
 
 struct CustomFeed {
-    settings: Custom,
+    settings: CustomMetric,
     feed: Feed<f64>,
 }
 
 impl CustomFeeds {
     /// Collects these metrics from now on. One whose settings are unchanged keeps its value.
-    pub fn configure(&mut self, metrics: Customs) {
+    pub fn configure(&mut self, metrics: CustomMetrics) {
         self.0.retain(|name, known| metrics.get(name) == Some(&known.settings));
         for (name, settings) in metrics {
             self.0.entry(name).or_insert_with_key(|name| CustomFeed {

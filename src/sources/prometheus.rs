@@ -8,15 +8,15 @@ use serde_json::Value;
 
 use crate::{
     config::Query,
-    limits::QUERY_ANSWER,
-    net::{self, Client, Route, tls_fault},
+    limits::QUERY_RESPONSE,
+    net::{self, HttpClient, Route, explain_tls_error},
 };
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Prometheus {
-    client: Client,
+    client: HttpClient,
     query: Query,
 }
 
@@ -24,7 +24,7 @@ impl Prometheus {
     pub fn new(mut query: Query) -> Self {
         query.server.login.take_if(|_| query.token.is_some());
         Self {
-            client: Client::new(&query.tls, Route::to(&query.server.url), REQUEST_TIMEOUT),
+            client: HttpClient::new(&query.tls, Route::to(&query.server.url), REQUEST_TIMEOUT),
             query,
         }
     }
@@ -34,7 +34,7 @@ impl Prometheus {
         let place = &self.query.server;
         let (status, body) = self.fetch().await.map_err(|error| {
             let cause = error.root_cause();
-            match tls_fault(error.as_ref(), ["its tls.ca", "its tls.cert"]) {
+            match explain_tls_error(error.as_ref(), ["its tls.ca", "its tls.cert"]) {
                 Some(fault) => format!("cannot ask Prometheus at {place}, as {fault}"),
                 None => {
                     format!("cannot ask Prometheus at {place} ({cause}): check its url and query")
@@ -61,7 +61,7 @@ impl Prometheus {
             token.iter().fold(request, |request, token| request.bearer_auth(token.expose()))
         };
         let response = self.client.send(request).await?;
-        Ok((response.status(), net::text(response, QUERY_ANSWER).await?))
+        Ok((response.status(), net::read_body(response, QUERY_RESPONSE).await?))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds the pools that the project's services describe in their labels or annotations.
 
-use super::{EngineSet, LabelledService};
+use super::{Engines, LabelledService};
 use crate::config::{Invalid, PoolSettings, Settings, pool_from_labels};
 
 #[derive(Clone, Default, PartialEq)]
@@ -14,11 +14,11 @@ pub struct DiscoveredPools {
 
 /// Returns the pools in `settings`, followed by those that other services describe in their labels.
 pub async fn discover_pools(
-    engines: &dyn EngineSet,
+    engines: &Engines,
     project: &str,
     settings: &Settings,
 ) -> DiscoveredPools {
-    let discovery = engines.labelled(settings).await;
+    let discovery = engines.discover(settings).await;
     let mut pools = settings.pools.clone();
     let mut problems = Vec::new();
     for LabelledService { name, service, labels } in discovery.found {
@@ -27,7 +27,7 @@ pub async fn discover_pools(
         if settings.pools.iter().any(uses_service) {
             continue;
         }
-        match pool_from_labels(&name, &service, &labels, &settings.customs) {
+        match pool_from_labels(&name, &service, &labels, &settings.custom_metrics) {
             Some(Ok(pool)) => match conflict(&pool, &pools, settings) {
                 Some(conflict) => problems.push(format!("{service}: {conflict}")),
                 None => pools.push(pool),
@@ -44,10 +44,10 @@ pub async fn discover_pools(
 
 /// Explains why `pool` cannot be added to `others`, if it cannot.
 fn conflict(pool: &PoolSettings, others: &[PoolSettings], settings: &Settings) -> Option<String> {
-    if let Err(unknown_broker) = settings.knows_broker_of(pool) {
+    if let Err(unknown_broker) = settings.check_broker_of(pool) {
         return Some(unknown_broker);
     }
-    others.iter().find_map(|other| pool.clash_with(other))
+    others.iter().find_map(|other| pool.conflict_with(other))
 }
 
 fn no_pool_message(project: &str, settings: &Settings) -> String {

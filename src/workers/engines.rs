@@ -3,13 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
-use async_trait::async_trait;
 use futures_util::future::join_all;
 use itertools::Itertools;
 
 use super::{
-    ConsumerLookup, Discovery, DockerEngine, Engine, EngineSet, LeaderFence, ProgressFn,
-    Reconciler, swarm::SwarmEngine,
+    ConsumerLookup, Discovery, DockerEngine, Engine, LeaderFence, ProgressFn, Reconciler,
+    swarm::SwarmEngine,
 };
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
@@ -45,6 +44,55 @@ impl Engines {
     #[cfg(test)]
     pub fn docker_only(docker: impl Engine + 'static) -> Self {
         Self::from_parts(docker, super::missing::MissingEngine, super::missing::MissingEngine)
+    }
+
+    pub async fn reconciler(
+        &self,
+        pool: &PoolSettings,
+        fence: Arc<dyn LeaderFence>,
+        consumers: Arc<dyn ConsumerLookup>,
+    ) -> Result<Box<dyn Reconciler>> {
+        self.for_pool(pool).reconciler(pool, fence, consumers).await
+    }
+
+    /// Searches all engines for services that describe a pool in their labels.
+    pub async fn discover(&self, settings: &Settings) -> Discovery {
+        let engines = self.all();
+        let discoveries = join_all(engines.map(|engine| engine.discover(settings))).await;
+        let has_pools = !settings.pools.is_empty()
+            || discoveries.iter().any(|discovery| !discovery.found.is_empty());
+        let mut found = Vec::new();
+        let mut failures = Vec::new();
+        for (engine, discovery) in engines.into_iter().zip(discoveries) {
+            found.extend(discovery.found);
+            // A search that the user did not ask for is worth an error only if it may explain why
+            // there is no pool. A pool reports the failure of its own engine anyway.
+            if engine.discovery_is_opt_in() || !has_pools {
+                failures.extend(discovery.failures);
+            }
+        }
+        Discovery { found, failures: failures.into_iter().unique().collect() }
+    }
+
+    pub fn unsupported_resource(&self, pool: &PoolSettings, resource: Resource) -> Option<String> {
+        self.for_pool(pool).unsupported_resource(pool, resource)
+    }
+
+    pub async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
+        self.for_pool(pool).usage(pool).await
+    }
+
+    pub async fn release(
+        &self,
+        pool: &str,
+        service: Option<&ServiceRef>,
+        drain_timeout: Duration,
+    ) -> Result<u32> {
+        self.for_service(service).release(pool, service, drain_timeout).await
+    }
+
+    pub async fn remaining(&self, pool: &str, service: Option<&ServiceRef>) -> Result<u32> {
+        self.for_service(service).remaining(pool, service).await
     }
 
     pub async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
@@ -97,56 +145,5 @@ impl Engines {
             Some(ServiceRef::Swarm(_)) => &*self.swarm,
             Some(ServiceRef::Kubernetes(_)) => &*self.kubernetes,
         }
-    }
-}
-
-#[async_trait]
-impl EngineSet for Engines {
-    async fn reconciler(
-        &self,
-        pool: &PoolSettings,
-        fence: Arc<dyn LeaderFence>,
-        consumers: Arc<dyn ConsumerLookup>,
-    ) -> Result<Box<dyn Reconciler>> {
-        self.for_pool(pool).reconciler(pool, fence, consumers).await
-    }
-
-    async fn labelled(&self, settings: &Settings) -> Discovery {
-        let engines = self.all();
-        let discoveries = join_all(engines.map(|engine| engine.discover(settings))).await;
-        let has_pools = !settings.pools.is_empty()
-            || discoveries.iter().any(|discovery| !discovery.found.is_empty());
-        let mut found = Vec::new();
-        let mut failures = Vec::new();
-        for (engine, discovery) in engines.into_iter().zip(discoveries) {
-            found.extend(discovery.found);
-            // A search that the user did not ask for is worth an error only if it may explain why
-            // there is no pool. A pool reports the failure of its own engine anyway.
-            if engine.discovery_is_opt_in() || !has_pools {
-                failures.extend(discovery.failures);
-            }
-        }
-        Discovery { found, failures: failures.into_iter().unique().collect() }
-    }
-
-    fn unsupported_resource(&self, pool: &PoolSettings, resource: Resource) -> Option<String> {
-        self.for_pool(pool).unsupported_resource(pool, resource)
-    }
-
-    async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
-        self.for_pool(pool).usage(pool).await
-    }
-
-    async fn release(
-        &self,
-        pool: &str,
-        service: Option<&ServiceRef>,
-        drain_timeout: Duration,
-    ) -> Result<u32> {
-        self.for_service(service).release(pool, service, drain_timeout).await
-    }
-
-    async fn remaining(&self, pool: &str, service: Option<&ServiceRef>) -> Result<u32> {
-        self.for_service(service).remaining(pool, service).await
     }
 }

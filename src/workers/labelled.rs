@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use crate::config::ServiceRef;
 
 /// The label that names a Swarm stack, on its services and their containers.
-pub const STACK: &str = "com.docker.stack.namespace";
+pub const STACK_LABEL: &str = "com.docker.stack.namespace";
 
 /// The error of a search on Docker or Swarm that times out.
 pub const DOCKER_SEARCH_TIMED_OUT: &str =

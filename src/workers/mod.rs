@@ -6,7 +6,6 @@
 mod discovery;
 pub(crate) mod docker;
 mod engine;
-mod engine_set;
 mod engines;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
@@ -23,8 +22,7 @@ mod swarm;
 pub use discovery::{DiscoveredPools, discover_pools};
 pub use docker::{Docker, DockerEngine};
 pub use engine::{Engine, ProgressFn};
-pub use engine_set::EngineSet;
 pub use engines::Engines;
-use labelled::STACK;
+use labelled::STACK_LABEL;
 pub use labelled::{Discovery, LabelledService};
 pub use reconciler::{ConsumerLookup, LeaderFence, Reconciler};

@@ -8,7 +8,7 @@ use std::{
 };
 
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag, TagEnd};
-use queuepace::config::{Customs, File, Flags, ServiceRef, pool_from_labels};
+use queuepace::{CustomMetrics, File, Flags, ServiceRef, pool_from_labels};
 use serde_json::Value;
 
 use super::{ROOT, read};
@@ -123,7 +123,7 @@ fn every_example_of_labels_describes_a_pool() {
         let sets = label_sets(&yaml);
         assert_eq!(sets.len(), text.matches("queuepace.sla").count(), "{place}");
         for labels in sets {
-            let pool = pool_from_labels("worker", &service, &labels, &Customs::new());
+            let pool = pool_from_labels("worker", &service, &labels, &CustomMetrics::new());
             assert!(matches!(pool, Some(Ok(_))), "{place}{pool:?}");
             pools += 1;
         }

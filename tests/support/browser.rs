@@ -16,7 +16,7 @@ pub struct Browser {
 
 impl Browser {
     pub fn start() -> Self {
-        let mut command = Command::new("chromedriver");
+        let mut command = Command::new(super::tool("chromedriver"));
         let driver = command.arg("--port=0").stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
         let mut driver = driver.expect("install chromium and chromium-driver");
         let mut lines = BufReader::new(driver.stdout.as_mut().unwrap()).lines().map(Result::unwrap);

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::error_reply::{ACCESS_REFUSED, ErrorReply, NOT_ALLOWED};
 use crate::{
     config::{AmqpNode, AmqpSettings},
-    net::tls_fault,
+    net::explain_tls_error,
 };
 
 /// How long the broker may take to accept a connection or to respond, over AMQP or HTTP.
@@ -127,7 +127,7 @@ async fn connect_to_node(
 
 fn classify_error(settings: &AmqpSettings, node: &AmqpNode, error: &lapin::Error) -> ConnectError {
     if let ErrorKind::IOError(error) = error.kind()
-        && let Some(fault) = tls_fault(&**error, TLS_SETTING_NAMES)
+        && let Some(fault) = explain_tls_error(&**error, TLS_SETTING_NAMES)
     {
         let message = format!("cannot connect to the broker at {node}, as {fault}");
         return ConnectError::Rejected { message };

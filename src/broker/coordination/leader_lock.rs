@@ -22,9 +22,9 @@ pub(super) const ACCESS_REFUSED_RETRY_DELAY: Duration = Duration::from_mins(1);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum LockOutcome {
     /// This instance holds the lock.
-    Ours,
+    Acquired,
     /// Another instance holds the lock.
-    Theirs,
+    HeldByOther,
     /// The RabbitMQ user lacks the permission to declare the lock queue.
     Forbidden,
     /// The last attempt to connect to the broker failed.
@@ -61,7 +61,7 @@ impl LeaderLock {
         let mut queue = project_scoped_name("lock", project);
         for fallback_number in 2.. {
             let outcome = self.declare_lock_queue(&queue).await;
-            if outcome != LockOutcome::Theirs || !management.is_on_down_node(&queue).await {
+            if outcome != LockOutcome::HeldByOther || !management.is_on_down_node(&queue).await {
                 return outcome;
             }
             queue = project_scoped_name(&format!("lock{fallback_number}"), project);
@@ -88,10 +88,10 @@ impl LeaderLock {
         match timeout(REQUEST_TIMEOUT, declare).await {
             Ok(Ok(channel)) => {
                 state.channel = Some(channel);
-                LockOutcome::Ours
+                LockOutcome::Acquired
             }
             Ok(Err(error)) => match reply_code(&error) {
-                Some(RESOURCE_LOCKED) => LockOutcome::Theirs,
+                Some(RESOURCE_LOCKED) => LockOutcome::HeldByOther,
                 Some(ACCESS_REFUSED) => {
                     state.access_refused_at = Some(Instant::now());
                     LockOutcome::Forbidden

@@ -169,7 +169,7 @@ fn merge_stats(prometheus: QueueStats, management: QueueStats) -> QueueStats {
         counters: prometheus.counters.or(management.counters),
         unacked: prometheus.unacked.or(management.unacked),
         auto_ack: management.auto_ack || (prometheus.auto_ack && !consumers_are_listed),
-        polls: prometheus.polls.or(management.polls),
+        basic_gets: prometheus.basic_gets.or(management.basic_gets),
         epoch: if prometheus.counters.is_some() { prometheus.epoch } else { management.epoch },
         ..management
     }

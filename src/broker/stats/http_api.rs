@@ -9,8 +9,8 @@ use reqwest::StatusCode;
 use crate::{
     broker::amqp::{REQUEST_TIMEOUT, TLS_SETTING_NAMES},
     config::Endpoint,
-    limits::BROKER_ANSWER,
-    net::{self, Client, Route, Tls, tls_fault},
+    limits::BROKER_RESPONSE,
+    net::{self, HttpClient, Route, Tls, explain_tls_error},
 };
 
 /// How error messages refer to an API, and the fixes that they suggest.
@@ -27,7 +27,7 @@ pub struct EndpointError {
 
 pub struct BrokerHttpApi {
     error_text: ApiErrorText,
-    client: Client,
+    client: HttpClient,
     endpoints: Vec<Endpoint>,
     /// The index of the endpoint to try first: the one that was last failed over to.
     preferred_endpoint: AtomicUsize,
@@ -36,7 +36,7 @@ pub struct BrokerHttpApi {
 impl BrokerHttpApi {
     pub fn new(error_text: ApiErrorText, tls: &Tls, endpoints: &[Endpoint]) -> Self {
         // AMQP does not use a proxy either, and a proxy for the internet would see the credentials.
-        let client = Client::new(tls, Route::Direct, REQUEST_TIMEOUT);
+        let client = HttpClient::new(tls, Route::Direct, REQUEST_TIMEOUT);
         Self {
             error_text,
             client,
@@ -89,7 +89,7 @@ impl BrokerHttpApi {
         let is_json =
             content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/json"));
         let status = response.status();
-        let body = net::text(response, BROKER_ANSWER);
+        let body = net::read_body(response, BROKER_RESPONSE);
         match status {
             StatusCode::OK => Ok(Some(body.await?)),
             // A failed health check has the reason in its body.
@@ -112,7 +112,7 @@ impl BrokerHttpApi {
         let unauthorized = errors.iter().any(|failed| is_unauthorized(&failed.error));
         let tls_error = errors.iter().find_map(|failed| {
             let endpoint = &self.endpoints[failed.endpoint_index];
-            let fault = tls_fault(failed.error.as_ref(), TLS_SETTING_NAMES)?;
+            let fault = explain_tls_error(failed.error.as_ref(), TLS_SETTING_NAMES)?;
             Some(anyhow!("cannot read the {api_name} at {endpoint}, as {fault}"))
         });
         let error = tls_error.unwrap_or_else(|| {

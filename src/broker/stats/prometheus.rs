@@ -178,7 +178,7 @@ impl ScrapedQueue {
             counters: counters.map(|counters| Counters { live: true, ..counters }),
             unacked: self.unacked,
             head_timestamp: self.head_timestamp,
-            polls: self.message_stats.basic_get_count(),
+            basic_gets: self.message_stats.basic_get_count(),
             auto_ack: self.message_stats.is_mostly_auto_ack(),
             epoch,
             ..QueueStats::default()

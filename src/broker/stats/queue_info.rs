@@ -109,7 +109,7 @@ impl QueueInfo {
             single_active: self.arguments["x-single-active-consumer"] == true,
             prefetch: consumers.iter().filter_map(ConsumerDetails::prefetch_limit).max(),
             auto_ack,
-            polls: self.message_stats.and_then(MessageStats::basic_get_count),
+            basic_gets: self.message_stats.and_then(MessageStats::basic_get_count),
             epoch: self.epoch,
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use crate::{
     broker::QueueSelector,
-    model::{OLDEST_MESSAGE, Seconds, TimingReport, Warning},
+    model::{MAX_MESSAGE_AGE, Seconds, TimingReport, Warning},
 };
 
 const MAX_BUFFERED_REPORTS: usize = 50_000;
@@ -155,7 +155,7 @@ impl ReportBuffer {
 impl MessageTimestamps<'_> {
     /// False if any timestamp is NaN.
     fn are_plausible(&self, now: f64) -> bool {
-        let is_near_finish = |time: f64| (self.finished - time).abs() < OLDEST_MESSAGE;
+        let is_near_finish = |time: f64| (self.finished - time).abs() < MAX_MESSAGE_AGE;
         (self.finished - now).abs() < MAX_FINISH_TIME_OFFSET
             && is_near_finish(self.due)
             && self.started.is_none_or(is_near_finish)

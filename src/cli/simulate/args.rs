@@ -6,9 +6,9 @@ use chrono::{DateTime, Utc};
 use chrono_tz::Tz;
 use clap::value_parser;
 
-use super::past::Past;
+use super::recorded::RecordedPool;
 use crate::{
-    cli::{client::Remote, output::Output},
+    cli::{client::DaemonFlags, output::Output},
     config::{Date, Flags, Headroom, Invalid, Policy, Profile},
     limits::{TRACE, read_text},
     model::{Seconds, Sla, parse_duration},
@@ -34,7 +34,7 @@ pub struct Args {
     #[command(flatten)]
     pub output: Output,
     #[command(flatten)]
-    pub remote: Remote,
+    pub remote: DaemonFlags,
     /// Draw arrivals, critical time and workers as an SVG
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     pub plot: Option<PathBuf>,
@@ -138,7 +138,7 @@ fn parse_non_negative(text: &str) -> Result<f64, &'static str> {
 
 impl TrafficFlags {
     /// The messages, and the date and time at which they begin.
-    pub fn load(&self, past: Option<&Past>) -> Result<(Load, DateTime<Utc>), Invalid> {
+    pub fn load(&self, past: Option<&RecordedPool>) -> Result<(Load, DateTime<Utc>), Invalid> {
         let from = self.from.as_secs_f64();
         let length = self.duration.map(|length| length.as_secs_f64());
         let trace = match (past, &self.trace) {
@@ -161,14 +161,15 @@ impl TrafficFlags {
         let replay = Replay { from, length, scale, service_time, spread, seed };
         let load = trace.replay(&replay).map_err(Invalid)?;
         let recorded = trace.start.map(|start| start + self.from);
-        let start = self.at.map(|date| date.moment(Tz::UTC)).or(recorded).unwrap_or_else(Utc::now);
+        let start = self.at.map(|date| date.to_utc(Tz::UTC)).or(recorded).unwrap_or_else(Utc::now);
         Ok((load, start))
     }
 }
 
 impl WorkerFlags {
-    pub fn setup(&self, past: Option<&Past>) -> Result<Setup, Invalid> {
-        let concurrency = self.concurrency.or(past.and_then(Past::concurrency)).unwrap_or(1);
+    pub fn setup(&self, past: Option<&RecordedPool>) -> Result<Setup, Invalid> {
+        let concurrency =
+            self.concurrency.or(past.and_then(RecordedPool::concurrency)).unwrap_or(1);
         let prefetch = self.prefetch.unwrap_or(concurrency);
         let measured = past.and_then(|past| past.pool.startup_time);
         if prefetch < concurrency {
@@ -197,7 +198,7 @@ impl PolicyFlags {
     }
 
     /// The policy, and the price of a worker-hour.
-    pub fn policy(&self, past: Option<&Past>) -> Result<(Policy, Option<f64>), Invalid> {
+    pub fn policy(&self, past: Option<&RecordedPool>) -> Result<(Policy, Option<f64>), Invalid> {
         let name = past.map(|past| &past.pool.name).or(self.pool());
         let flags = Flags { config: self.config.clone(), ..Flags::default() };
         let (mut policy, price) = if let Some(past) = past

@@ -1,5 +1,5 @@
 mod args;
-mod past;
+mod recorded;
 mod summary;
 
 use std::{fs, ops::ControlFlow, path::Path, thread, time::Instant};
@@ -10,23 +10,23 @@ use itertools::Itertools;
 
 pub use args::Args;
 
-use super::wait::{PATIENCE, Wait};
+use super::spinner::{PROGRESS_DELAY, Spinner};
 use crate::{
     config::Policy,
     model::{Builtin, Metric, Rounded, Span},
-    simulate::{self, Load, Outcome, Plot, Queuepace, World},
+    simulate::{self, Load, Outcome, Plot, QueuepaceScaler, World},
 };
-use past::Past;
-use summary::{Run, Summary};
+use recorded::RecordedPool;
+use summary::{RunResult, SimulationSummary};
 
 pub async fn run(args: Args) -> Result<()> {
     let past = match args.traffic.history {
         Some(length) => {
-            Some(Past::fetch(&args.remote.client(None), args.rules.pool(), length).await?)
+            Some(RecordedPool::fetch(&args.remote.client(None), args.rules.pool(), length).await?)
         }
         None => None,
     };
-    let wait = Wait::show("reading the traffic");
+    let wait = Spinner::show("reading the traffic");
     let (policy, price) = args.rules.policy(past.as_ref())?;
     let setup = args.workers.setup(past.as_ref())?;
     let (load, start) = args.traffic.load(past.as_ref())?;
@@ -40,7 +40,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (outcome, fixed) = thread::scope(|scope| {
         let fixed = scope.spawn(|| simulate::smallest_fixed(&load, setup, sla?));
         let workers = args.workers.at_start.unwrap_or(policy.default_profile.min);
-        let mut scaler = Queuepace::new(policy.clone(), start);
+        let mut scaler = QueuepaceScaler::new(policy.clone(), start);
         let outcome = simulate::run(&load, setup, workers, sla, &mut scaler, |world, scaler, _| {
             peak = peak.max(world.fleet().size());
             if let Some(plot) = &mut plot {
@@ -53,7 +53,7 @@ pub async fn run(args: Args) -> Result<()> {
             ControlFlow::Continue(())
         });
         progress.bar.finish_and_clear();
-        let _wait = Wait::show("searching for the smallest fixed pool");
+        let _wait = Spinner::show("searching for the smallest fixed pool");
         (outcome, fixed.join().expect("the search does not panic"))
     });
 
@@ -64,14 +64,14 @@ pub async fn run(args: Args) -> Result<()> {
         let svg = plot.svg(fixed.as_ref().map(|(workers, _)| *workers))?;
         fs::write(&path, svg).with_context(|| cannot_write(&path))?;
     }
-    let summary = Summary {
+    let summary = SimulationSummary {
         sla: sla.map(|sla| sla.to_string()),
         seconds: load.length,
         warnings: warnings(&policy, &load, &outcome, peak),
-        run: Run::new(&outcome, peak, sla, price),
-        fixed: fixed.map(|(workers, outcome)| Run::new(&outcome, workers, sla, price)),
+        run: RunResult::new(&outcome, peak, sla, price),
+        fixed: fixed.map(|(workers, outcome)| RunResult::new(&outcome, workers, sla, price)),
     };
-    args.output.print(&summary, Summary::text)
+    args.output.print(&summary, SimulationSummary::text)
 }
 
 fn cannot_write(path: &Path) -> String {
@@ -86,13 +86,13 @@ fn warnings(policy: &Policy, load: &Load, outcome: &Outcome, peak: u32) -> Vec<S
         .map(|name| format!("{name} is not simulated, so it is missing, and nothing scales in"))
         .collect_vec();
     if let Some(sla) = policy.default_profile.sla.filter(|_| !outcome.keeps_sla()) {
-        let hopeless = load.hopeless(sla);
-        if hopeless > sla.budget() {
+        let share_over_limit = load.share_over_limit(sla);
+        if share_over_limit > sla.budget() {
             warnings.push(format!(
                 "service time alone is over {} for {}% of the messages, so no number of workers \
                  can keep {sla}: raise the limit or make the work faster",
                 Span(sla.limit()),
-                Rounded(100.0 * hopeless),
+                Rounded(100.0 * share_over_limit),
             ));
         } else if peak >= policy.default_profile.max {
             warnings.push(format!("the pool was at its maximum of {peak}: try a higher --max"));
@@ -122,7 +122,9 @@ impl Progress {
 
     fn show(&mut self, world: &World) {
         self.steps += 1;
-        if self.steps.is_multiple_of(Self::STEPS_PER_UPDATE) && self.started.elapsed() > PATIENCE {
+        if self.steps.is_multiple_of(Self::STEPS_PER_UPDATE)
+            && self.started.elapsed() > PROGRESS_DELAY
+        {
             self.bar.set_position(world.now() as u64);
         }
     }
@@ -140,7 +142,7 @@ impl SeriesFile {
         Ok(Self(Ok(file)))
     }
 
-    fn record(&mut self, world: &World, scaler: &Queuepace) {
+    fn record(&mut self, world: &World, scaler: &QueuepaceScaler) {
         let Ok(file) = &mut self.0 else { return };
         let totals = world.totals();
         let fleet = world.fleet();

@@ -14,12 +14,12 @@ use crate::{
     simulate::Trace,
 };
 
-pub struct Past {
+pub struct RecordedPool {
     pub pool: PoolStatus,
     pub trace: Trace,
 }
 
-impl Past {
+impl RecordedPool {
     pub async fn fetch(
         client: &DaemonClient,
         name: Option<&String>,

@@ -13,18 +13,18 @@ const SECONDS_PER_HOUR: f64 = 3600.0;
 const MIN_WORKER_SECONDS: Seconds = 1e-9;
 
 #[derive(Serialize)]
-pub struct Summary {
+pub struct SimulationSummary {
     pub sla: Option<String>,
     pub seconds: Seconds,
     #[serde(flatten)]
-    pub run: Run,
+    pub run: RunResult,
     /// The smallest fixed pool that keeps the SLA.
-    pub fixed: Option<Run>,
+    pub fixed: Option<RunResult>,
     pub warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
-pub struct Run {
+pub struct RunResult {
     messages: u64,
     late: Option<u64>,
     sla_kept: Option<bool>,
@@ -43,7 +43,7 @@ struct CriticalTimePercentiles {
     p99: Option<Seconds>,
 }
 
-impl Run {
+impl RunResult {
     pub fn new(outcome: &Outcome, peak_workers: u32, sla: Option<Sla>, price: Option<f64>) -> Self {
         let [p50, p95, p99] = [50.0, 95.0, 99.0].map(|percentile| outcome.percentile(percentile));
         Self {
@@ -77,7 +77,7 @@ impl Run {
     }
 }
 
-impl Summary {
+impl SimulationSummary {
     pub fn text(&self) -> String {
         let mut title =
             format!("Simulated {} messages over {}", self.run.messages, Span(self.seconds));

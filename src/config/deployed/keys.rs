@@ -48,14 +48,14 @@ impl KubernetesKeys {
             (None, Some(name)) => (WorkloadKind::StatefulSet, name),
             _ => return Err(Problem::new("name either a `deployment` or a `statefulset`")),
         };
-        let name = object_name(name).within(kind.key())?;
-        let namespace = self.namespace.map(object_name).transpose().within("namespace")?;
+        let name = check_object_name(name).within(kind.key())?;
+        let namespace = self.namespace.map(check_object_name).transpose().within("namespace")?;
         Ok(Target::Kubernetes(Workload { kind, name, namespace }))
     }
 }
 
 /// Accepts only a name that Kubernetes allows, which is therefore safe in a URL or a selector.
-pub fn object_name(name: String) -> Result<String, Problem> {
+pub fn check_object_name(name: String) -> Result<String, Problem> {
     let is_alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let has_valid_characters = name.chars().all(|c| is_alphanumeric(c) || matches!(c, '-' | '.'));
     let has_valid_ends = name.starts_with(is_alphanumeric) && name.ends_with(is_alphanumeric);

@@ -6,6 +6,6 @@ pub(super) mod service_ref;
 #[cfg(test)]
 mod tests;
 
-pub(super) use keys::{KubernetesKeys, SwarmKeys, object_name};
-pub(super) use namespace::home;
+pub(super) use keys::{KubernetesKeys, SwarmKeys, check_object_name};
+pub(super) use namespace::pod_namespace;
 pub use service_ref::{ServiceRef, Workload, WorkloadKind};

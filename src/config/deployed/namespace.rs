@@ -18,7 +18,7 @@ impl Settings {
     ///
     /// `pod_namespace` is the namespace of queuepace's own pod. It is ignored if all pools run on
     /// Docker or Swarm, so that queuepace then makes no request to Kubernetes.
-    pub(in crate::config) fn settle_in(&mut self, pod_namespace: Option<String>) {
+    pub(in crate::config) fn apply_default_namespace(&mut self, pod_namespace: Option<String>) {
         let may_use_kubernetes =
             self.pools.is_empty() || self.pools.iter().any(|pool| pool.target.is_kubernetes());
         if may_use_kubernetes && self.namespace.is_none() {
@@ -35,7 +35,7 @@ impl Settings {
 }
 
 /// Returns the namespace of the pod that queuepace runs in, if it runs in a pod.
-pub fn home(variables: impl Fn(&str) -> Option<String>) -> Option<String> {
+pub fn pod_namespace(variables: impl Fn(&str) -> Option<String>) -> Option<String> {
     // The kubelet sets this variable in every pod.
     variables("KUBERNETES_SERVICE_HOST")?;
     let namespace = std::fs::read_to_string(POD_NAMESPACE_FILE).ok()?;

@@ -25,7 +25,12 @@ pub(super) fn from_file(text: &str) -> Result<Settings, Invalid> {
 
 fn from_labels(labels: &[(&str, &str)]) -> Option<Result<PoolSettings, Invalid>> {
     let labels: HashMap<_, _> = labels.iter().map(|&(k, v)| (k.into(), v.into())).collect();
-    pool_from_labels("orders", &ServiceRef::Compose("orders".into()), &labels, &Customs::new())
+    pool_from_labels(
+        "orders",
+        &ServiceRef::Compose("orders".into()),
+        &labels,
+        &CustomMetrics::new(),
+    )
 }
 
 const HEAD: &str = "[broker]\nurl = 'amqp://app:${PASSWORD}@mq'\n[pools.orders]\n";

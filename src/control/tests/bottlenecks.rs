@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     model::{Counters, Limit, QueueReading, QueueStats, Seconds},
-    simulate::TICK,
+    simulate::{Setup, TICK},
 };
 
 /// A queue whose output a test gives as a formula. Each worker holds one message.
@@ -226,6 +226,19 @@ fn jobs_that_are_slower_than_the_limit_are_named_and_get_no_worker_each() {
     assert!(sim.driver.warns(POOL, "no number of workers can keep"));
     sim.throughout(20.0, "fewer workers than jobs", |sim| sim.desired() <= 20);
     sim.until("all are finished", |sim| sim.finished() == 31);
+}
+
+/// This holds only for a burst that falls within one window of the sustained arrival rate. A burst
+/// that is spread over two windows counts as lasting traffic, and the pool scales out for it.
+#[test]
+fn a_backlog_that_one_worker_has_prefetched_starts_no_other_worker() {
+    let setup = Setup { prefetch: 250, ..QUICK };
+    let mut sim = Simulation::of("sla = '20s'\nmin = 1", setup, &[burst(19.2, 200, 2.0)]);
+    sim.edit_reading = |reading| reading.stats.as_mut().unwrap().prefetch = Some(250);
+    sim.throughout(39.0, "new workers would get no message", |sim| sim.desired() <= 1);
+    assert!(sim.driver.warns(POOL, "a prefetch of 250"));
+    let reasons = sim.status().reasons;
+    assert!(reasons.iter().any(|it| it.contains("lower the prefetch to 2")), "{reasons:?}");
 }
 
 #[test]

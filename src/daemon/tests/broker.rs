@@ -109,7 +109,7 @@ impl Coordination for SimulatedBrokerClient {
         }
         let InstanceProcess { world, instance, .. } = &self.process;
         let leader = *world.lock().leader.get_or_insert(*instance);
-        if leader == *instance { LockOutcome::Ours } else { LockOutcome::Theirs }
+        if leader == *instance { LockOutcome::Acquired } else { LockOutcome::HeldByOther }
     }
 
     async fn gossip(

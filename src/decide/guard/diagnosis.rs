@@ -64,25 +64,29 @@ pub(super) fn excessive_prefetch(limit: Seconds, metrics: &Metrics) -> Option<Bo
     const ARRIVAL_HEADROOM: f64 = 1.5;
 
     let service = metrics.service?;
-    let held = metrics.in_flight? as u64;
+    let unacked = metrics.in_flight? as u64;
     let workers = metrics.total_workers();
     let buffered = metrics.waiting_count() - metrics.ready as f64;
     let will_be_late = buffered / (workers * service.throughput()) > limit;
     let is_late = buffered >= 1.0
         && metrics.ready == 0
         && metrics.oldest_age.is_some_and(|age| age > limit)
-        && service.buffer() > limit;
+        && service.buffer_wait() > limit;
     if workers == 0.0 || !(will_be_late || is_late) {
         return None;
     }
     let messages_per_slot = (limit / service.mean * ADVISED_SHARE_OF_LIMIT).max(1.0);
-    let advice = (service.concurrency * messages_per_slot) as u32;
+    let advised_prefetch = (service.concurrency * messages_per_slot) as u32;
     // A new worker gets only ready messages, a whole prefetch at a time, and its share of the
     // messages that keep arriving.
     let for_ready = workers + metrics.ready as f64 / service.prefetch;
     let for_arrivals = ARRIVAL_HEADROOM * metrics.traffic.sustained_rate / service.throughput();
     Some(BottleneckDiagnosis {
-        bottleneck: Bottleneck::Hoarding { held, prefetch: metrics.prefetch, advice },
+        bottleneck: Bottleneck::ExcessivePrefetch {
+            unacked,
+            prefetch: metrics.prefetch,
+            advised_prefetch,
+        },
         useful_workers: Some(for_ready.max(for_arrivals)),
     })
 }
@@ -124,7 +128,7 @@ impl StallDetector {
     }
 
     pub fn diagnose(&self, limit: Seconds, metrics: &Metrics) -> Option<BottleneckDiagnosis> {
-        let held = metrics.in_flight? as u64;
+        let unacked = metrics.in_flight? as u64;
         let service_time = self.healthy_service_time.unwrap_or(0.0);
         let short_stall = Self::SHORT_STALL_MARGIN + Self::SHORT_STALL_FACTOR * service_time;
         let long_stall =
@@ -138,7 +142,7 @@ impl StallDetector {
         let is_stuck =
             metrics.total_workers() > 0.0 && (many_are_stalled || metrics.stalled_for > timeout);
         is_stuck.then_some(BottleneckDiagnosis {
-            bottleneck: Bottleneck::Stuck { held, stalled_for: metrics.stalled_for },
+            bottleneck: Bottleneck::Stuck { unacked, stalled_for: metrics.stalled_for },
             useful_workers: Some(Self::MIN_WORKERS),
         })
     }

@@ -42,7 +42,7 @@ struct WorkerCap {
 
 impl ScaleOutGuard {
     /// Looks for bottlenecks in the latest metrics.
-    pub fn examine(&mut self, now: Time, sla: Option<Sla>, metrics: &Metrics) {
+    pub fn update(&mut self, now: Time, sla: Option<Sla>, metrics: &Metrics) {
         let span = now - self.examined_at;
         self.examined_at = now;
         self.service_time_known_for =
@@ -65,7 +65,7 @@ impl ScaleOutGuard {
                 let workers = (useful_workers - metrics.external_workers).ceil().max(0.0) as u32;
                 self.cap = Some(WorkerCap { workers, bottleneck });
             }
-            let depends_on_concurrency = matches!(bottleneck, Bottleneck::Hoarding { .. });
+            let depends_on_concurrency = matches!(bottleneck, Bottleneck::ExcessivePrefetch { .. });
             if !depends_on_concurrency || self.knows_concurrency(metrics) {
                 self.bottlenecks.push(bottleneck);
             }
@@ -80,7 +80,7 @@ impl ScaleOutGuard {
             || metrics.service.is_some_and(|service| service.prefetch == 1.0)
     }
 
-    pub fn troubles(&self) -> &[Bottleneck] {
+    pub fn bottlenecks(&self) -> &[Bottleneck] {
         &self.bottlenecks
     }
 

@@ -16,7 +16,7 @@ const IDLE_TIME: Seconds = 60.0;
 /// The time between two probes, which remove workers to find out whether fewer suffice.
 const PROBE_TIME: Seconds = 10.0;
 /// Assumed until the first start has been timed.
-const DEFAULT_STARTUP: StartupTime = StartupTime { first: 1.0, each_more: 0.0 };
+const DEFAULT_STARTUP: StartupTime = StartupTime { first: 1.0, per_additional_worker: 0.0 };
 /// A probe keeps this many tenths of the workers.
 const PROBE_TENTHS: u32 = 9;
 /// The pool is probed if its workers hold more than this many unstarted messages each.
@@ -58,7 +58,7 @@ impl SlaController {
         let span = self.last_proposal.replace(now).map_or(0.0, |last| now - last);
         let limit = sla.limit() * (1.0 - headroom);
         let startup = metrics.startup.unwrap_or(DEFAULT_STARTUP);
-        self.state.budget.record(span, &metrics.finished, limit);
+        self.state.budget.record(span, &metrics.new_critical_times, limit);
         if !metrics.waiting.is_empty()
             || metrics.arrivals.iter().any(|interval| interval.count > NEGLIGIBLE_COUNT)
         {
@@ -154,11 +154,11 @@ impl SlaController {
 
         let for_backlog = if additional > 0 {
             let waiting = metrics.waiting_count().ceil() as u64;
-            let each = 1.0 / params.service.throughput();
+            let time_per_message = 1.0 / params.service.throughput();
             let workers = current + additional;
             sla_proposal(
                 workers,
-                SlaReason::Deadline { waiting, each, workers, limit: params.limit },
+                SlaReason::Deadline { waiting, time_per_message, workers, limit: params.limit },
             )
         } else if current == 0 && metrics.ready > 0 && metrics.external_workers == 0.0 {
             sla_proposal(1, SlaReason::Wake { waiting: metrics.ready })
@@ -189,7 +189,7 @@ impl SlaController {
         let fewer = (current * PROBE_TENTHS / 10).max(self.churn.workers_to_keep()).max(1);
         let wait =
             metrics.waiting_count() / (metrics.total_workers() * params.service.throughput());
-        if wait >= params.allowed_wait || fewer >= current || !metrics.is_settled() {
+        if wait >= params.allowed_wait || fewer >= current || !metrics.stats_are_complete() {
             self.last_probe = now;
         } else if now - self.last_probe >= PROBE_TIME {
             self.last_probe = now;
@@ -209,12 +209,12 @@ impl SlaController {
             self.last_probe = now;
             return sla_proposal(current, SlaReason::Busy { backlog, workers: current });
         }
-        if current > 0 && !metrics.is_settled() {
+        if current > 0 && !metrics.stats_are_complete() {
             return sla_proposal(current, SlaReason::Measuring);
         }
         let Some(busy) = metrics.busy else {
             // It is unknown how many workers are busy, so the count is halved until messages wait.
-            let drain_after = metrics.quiet_time();
+            let drain_after = metrics.idle_timeout();
             if current > 0 && (quiet_for < drain_after || now - self.last_probe < PROBE_TIME) {
                 return sla_proposal(current, SlaReason::Quiet { drain_after });
             }

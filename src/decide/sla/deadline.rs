@@ -30,8 +30,9 @@ pub(super) fn additional_workers(
     let booting = f64::from(current.saturating_sub(metrics.consuming));
     let mean_boot_time =
         metrics.booting_for.iter().sum::<f64>() / metrics.booting_for.len().max(1) as f64;
-    let booting_ready_in = (startup.first - mean_boot_time).max(startup.each_more * booting / 2.0);
-    let new_ready_in = startup.first.max(startup.each_more * booting);
+    let booting_ready_in =
+        (startup.first - mean_boot_time).max(startup.per_additional_worker * booting / 2.0);
+    let new_ready_in = startup.first.max(startup.per_additional_worker * booting);
     // Earlier deadlines are moved to this time.
     let min_horizon = new_ready_in
         + (allowed_wait / MIN_WORK_WAIT_DIVISOR)
@@ -50,7 +51,7 @@ pub(super) fn additional_workers(
         let work_time = due - new_ready_in + head_start;
         let if_simultaneous = remaining / throughput / work_time;
         // A slow engine starts workers one by one, so the later ones help less or not at all.
-        let lost = (2.0 * if_simultaneous * startup.each_more / work_time).min(1.0);
+        let lost = (2.0 * if_simultaneous * startup.per_additional_worker / work_time).min(1.0);
         (2.0 * if_simultaneous / (1.0 + (1.0 - lost).sqrt())).min(remaining / service.concurrency)
     };
     let with_arrivals = metrics.waiting_count() + rate * min_horizon;

@@ -104,15 +104,17 @@ impl ReserveSimulation {
         }
         // The first starts are sized for a burst's beginning, so it takes a second round to catch
         // up. Prefetch buffers hide a burst, and hold messages that no new worker can reach.
-        let delay = (2.0 * params.reaction_time() + service.buffer() / 2.0) * margin.delay_factor;
+        let delay =
+            (2.0 * params.reaction_time() + service.buffer_wait() / 2.0) * margin.delay_factor;
         let until_scale_out = (delay - self.short_for).max(0.0);
         // Extra workers come as fast as the engine starts them, and go when they are idle.
-        self.extra_workers +=
-            (span - until_scale_out).max(0.0) / startup.each_more.max(MIN_START_INTERVAL);
+        self.extra_workers += (span - until_scale_out).max(0.0)
+            / startup.per_additional_worker.max(MIN_START_INTERVAL);
         let before = self.work;
         self.work = (before + excess - self.extra_workers * span).max(0.0);
         let work = (before + self.work) / 2.0;
-        let wait_with_scale_out = until_scale_out + (2.0 * work * startup.each_more).sqrt();
+        let wait_with_scale_out =
+            until_scale_out + (2.0 * work * startup.per_additional_worker).sqrt();
         if work > 0.0 && count > 0.0 {
             self.late += count
                 * params.late_after(wait_with_scale_out.min(work / (workers + self.extra_workers)));

@@ -14,7 +14,7 @@ use anyhow::Result;
 use tokio::sync::{Semaphore, watch};
 
 use super::{
-    read::Reader,
+    read::HistoryReader,
     writer::{HistoryWriter, WriterCommand},
 };
 use crate::model::HistoryRecord;
@@ -71,7 +71,7 @@ impl History {
     }
 
     /// Sets how long records are kept.
-    pub fn keep(&self, retention: Duration) {
+    pub fn set_retention(&self, retention: Duration) {
         self.retention.send_replace(retention);
     }
 
@@ -83,14 +83,14 @@ impl History {
     /// Runs `query` on a blocking thread, with a connection of its own.
     pub async fn read<T: Send + 'static>(
         &self,
-        query: impl FnOnce(&Reader) -> Result<T> + Send + 'static,
+        query: impl FnOnce(&HistoryReader) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let permit = self.reader_permits.clone().acquire_owned().await?;
         let path = self.path.clone();
         let read = move || {
             // The thread holds the permit, because it keeps running if the caller is cancelled.
             let _permit = permit;
-            query(&Reader::open(&path)?)
+            query(&HistoryReader::open(&path)?)
         };
         tokio::task::spawn_blocking(read).await?
     }

@@ -9,5 +9,5 @@ mod writer;
 
 pub use arrivals::Arrivals;
 pub use handle::History;
-pub use read::{Filter, PoolSeries, Reader};
+pub use read::{EventFilter, HistoryReader, PoolSeries};
 pub use store::Store;

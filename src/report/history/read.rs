@@ -15,10 +15,10 @@ use super::{
 };
 use crate::model::{Event, EventKind, Seconds, variant_name};
 
-pub struct Reader(Connection);
+pub struct HistoryReader(Connection);
 
 /// Selects events. If more than `limit` match, the newest are returned.
-pub struct Filter {
+pub struct EventFilter {
     pub pool: Option<String>,
     pub kind: Option<EventKind>,
     pub time: Range<DateTime<Utc>>,
@@ -60,13 +60,13 @@ pub struct SeriesTotals {
     pub late: i64,
 }
 
-impl Reader {
+impl HistoryReader {
     pub fn open(path: &Path) -> Result<Self> {
         format::connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY).map(Self)
     }
 
     /// Returns the matching events, oldest first. A pool's events include those of the project.
-    pub fn events(&self, filter: &Filter) -> Result<Vec<Event>> {
+    pub fn events(&self, filter: &EventFilter) -> Result<Vec<Event>> {
         // The pool's and the project's events are separate subqueries, so that each can be read
         // from the index in order.
         let subquery = |pool| {

@@ -79,9 +79,9 @@ impl Store {
         Ok(transaction.commit()?)
     }
 
-    /// Merges new points into the coarser tiers, and deletes what is older than `keep`.
-    pub fn tidy(&mut self, now: i64, keep: Duration) -> Result<()> {
-        let keep = i64::try_from(keep.as_secs()).unwrap_or(i64::MAX).min(now);
+    /// Merges new points into the coarser tiers, and deletes what is older than `retention`.
+    pub fn compact(&mut self, now: i64, retention: Duration) -> Result<()> {
+        let retention = i64::try_from(retention.as_secs()).unwrap_or(i64::MAX).min(now);
         let transaction = self.database.transaction()?;
         for (fine, coarse) in TIERS.iter().zip(&TIERS[1..]) {
             let merge = format!(
@@ -95,13 +95,13 @@ impl Store {
         // replace a coarse row with one that lacks the deleted part.
         let coarsest_step = TIERS[TIERS.len() - 1].step;
         for tier in TIERS {
-            let cutoff = (now - tier.retention.min(keep)) / coarsest_step * coarsest_step;
+            let cutoff = (now - tier.retention.min(retention)) / coarsest_step * coarsest_step;
             transaction.execute(
                 "DELETE FROM series WHERE pool IN (SELECT id FROM pools) AND step = ? AND at < ?",
                 [tier.step, cutoff],
             )?;
         }
-        let oldest = now - keep;
+        let oldest = now - retention;
         arrivals::compact(&transaction, now, oldest)?;
         transaction.execute("DELETE FROM learned WHERE at < ?", [oldest])?;
         transaction.execute("DELETE FROM events WHERE at_us < ? * 1000000", [oldest])?;

@@ -119,7 +119,7 @@ impl HistoryWriter {
             self.compacted_at.is_none_or(|at| at.elapsed() >= COMPACTION_INTERVAL);
         if !records.is_empty() && compaction_is_due {
             let retention = *self.retention.borrow();
-            store.tidy(Utc::now().timestamp(), retention)?;
+            store.compact(Utc::now().timestamp(), retention)?;
             self.compacted_at = Some(Instant::now());
         }
         store.write(records)

@@ -9,7 +9,10 @@ use anyhow::{Result, anyhow, ensure};
 use bollard::{API_DEFAULT_VERSION, Docker, context};
 
 use super::request::explain;
-use crate::{model::sha256_hex, net::Tls};
+use crate::{
+    model::sha256_hex,
+    net::{ClientIdentity, Tls},
+};
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 /// bollard's own timeout. Each request also has a shorter deadline.
@@ -39,7 +42,7 @@ fn tls_client(host: &str, folder: &Path) -> Result<Docker> {
     let cert = folder.join("cert.pem");
     let key = folder.join("key.pem");
     let has_identity = cert.exists() || key.exists();
-    let identity = if has_identity { Some((cert.clone(), key.clone())) } else { None };
+    let identity = has_identity.then(|| ClientIdentity { cert: cert.clone(), key: key.clone() });
     // bollard would silently ignore a certificate that it cannot use.
     let config = Tls { ca: Some(ca.clone()), identity }.config();
     config.map_err(|cause| anyhow!("cannot use TLS to the Docker engine: {cause}"))?;

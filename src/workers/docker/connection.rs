@@ -65,7 +65,7 @@ impl Docker {
     pub async fn own_project(&self) -> Option<String> {
         let details = self.client.inspect(&own_container_id()?).await.ok()??;
         let mut labels = details.config?.labels?;
-        labels.remove(crate::workers::STACK).or(labels.remove(COMPOSE_PROJECT))
+        labels.remove(crate::workers::STACK_LABEL).or(labels.remove(COMPOSE_PROJECT))
     }
 }
 

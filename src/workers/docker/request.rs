@@ -62,7 +62,7 @@ pub fn explain(error: Error) -> anyhow::Error {
         }
         error => {
             let error = anyhow::Error::from(error);
-            if let Some(fault) = crate::net::tls_fault(error.as_ref(), TLS_FILES) {
+            if let Some(fault) = crate::net::explain_tls_error(error.as_ref(), TLS_FILES) {
                 return anyhow!("cannot talk to the Docker engine, as {fault}");
             }
             let cause = error.root_cause();

@@ -167,7 +167,7 @@ impl PodStatus {
             && scheduled.status == "False"
         {
             let cause = scheduled.message.clone().unwrap_or_default();
-            return ReplicaState::Stuck(WorkerWarning::Unplaced(cause));
+            return ReplicaState::Stuck(WorkerWarning::Unschedulable(cause));
         }
         let containers = self.init_container_statuses.iter().chain(&self.container_statuses);
         // Of several causes, the first in alphabetical order is shown, so the warning is stable.

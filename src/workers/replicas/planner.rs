@@ -113,7 +113,7 @@ impl ScalePlanner<'_> {
     /// Where unacked messages cannot be seen, `drain_timeout` is the only bound on a job's length.
     fn whole_pool_is_idle(&self) -> bool {
         let quiet_for_drain_timeout = self.desired.jobs.is_some_and(|jobs| {
-            jobs.held.is_none() && jobs.quiet_for >= self.drain_timeout.as_secs_f64()
+            jobs.unacked.is_none() && jobs.quiet_for >= self.drain_timeout.as_secs_f64()
         });
         self.desired.idle || quiet_for_drain_timeout
     }
@@ -123,7 +123,7 @@ impl ScalePlanner<'_> {
     fn consumers_are_reliable(&self, consumers: &[Consumer]) -> bool {
         let Some(jobs) = self.desired.jobs else { return false };
         let listed_unacked: u64 = consumers.iter().filter_map(|consumer| consumer.unacked).sum();
-        let covers_all_unacked = jobs.held.is_some_and(|held| listed_unacked >= held);
+        let covers_all_unacked = jobs.unacked.is_some_and(|unacked| listed_unacked >= unacked);
         covers_all_unacked
             && (jobs.consumers_current || self.longest_job_fits(jobs, IDLE_SAFETY_FACTOR))
     }

@@ -25,7 +25,7 @@ impl TestCluster {
             name: index.to_string(),
             state: match letter {
                 's' => ReplicaState::Starting,
-                'u' => ReplicaState::Stuck(WorkerWarning::Unplaced("no room".into())),
+                'u' => ReplicaState::Stuck(WorkerWarning::Unschedulable("no room".into())),
                 'd' => ReplicaState::Draining,
                 _ => ReplicaState::Running,
             },
@@ -61,12 +61,12 @@ impl TestCluster {
 
     /// The desired state of a pool whose jobs have all been short so far.
     fn desired(&self, count: u32) -> DesiredState {
-        let held = self.busy.iter().filter(|busy| **busy).count() as u64;
-        let jobs = JobStats { held: Some(held), longest: Some(1.0), ..JobStats::default() };
+        let unacked = self.busy.iter().filter(|busy| **busy).count() as u64;
+        let jobs = JobStats { unacked: Some(unacked), longest: Some(1.0), ..JobStats::default() };
         DesiredState {
             count,
             max: 10,
-            idle: held == 0,
+            idle: unacked == 0,
             jobs: Some(jobs),
             ..DesiredState::default()
         }
@@ -190,7 +190,7 @@ fn a_busy_worker_is_removed_only_under_a_deliberate_and_sufficient_grace_period(
     ] {
         let mut cluster = TestCluster::of("bb", RemovalOrder::Arbitrary);
         cluster.observed.grace_period = Duration::from_secs(grace_period);
-        let jobs = Some(JobStats { held: Some(2), longest, consumers_current, quiet_for: 0.0 });
+        let jobs = Some(JobStats { unacked: Some(2), longest, consumers_current, quiet_for: 0.0 });
         assert_eq!(
             cluster.count_after(DesiredState { jobs, ..cluster.desired(1) }),
             expected_count,

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use super::objects::{EditableService, SwarmNode, SwarmService, SwarmTask};
 use crate::workers::{
     docker::{HttpApi, call},
-    labelled::STACK,
+    labelled::STACK_LABEL,
 };
 
 const NOT_A_MANAGER: &str = "this Docker engine is a worker of its swarm, and only a manager can \
@@ -51,7 +51,7 @@ impl SwarmApi {
     }
 
     pub async fn services_of_stack(&self, stack: &str) -> Result<Vec<SwarmService>> {
-        self.list("services", json!({ "label": [format!("{STACK}={stack}")] })).await
+        self.list("services", json!({ "label": [format!("{STACK_LABEL}={stack}")] })).await
     }
 
     /// The filter matches by prefix, so the result may include other services.

@@ -115,7 +115,7 @@ fn slots_of<'a>(service: &SwarmService, tasks: &'a [SwarmTask]) -> Vec<TaskSlot<
 /// `predecessor` is the last task that ended in the same slot.
 fn to_replica(service_name: &str, task: &SwarmTask, predecessor: Option<&SwarmTask>) -> Replica {
     let state = replica_state(task, predecessor);
-    let is_unplaced = matches!(state, ReplicaState::Stuck(WorkerWarning::Unplaced(_)));
+    let is_unplaced = matches!(state, ReplicaState::Stuck(WorkerWarning::Unschedulable(_)));
     Replica {
         name: format!("{service_name}.{}.{}", task.slot, task.id),
         state,
@@ -135,7 +135,7 @@ fn replica_state(task: &SwarmTask, predecessor: Option<&SwarmTask>) -> ReplicaSt
     if let Some(error) = &task.status.error
         && task.node_id.is_none()
     {
-        return ReplicaState::Stuck(WorkerWarning::Unplaced(error.clone()));
+        return ReplicaState::Stuck(WorkerWarning::Unschedulable(error.clone()));
     }
     match predecessor {
         Some(predecessor) if predecessor.has_failed() => {

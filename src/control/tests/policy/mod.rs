@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use crate::{
     config::Policy,
-    config::{Customs, Invalid, Names},
+    config::{CustomMetrics, Invalid, MetricScope},
     control::{PoolScaler, what_if},
     decide::{DecisionInput, lint},
     model::{
@@ -50,7 +50,7 @@ impl Bench {
 
     /// Takes words such as `backlog=5`, or `cpu=60,40` for two workers. All else is missing.
     fn set(&mut self, words: &[&str]) -> Vec<(Metric, f64)> {
-        let names = Names { customs: &Customs::new(), pools: None };
+        let names = MetricScope { custom_metrics: &CustomMetrics::new(), pools: None };
         let mut given = Vec::new();
         self.external.clear();
         for (name, values) in words.iter().filter_map(|word| word.split_once('=')) {
@@ -143,13 +143,13 @@ fn a_critical_time_rule_sees_what_waits_and_forgets_what_is_over() {
     assert!(reasons(&bench.run(11)).starts_with("critical_time_p95 is 30 s (>= 2 s): +1"));
 
     bench.metrics.waiting = vec![Cohort { age: 0.1, count: 5000.0 }];
-    bench.metrics.finished =
+    bench.metrics.new_critical_times =
         vec![Cohort { age: 1.5, count: 96.0 }, Cohort { age: 9.0, count: 4.0 }];
     let recovered = bench.run(120);
     assert_eq!(reasons(&recovered), "critical_time_p95 is 1.5 s, which matches no step");
     assert_eq!(recovered.desired, 2);
 
-    (bench.metrics.waiting, bench.metrics.finished) = (Vec::new(), Vec::new());
+    (bench.metrics.waiting, bench.metrics.new_critical_times) = (Vec::new(), Vec::new());
     bench.metrics.oldest_age = Some(0.0);
     assert_eq!(bench.run(30).desired, 1);
 }

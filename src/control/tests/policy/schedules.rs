@@ -19,11 +19,12 @@ fn a_jump_of_the_clock_either_way_is_followed_at_once() {
 fn a_minimum_is_started_early_by_the_measured_start_up_time() {
     for (first, lead) in [(None, 65), (Some(1.0), 12), (Some(100.0), 210)] {
         let mut bench = Bench::new(scheduled("from = '13:00', to = '14:00'"), 0);
-        bench.metrics.startup = first.map(|first| StartupTime { first, each_more: 0.0 });
+        bench.metrics.startup =
+            first.map(|first| StartupTime { first, per_additional_worker: 0.0 });
         assert_eq!(bench.run(3600 - lead).desired, 0);
         assert_eq!(reasons(&bench.tick()), "profile `on` is about to begin, with a minimum of 5");
         // Those starts are timed, which must not send the workers away again.
-        bench.metrics.startup = Some(StartupTime { first: 0.1, each_more: 0.0 });
+        bench.metrics.startup = Some(StartupTime { first: 0.1, per_additional_worker: 0.0 });
         assert!((1..3600 + lead).all(|_| bench.tick().desired == 5));
         assert_eq!(bench.tick().desired, 0);
     }

@@ -48,7 +48,7 @@ impl CrashBackoff {
         self.early_clean_exits = 0;
         let Some(failure) = &self.failure else { return };
         // If a new worker never consumed, an older one that does proves nothing about new ones.
-        let predates_failure = matches!(failure.warning, WorkerWarning::NeverWorked { .. })
+        let predates_failure = matches!(failure.warning, WorkerWarning::NeverConsumed { .. })
             && container.state_since < failure.retry_at;
         if container.passed_probation && !predates_failure {
             self.failure = None;
@@ -92,7 +92,7 @@ impl CrashBackoff {
     /// Records that a worker did not start consuming within the start timeout.
     pub fn record_start_timeout(&mut self, now: Instant, container: &TrackedContainer) {
         let worker = container.name.clone();
-        let warning = WorkerWarning::NeverWorked { worker, within: self.start_timeout };
+        let warning = WorkerWarning::NeverConsumed { worker, within: self.start_timeout };
         self.record_failure(now, Some(container), warning);
         self.start_timeout = self.start_timeout.saturating_mul(2);
     }
@@ -145,7 +145,7 @@ impl CrashBackoff {
     pub fn warning(&self, containers: &[TrackedContainer]) -> Option<WorkerWarning> {
         let mut warning = self.failure.as_ref()?.warning.clone();
         // Stopping the container has renamed it, and `docker logs` needs its current name.
-        if let WorkerWarning::NeverWorked { worker, .. } = &mut warning
+        if let WorkerWarning::NeverConsumed { worker, .. } = &mut warning
             && let Some(kept) = containers.iter().find(|container| self.is_kept_for_logs(container))
         {
             worker.clone_from(&kept.name);

@@ -96,7 +96,7 @@ impl Planner {
         while to_start > 0 && left_below_max > 0 {
             let needed = to_start.min(left_below_max);
             let Some(weight) = self.choose_weight(needed, left_in_memory) else {
-                self.scale_out_warning = Some(WorkerWarning::NoMemory);
+                self.scale_out_warning = Some(WorkerWarning::HostMemoryFull);
                 break;
             };
             actions.push(match restartable.next() {

@@ -16,7 +16,7 @@ use itertools::Itertools;
 
 use super::escaped_chars::is_escaped;
 use crate::{
-    config::{ImageSettings, Secret, Size},
+    config::{ImageSettings, Secret, WorkerSize},
     workers::docker::names::digest,
 };
 
@@ -46,8 +46,8 @@ fn encode_settings(settings: &ImageSettings) -> String {
     format!("({})", fields.join(", "))
 }
 
-fn encode_size(size: &Size) -> String {
-    let Size { weight, env, cpus, memory } = size;
+fn encode_size(size: &WorkerSize) -> String {
+    let WorkerSize { weight, env, cpus, memory } = size;
     format!(
         "Size {{ weight: {}, env: {}, cpus: {}, memory: {} }}",
         weight,
