@@ -2,7 +2,7 @@
 #![no_main]
 
 use chrono_tz::Tz;
-use queuepace::{Date, Policy, Span, parse_duration, Replay, Trace};
+use queuepace::{Date, Policy, Replay, Span, Trace, parse_duration};
 use queuepace_fuzz::{NOW, run};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use queuepace::{ServiceRef, Policy, pool_from_labels, PoolScaler, ScaleOutGuard, DecisionInput, lint, Estimator, Fleet, Now, QueueReading, TimingReport, QueueStats, Time};
+use queuepace::{
+    DecisionInput, Estimator, Fleet, Now, Policy, PoolScaler, QueueReading, QueueStats,
+    ScaleOutGuard, ServiceRef, Time, TimingReport, lint, pool_from_labels,
+};
 use toml::Table;
 
 /// 2027-01-04 09:30:15 UTC.
@@ -33,7 +36,12 @@ pub fn run(policy: &Policy, start: DateTime<Utc>, head_timestamp: Option<u64>) {
         let now =
             Now { time: Time::START + second as f64, wall: start + TimeDelta::seconds(second) };
         let reading = QueueReading { ready, consumers: 2, stats, ..QueueReading::default() };
-        estimator.read(now, &reading, fleet, &[TimingReport { critical_time: 2.0, service_time: Some(0.5) }]);
+        estimator.read(
+            now,
+            &reading,
+            fleet,
+            &[TimingReport { critical_time: 2.0, service_time: Some(0.5) }],
+        );
         let decision = scaler.decide(&DecisionInput::new(now, fleet, Some(estimator.metrics())));
         assert!(decision.desired <= decision.max);
         decision.reasons.iter().for_each(|reason| drop(reason.to_string()));

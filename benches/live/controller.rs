@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 use chrono::Utc;
 use itertools::Itertools;
 use queuepace::{
-    Counting, Load, Outcome, Pattern, QueuepaceScaler, Replay, Scaler, Setup, Trace,
+    Counting, Load, Outcome, Pattern, Policy, QueuepaceScaler, Replay, Scaler, Setup, Trace,
     run_simulation, smallest_fixed,
 };
-use queuepace::{Outcome, Policy, Scaler};
 
 use crate::keda::{Growth, Keda, Settings};
 use crate::support::*;
