@@ -40,7 +40,7 @@ impl TestQueue {
 
     fn read(&mut self, reports: &[TimingReport]) {
         let stats = Some(QueueStats { counters: Some(self.counters), ..self.stats });
-        self.estimator.read(
+        self.estimator.update(
             self.now(),
             &QueueReading { stats, ..self.reading },
             self.fleet,
@@ -139,7 +139,7 @@ fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
     let TestQueue { mut estimator, fleet, .. } = TestQueue::new();
     for (tick, (ready, consumers)) in [(9, 0), (9, 0), (7, 2), (7, 2)].into_iter().enumerate() {
         let now = Now { time: Time::START + tick as f64, wall: Default::default() };
-        estimator.read(
+        estimator.update(
             now,
             &QueueReading { ready, consumers, ..QueueReading::default() },
             fleet,
@@ -153,7 +153,7 @@ fn on_depth_alone_what_a_new_worker_takes_is_not_taken_for_finished() {
 fn scheduled_tasks_are_no_backlog_until_they_are_due() {
     let mut queue = TestQueue::new();
     queue.run_traffic(15, 0, 0);
-    queue.reading.scheduled = 30;
+    queue.reading.not_due_in_workers = 30;
     queue.stats.unacked = Some(30);
     queue.run_traffic(1, 30, 0);
     queue.run_traffic(120, 0, 0);
@@ -161,7 +161,7 @@ fn scheduled_tasks_are_no_backlog_until_they_are_due() {
     assert!(metrics.is_idle() && metrics.oldest_age == Some(0.0), "{metrics:?}");
     assert_eq!((metrics.scheduled, metrics.arrival_rate), (30, Some(0.0)));
 
-    queue.reading.scheduled = 0;
+    queue.reading.not_due_in_workers = 0;
     queue.reading.reported_in_flight = 30;
     queue.run_traffic(3, 0, 0);
     let metrics = queue.estimator.metrics();
@@ -320,7 +320,7 @@ proptest! {
         let mut scaler = PoolScaler::new(Policy::of_sla("p99 < 3s".parse().unwrap(), 0.0, 1, 30));
         for (span, reading, fleet) in steps {
             queue.seconds += span;
-            queue.estimator.read(queue.now(), &reading, fleet, &[]);
+            queue.estimator.update(queue.now(), &reading, fleet, &[]);
             let metrics = queue.estimator.metrics();
             let [p95] = queue.estimator.critical_time([95.0]);
             let service = metrics.service.map(|service| service.mean);

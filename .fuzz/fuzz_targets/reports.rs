@@ -45,7 +45,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let reports = Vec::from_iter(buffer.take_reports().into_values().flatten());
         assert!(reports.iter().all(|it| (0.0..model::MAX_MESSAGE_AGE).contains(&it.critical_time)));
         let reading_time = Now { time: Time::START + passed, wall: NOW };
-        estimator.read(reading_time, &reading, Fleet { running: 1, ..Fleet::default() }, &reports);
+        estimator.update(reading_time, &reading, Fleet { running: 1, ..Fleet::default() }, &reports);
         buffer.warnings(now).for_each(|(_, warning)| drop(warning.to_string()));
     }
     assert!(estimator.critical_time([50.0, 99.0]).into_iter().flatten().all(f64::is_finite));

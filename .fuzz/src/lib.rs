@@ -36,7 +36,7 @@ pub fn run(policy: &Policy, start: DateTime<Utc>, head_timestamp: Option<u64>) {
         let now =
             Now { time: Time::START + second as f64, wall: start + TimeDelta::seconds(second) };
         let reading = QueueReading { ready, consumers: 2, stats, ..QueueReading::default() };
-        estimator.read(
+        estimator.update(
             now,
             &reading,
             fleet,

@@ -67,7 +67,7 @@ pub(super) fn routes<S>(history: Arc<History>) -> Router<S> {
 }
 
 /// Parses a timestamp, a date, or a duration that counts back from `now`.
-pub fn parse_time(text: &str, now: DateTime<Utc>) -> Result<DateTime<Utc>, String> {
+fn parse_time(text: &str, now: DateTime<Utc>) -> Result<DateTime<Utc>, String> {
     let ago = || now.checked_sub_signed(TimeDelta::from_std(parse_duration(text).ok()?).ok()?);
     let day = || Some(text.parse::<chrono::NaiveDate>().ok()?.and_hms_opt(0, 0, 0)?.and_utc());
     text.parse().ok().or_else(day).or_else(ago).ok_or_else(|| {

@@ -36,7 +36,7 @@ impl WatchSet {
         let mut set = Self::default();
         for pool in pools {
             let pool_interval = idle_poll_interval_of_pool(pool);
-            for queue in pool.queues.iter().cloned().chain(pool.watched_queues()) {
+            for queue in pool.queues.iter().cloned().chain(pool.rule_queues()) {
                 let interval =
                     set.idle_poll_intervals.entry(queue.clone()).or_insert(MAX_IDLE_INTERVAL);
                 *interval = pool_interval.min(*interval);
@@ -74,8 +74,7 @@ impl WatchSet {
 
 /// Derives the interval from the strictest SLA among the pool's profiles.
 fn idle_poll_interval_of_pool(pool: &PoolSettings) -> Duration {
-    let sla_limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
-    match sla_limits.reduce(f64::min) {
+    match pool.policy.sla_limits().reduce(f64::min) {
         Some(limit) => Duration::from_secs_f64(limit * IDLE_INTERVAL_SLA_FRACTION),
         None => IDLE_INTERVAL_WITHOUT_SLA,
     }

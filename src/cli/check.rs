@@ -128,8 +128,8 @@ impl CheckReport {
         self.errors
             .extend(snapshot.timing_warnings.iter().map(|timing| timing.warning.to_string()));
         let consumed_queues = pools.iter().flat_map(|pool| pool.queues.clone());
-        let watched_queues = pools.iter().flat_map(PoolSettings::watched_queues);
-        for queue in consumed_queues.chain(watched_queues).unique() {
+        let rule_queues = pools.iter().flat_map(PoolSettings::rule_queues);
+        for queue in consumed_queues.chain(rule_queues).unique() {
             self.check_queue(&snapshot, queue);
         }
         Ok(())

@@ -26,8 +26,8 @@ use crate::{
     decide::ScaleOutGuard,
     measure::QueueObserver,
     model::{
-        BrokerSnapshot, CriticalTimeSource, CriticalTimeStatus, Fleet, Now, QueueFault, Rounded,
-        STATS_INTERVAL, Seconds, Sla, Span, Time, Warning, is_pattern,
+        BrokerSnapshot, CriticalTimeSource, CriticalTimeStatus, DEFAULT_PERCENTILE, Fleet, Now,
+        QueueFault, Rounded, STATS_INTERVAL, Seconds, Sla, Span, Time, Warning, is_pattern,
     },
 };
 
@@ -191,7 +191,8 @@ impl QueueOverview {
         });
         let shared = self.warnings.iter().map(|warning| format!("warning: {warning}"));
         let warnings = shared.chain(own).map(|line| line + "\n").collect::<String>();
-        let critical = format!("CRITICAL p{}", sla.map_or(95.0, |sla| sla.percentile()));
+        let critical =
+            format!("CRITICAL p{}", sla.map_or(DEFAULT_PERCENTILE, |sla| sla.percentile()));
         let header = [
             "QUEUE",
             "BACKLOG",

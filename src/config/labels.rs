@@ -33,11 +33,14 @@ pub fn pool_from_labels(
     Some(pool.map_err(|Invalid(problem)| Invalid(format!("{service}, {problem}"))))
 }
 
+/// Every label or annotation that is meant for queuepace begins with this.
+pub const LABEL_PREFIX: &str = "queuepace.";
+
 /// Collects the `queuepace.*` labels that are settings, by their keys without that prefix.
 fn settings_in_labels(labels: &HashMap<String, String>) -> toml::Table {
     let mut settings = toml::Table::new();
     for (label, value) in labels {
-        let Some(key) = label.strip_prefix("queuepace.") else { continue };
+        let Some(key) = label.strip_prefix(LABEL_PREFIX) else { continue };
         let is_set_by_queuepace = matches!(key, "project" | "pool") || key.starts_with("internal.");
         if is_set_by_queuepace {
             continue;

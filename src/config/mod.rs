@@ -33,7 +33,7 @@ pub use deployed::{ServiceRef, Workload, WorkloadKind};
 pub use file::File;
 pub use flags::{BrokerFlags, Flags};
 pub use http::Http;
-pub use labels::pool_from_labels;
+pub use labels::{LABEL_PREFIX, pool_from_labels};
 pub use policy::{Headroom, Policy, Profile, ScaleInWhen};
 pub use pool::PoolSettings;
 pub use problem::Invalid;

@@ -42,7 +42,7 @@ pub struct Profile {
     pub min: u32,
     pub max: u32,
     /// The minimum number of workers while metrics are missing.
-    pub default: u32,
+    pub min_without_metrics: u32,
     /// The indexes of this profile's rules in [`Policy::rules`].
     pub rules: Range<usize>,
     pub scale_in_when: ScaleInWhen,
@@ -72,6 +72,11 @@ impl Policy {
 
     pub fn profiles(&self) -> impl Iterator<Item = &Profile> {
         [&self.default_profile].into_iter().chain(self.scheduled.iter().map(|(_, profile)| profile))
+    }
+
+    /// The limit of each profile's SLA.
+    pub fn sla_limits(&self) -> impl Iterator<Item = f64> {
+        self.profiles().filter_map(|profile| Some(profile.sla?.limit()))
     }
 
     pub fn rules_of(&self, profile: &Profile) -> &[Rule] {
@@ -143,7 +148,7 @@ impl Policy {
             headroom: common_keys.headroom.map_or(base.headroom, |Text(share)| share.0),
             min: count("min", common_keys.min, base.min)?,
             max,
-            default: count("default", common_keys.default, base.default)?,
+            min_without_metrics: count("default", common_keys.default, base.min_without_metrics)?,
             rules: if own_rules.is_empty() {
                 base.rules.clone()
             } else {
@@ -164,7 +169,7 @@ impl Profile {
             headroom: 0.0,
             min,
             max: DEFAULT_MAX_WORKERS,
-            default: 0,
+            min_without_metrics: 0,
             rules: 0..0,
             scale_in_when: ScaleInWhen::All,
         }

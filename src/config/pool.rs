@@ -179,7 +179,7 @@ impl PoolSettings {
     }
 
     /// The queues that its rules name.
-    pub fn watched_queues(&self) -> impl Iterator<Item = String> {
+    pub fn rule_queues(&self) -> impl Iterator<Item = String> {
         self.policy.metrics().filter_map(|metric| match metric {
             Metric::Queue(queue, _) => Some(queue.to_string()),
             _ => None,

@@ -12,7 +12,7 @@ use super::{
     outputs::OutputBuffer,
     overrides::Overrides,
     pool::{Instance, Pool},
-    rule_metrics::{MeasuredPool, MetricSources, WatchedQueues},
+    rule_metrics::{MeasuredPool, MetricSources, RuleQueues},
     shared_limit::SharedLimit,
     status::pool_status,
     warnings::ActiveWarnings,
@@ -59,7 +59,7 @@ pub struct ControlLoop {
     project: ProjectSettings,
     /// Sorted by name.
     pools: Vec<Pool>,
-    watched_queues: WatchedQueues,
+    rule_queues: RuleQueues,
     brokers: BTreeMap<BrokerName, BrokerHealth>,
     election: ElectionStatus,
     overrides: Overrides,
@@ -81,7 +81,7 @@ impl ControlLoop {
         Self {
             project,
             pools: Vec::new(),
-            watched_queues: WatchedQueues::default(),
+            rule_queues: RuleQueues::default(),
             brokers: BTreeMap::new(),
             election: ElectionStatus::default(),
             overrides,
@@ -119,7 +119,7 @@ impl ControlLoop {
             self.pools.push(pool);
         }
         self.pools.sort_by(|a, b| a.name.cmp(&b.name));
-        self.watched_queues.configure(pools);
+        self.rule_queues.configure(pools);
     }
 
     /// Takes the pools of one broker from its latest poll to their desired states.
@@ -177,7 +177,7 @@ impl ControlLoop {
             let engine = inputs.engines.get(&*pool.name).cloned().unwrap_or_default();
             pool.measure(now, inputs.update, engine);
         }
-        self.watched_queues.observe(now, inputs.broker, inputs.update);
+        self.rule_queues.observe(now, inputs.broker, inputs.update);
     }
 
     /// One request for each of the broker's pools that is ready to decide, in name order.
@@ -196,8 +196,8 @@ impl ControlLoop {
                 Some(MeasuredPool { settings: &other.settings, observer: &other.observer })
             };
             let sources = MetricSources {
-                watched_queues: &self.watched_queues,
-                external: inputs.external,
+                rule_queues: &self.rule_queues,
+                non_broker_metrics: inputs.non_broker_metrics,
                 find_pool: &find_pool,
             };
             let operator_override = self.overrides.get(&pool.name);

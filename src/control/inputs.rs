@@ -13,7 +13,7 @@ pub struct Inputs<'a> {
     pub update: &'a BrokerUpdate,
     /// What the engines show of each pool's workers, by the pool's name.
     pub engines: &'a BTreeMap<String, EngineStatus>,
-    pub external: &'a ExternalMetrics,
+    pub non_broker_metrics: &'a NonBrokerMetrics,
     pub election: &'a ElectionStatus,
     /// How many workers each removed pool has yet to drain. `None` until they have been counted.
     pub removed_pool_workers: &'a [Option<u32>],
@@ -52,7 +52,7 @@ pub struct EngineStatus {
 
 /// The values that rules need and that do not come from the broker.
 #[derive(Default)]
-pub struct ExternalMetrics {
+pub struct NonBrokerMetrics {
     /// Pushed metrics and Prometheus queries, by name.
     pub custom: BTreeMap<String, Latest<f64>>,
     /// By the name of the pool.

@@ -1,4 +1,6 @@
-//! Turns recommendations into decisions. Every bound on a worker count is applied here.
+//! Turns recommendations into decisions. Every bound that the settings or an operator put on a
+//! worker count is applied here. Bottlenecks are for `decide::guard`, and the host's memory for the
+//! Docker planner.
 
 use super::shared_limit::{Allocation, Claim, SharedLimit};
 use crate::{
@@ -34,7 +36,7 @@ pub(super) struct Constraints {
     /// These three are for the shared limit: see [`Claim`].
     pub pool_index: usize,
     pub priority: i32,
-    pub last_count: u32,
+    pub last_engine_count: u32,
 }
 
 /// Messages that are not yet due, and the workers that must stay for them.
@@ -178,7 +180,12 @@ fn apply_lower_bounds(
     }
     if recommendation.data_missing {
         // Unlike the bounds above, `default` gives way to the shared limit.
-        raise_to(decision, profile.default, Limit::Default, Reason::Default(profile.default));
+        raise_to(
+            decision,
+            profile.min_without_metrics,
+            Limit::Default,
+            Reason::Default(profile.min_without_metrics),
+        );
     }
     if decision.reasons.is_empty() {
         // The policy is only a schedule, and its minimum is zero.
@@ -254,7 +261,7 @@ fn apply_outage_limit(
     constraints: &Constraints,
 ) {
     if constraints.broker_lost && decision.mode == Mode::Automatic {
-        decision.outage_limit = Some(decision.min.max(recommendation.profile.default));
+        decision.outage_limit = Some(decision.min.max(recommendation.profile.min_without_metrics));
     }
 }
 
@@ -267,7 +274,7 @@ pub(super) fn claim(decision: &Decision, constraints: &Constraints) -> Claim {
         guaranteed: if decision.mode.is_passive() { decision.requested } else { decision.min },
         requested: decision.requested,
         fleet: constraints.fleet,
-        last_count: constraints.last_count,
+        last_engine_count: constraints.last_engine_count,
         metrics_stale: constraints.metrics_stale,
     }
 }

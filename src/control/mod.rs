@@ -1,5 +1,5 @@
-//! The control loop of all pools. It does no I/O and reads no clock, so the daemon, `simulate`,
-//! `what-if` and the tests run the same code.
+//! The control loop of all pools. It does no I/O and reads no clock, so the daemon, `simulate`
+//! and the tests run the same loop. `what_if` applies the same rules and limits just once.
 //!
 //! [`ControlLoop::tick`] takes the time and [`Inputs`], and returns [`Outputs`]. For each `pool` of
 //! the broker that was polled, a tick:
@@ -32,7 +32,7 @@ mod what_if;
 pub use alerts::AlertKey;
 pub use checkpoint::PoolCheckpoint;
 pub use control_loop::{ControlLoop, ProjectSettings, SavedState};
-pub use inputs::{BrokerUpdate, ElectionStatus, EngineStatus, ExternalMetrics, Inputs, PoolUsage};
+pub use inputs::{BrokerUpdate, ElectionStatus, EngineStatus, Inputs, NonBrokerMetrics, PoolUsage};
 pub use outputs::{DesiredStateUpdate, Outputs};
 pub use overrides::OverrideTable;
 pub use scaler::PoolScaler;

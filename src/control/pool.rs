@@ -21,7 +21,7 @@ use crate::{
     measure::QueueObserver,
     model::{
         Admission, Alert, CriticalTimeSource, Decision, DesiredState, Event, EventKind, Fleet,
-        HistoryRecord, JobStats, Limit, Now, ObservedWorkers, Override, Role, ScaleOutcome,
+        HistoryRecord, InFlightStats, Limit, Now, ObservedWorkers, Override, Role, ScaleOutcome,
         Seconds, Warning, WorkerWarning,
     },
 };
@@ -142,7 +142,7 @@ impl Pool {
             now,
             fleet: self.fleet?,
             metrics: self.observer.metrics(),
-            external: &rule_samples.samples,
+            rule_samples: &rule_samples.samples,
             stopped: self.engine.workers.as_ref()?.stopped,
             queue_missing: self.observer.queue_missing(),
         };
@@ -152,7 +152,7 @@ impl Pool {
             operator_override,
             broker_lost: self.observer.broker_lost(),
             auto_delete: self.observer.estimator.metrics().auto_delete,
-            ..self.with_sharing_terms(pool_index, constraints)
+            ..self.with_shared_limit_inputs(pool_index, constraints)
         };
         Some(ScaleRequest { recommendation, constraints })
     }
@@ -163,12 +163,12 @@ impl Pool {
         knows_role && self.fleet.is_some() && !self.observer.is_pending()
     }
 
-    fn with_sharing_terms(&self, pool_index: usize, constraints: Constraints) -> Constraints {
+    fn with_shared_limit_inputs(&self, pool_index: usize, constraints: Constraints) -> Constraints {
         Constraints {
             pool_index,
             priority: self.settings.priority,
             fleet: self.fleet.unwrap_or_default(),
-            last_count: self.decision().map_or(0, Decision::engine_count),
+            last_engine_count: self.decision().map_or(0, Decision::engine_count),
             metrics_stale: self.observer.metrics().is_none(),
             ..constraints
         }
@@ -176,7 +176,7 @@ impl Pool {
 
     /// The pool's claim on the shared limit between its own ticks.
     pub fn standing_claim(&self, pool_index: usize) -> Option<Claim> {
-        let constraints = self.with_sharing_terms(pool_index, Constraints::default());
+        let constraints = self.with_shared_limit_inputs(pool_index, Constraints::default());
         Some(limits::claim(self.decision()?, &constraints))
     }
 
@@ -219,14 +219,15 @@ impl Pool {
         let fleet = self.fleet.unwrap_or_default();
         // Without the lock, another instance may be the leader by now, and may know better.
         let may_have_lost_lead = instance.role == Some(Role::CutOff);
-        let needs_job_stats = self.is_scaled_by_count() && decision.desired < fleet.size();
+        let needs_in_flight_stats =
+            self.engine_manages_replicas() && decision.desired < fleet.size();
         DesiredState {
             count: decision.engine_count(),
             max: decision.max,
             consuming: metrics.map_or(fleet.running, |metrics| metrics.consuming),
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
             scale_in_blocked: may_have_lost_lead || metrics.is_none(),
-            jobs: metrics.filter(|_| needs_job_stats).map(JobStats::of),
+            in_flight: metrics.filter(|_| needs_in_flight_stats).map(InFlightStats::of),
         }
     }
 
@@ -311,11 +312,11 @@ impl Pool {
         warnings
     }
 
-    /// Whether a cluster's workers have run for `start_timeout` without any of them consuming. On
-    /// Docker, the reconciler replaces such a worker and warns of it by name.
+    /// Whether Swarm or Kubernetes workers have run for `start_timeout` without any of them
+    /// consuming. On Docker, the reconciler replaces such a worker and warns of it by name.
     fn no_worker_consumes(&self) -> bool {
         let waited = self.observer.metrics().and_then(|metrics| metrics.none_consuming_for);
-        self.is_scaled_by_count()
+        self.engine_manages_replicas()
             && waited.is_some_and(|waited| waited >= self.settings.start_timeout.as_secs_f64())
     }
 
@@ -382,7 +383,7 @@ impl Pool {
         self.fleet
     }
 
-    fn is_scaled_by_count(&self) -> bool {
-        self.observed().is_some_and(|observed| observed.scaled_by_count)
+    fn engine_manages_replicas(&self) -> bool {
+        self.observed().is_some_and(|observed| observed.engine_manages_replicas)
     }
 }

@@ -6,8 +6,8 @@ use super::outputs::OutputBuffer;
 use crate::{
     measure::LatencyHistogram,
     model::{
-        ArrivalInterval, Cohort, Decision, Fleet, HistoryRecord, Metrics, Now, PoolTotals,
-        SERIES_STEP, Seconds, SeriesPoint, Sla, Time,
+        ArrivalInterval, Cohort, DEFAULT_PERCENTILE, Decision, Fleet, HistoryRecord, Metrics, Now,
+        PoolTotals, SERIES_STEP, Seconds, SeriesPoint, Sla, Time,
     },
 };
 
@@ -17,8 +17,6 @@ const SLA_WINDOW: Seconds = 300.0;
 const MIN_LATE_MESSAGES: f64 = 2.5;
 /// Arrivals become known some seconds after they happen. A longer delay means a gap in the readings.
 const MAX_ARRIVAL_DELAY: Seconds = 20.0;
-/// The percentile that is recorded for a pool without an SLA.
-const DEFAULT_PERCENTILE: f64 = 95.0;
 
 /// A pool as it is after a tick. `None` is unknown.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, slice};
 
-use super::{BrokerUpdate, ExternalMetrics};
+use super::{BrokerUpdate, NonBrokerMetrics};
 use crate::{
     config::{BrokerName, PoolSettings},
     decide::warm_workers,
@@ -13,14 +13,14 @@ use crate::{
 
 /// The queues that rules name directly, by broker and then by name.
 #[derive(Default)]
-pub(super) struct WatchedQueues(BTreeMap<BrokerName, BTreeMap<String, QueueObserver>>);
+pub(super) struct RuleQueues(BTreeMap<BrokerName, BTreeMap<String, QueueObserver>>);
 
-impl WatchedQueues {
+impl RuleQueues {
     /// A queue that was watched before keeps its observer.
     pub fn configure(&mut self, pools: &[PoolSettings]) {
         let mut previous = std::mem::take(&mut self.0);
         for pool in pools {
-            for queue in pool.watched_queues() {
+            for queue in pool.rule_queues() {
                 let observers = self.0.entry(pool.broker.clone()).or_default();
                 observers.entry(queue).or_insert_with_key(|queue| {
                     let known = previous.get_mut(&pool.broker).and_then(|old| old.remove(queue));
@@ -52,8 +52,8 @@ pub(super) struct MeasuredPool<'a> {
 
 /// Where the samples come from.
 pub(super) struct MetricSources<'a> {
-    pub watched_queues: &'a WatchedQueues,
-    pub external: &'a ExternalMetrics,
+    pub rule_queues: &'a RuleQueues,
+    pub non_broker_metrics: &'a NonBrokerMetrics,
     /// Finds another pool by its name.
     pub find_pool: &'a dyn Fn(&str) -> Option<MeasuredPool<'a>>,
 }
@@ -91,11 +91,12 @@ impl<'a> MetricSources<'a> {
     {
         let (pool, builtin) = match metric {
             Metric::Custom(name, _) => {
-                let latest = self.external.custom.get(&**name).cloned().unwrap_or(Ok(None));
+                let latest =
+                    self.non_broker_metrics.custom.get(&**name).cloned().unwrap_or(Ok(None));
                 return Ok(Sample::of(latest?));
             }
             Metric::Queue(queue, builtin) => {
-                let observer = &self.watched_queues.0[&own.settings.broker][&**queue];
+                let observer = &self.rule_queues.0[&own.settings.broker][&**queue];
                 // A lost broker is no fault of the queue, and has a warning of its own.
                 return match observer.fault() {
                     Some(fault) => Err(fault.to_string()),
@@ -120,7 +121,9 @@ impl<'a> MetricSources<'a> {
         pool: &PoolSettings,
         resource: Resource,
     ) -> Result<Vec<ResourceUsage>, String> {
-        let Some(usage) = self.external.usage.get(&pool.name) else { return Ok(Vec::new()) };
+        let Some(usage) = self.non_broker_metrics.usage.get(&pool.name) else {
+            return Ok(Vec::new());
+        };
         if let Some((_, cause)) = usage.unsupported.iter().find(|(kind, _)| *kind == resource) {
             return Err(cause.clone());
         }

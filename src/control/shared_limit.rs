@@ -23,7 +23,7 @@ pub(super) struct Claim {
     pub requested: u32,
     pub fleet: Fleet,
     /// The count that the engine was last asked for. It may not show all of those workers yet.
-    pub last_count: u32,
+    pub last_engine_count: u32,
     /// None of the pool's workers can be stopped while its metrics are stale.
     pub metrics_stale: bool,
 }
@@ -39,7 +39,12 @@ pub(super) struct Allocation {
 impl Claim {
     /// The workers that exist or have been requested, and are not draining.
     fn active(&self) -> u32 {
-        self.fleet.size().max(self.last_count)
+        self.fleet.size().max(self.last_engine_count)
+    }
+
+    /// Like [`active`](Self::active), but without requested workers that may replace draining ones.
+    fn active_without_replacements(&self) -> u32 {
+        self.fleet.size().max(self.last_engine_count.saturating_sub(self.fleet.draining))
     }
 
     /// The lowest share that the pool can be given.
@@ -63,8 +68,8 @@ impl SharedLimit {
         let unassigned = self.max_workers.saturating_sub(shares.iter().sum());
         distribute(unassigned, &claims, &mut shares, &requested);
 
-        // The workers that a pool was granted may have begun to drain since. Replacing them would
-        // exceed the limit, so in that case only the workers that the engine shows are kept.
+        // The workers that a pool was granted may have begun to drain since. They are not replaced
+        // if that would exceed the limit.
         let committed = claims.iter().map(|claim| claim.active() + claim.fleet.draining);
         let is_overcommitted =
             committed.fold(self.reserved, u32::saturating_add) > self.max_workers;
@@ -73,7 +78,8 @@ impl SharedLimit {
         let mut available = Vec::with_capacity(claims.len());
         let mut occupied = self.reserved;
         for (claim, &share) in claims.iter().zip(&shares) {
-            let existing = if is_overcommitted { claim.fleet.size() } else { claim.active() };
+            let existing =
+                if is_overcommitted { claim.active_without_replacements() } else { claim.active() };
             let kept = existing.min(share).max(claim.guaranteed);
             occupied = occupied.saturating_add(claim.active().max(kept) + claim.fleet.draining);
             available.push(kept);
@@ -92,7 +98,7 @@ fn distribute(mut free: u32, claims: &[Claim], counts: &mut [u32], targets: &[u3
     // back and forth between pools.
     short.sort_by_key(|&i| {
         let claim = &claims[i];
-        (Reverse(claim.priority), Reverse(claim.last_count), claim.pool_index)
+        (Reverse(claim.priority), Reverse(claim.last_engine_count), claim.pool_index)
     });
     for tier in short.chunk_by(|&a, &b| claims[a].priority == claims[b].priority) {
         let cost_of = |level: u32| -> u64 {
@@ -140,7 +146,7 @@ mod tests {
             guaranteed,
             requested,
             fleet: Fleet { running, draining, ..Fleet::default() },
-            last_count: running,
+            last_engine_count: running,
             metrics_stale: false,
         }
     }
@@ -169,10 +175,16 @@ mod tests {
 
     #[test]
     fn a_granted_worker_that_has_begun_to_drain_is_replaced_only_if_there_is_room() {
-        let two_of_three_drain = Claim { last_count: 3, ..claim(0, 0, 3, 1, 2) };
+        let two_of_three_drain = Claim { last_engine_count: 3, ..claim(0, 0, 3, 1, 2) };
         let other = claim(0, 0, 5, 5, 0);
         assert_eq!(counts(8, &[two_of_three_drain, other]), [1, 5]);
         assert_eq!(counts(10, &[two_of_three_drain, other]), [3, 5]);
+    }
+
+    #[test]
+    fn a_pool_keeps_its_pending_workers_while_another_pool_drains() {
+        let four_are_pending = Claim { last_engine_count: 10, ..claim(0, 0, 10, 6, 0) };
+        assert_eq!(counts(12, &[four_are_pending, claim(0, 0, 2, 2, 1)]), [10, 2]);
     }
 
     #[test]

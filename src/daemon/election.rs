@@ -78,12 +78,12 @@ impl Election {
     }
 
     /// Without a broker there is no lock to hold, and a pool should still get its minimum.
-    pub async fn may_start(&self) -> bool {
+    pub async fn may_start_or_remove(&self) -> bool {
         use LockOutcome::{Acquired, Forbidden, Unreachable};
         matches!(self.confirm().await, Some(Acquired | Forbidden | Unreachable))
     }
 
-    pub async fn may_stop(&self) -> bool {
+    pub async fn may_stop_or_rename(&self) -> bool {
         matches!(self.confirm().await, Some(LockOutcome::Acquired | LockOutcome::Forbidden))
     }
 

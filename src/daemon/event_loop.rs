@@ -28,7 +28,7 @@ use crate::{
     control::{
         ControlLoop, ElectionStatus, Inputs, Outputs, PoolCheckpoint, ProjectSettings, SavedState,
     },
-    model::{EventKind, Now, Override, OverrideError, Time, Warning},
+    model::{EventKind, Now, Override, OverrideError, Status, Time, Warning},
     report::{History, Reporter, UndeliveredEvents},
 };
 
@@ -179,7 +179,7 @@ impl Daemon {
             broker: &broker,
             update: &update,
             engines: &self.reconcilers.statuses(&broker),
-            external: &self.metric_feeds.latest(),
+            non_broker_metrics: &self.metric_feeds.latest(),
             election: &self.election_status(),
             removed_pool_workers: &self.removed_pools.remaining_workers(is_scaled),
             problems: &self.problems(),
@@ -225,7 +225,9 @@ impl Daemon {
     fn on_request(&mut self, request: Request) {
         match request {
             Request::Status { reply } => {
-                _ = reply.send(self.control.status(self.now(), self.removed_pools.draining()));
+                let status = self.control.status(self.now(), self.removed_pools.draining());
+                // The control loop learns of a new role only in its next tick.
+                _ = reply.send(Status { role: self.context.election.role(), ..status });
             }
             Request::Admission { pool, reply } => _ = reply.send(self.control.admission(&pool)),
             Request::SetOverride { pool, value, reply } => self.set_override(pool, value, reply),

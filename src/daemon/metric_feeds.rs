@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::context::TaskContext;
 use crate::{
     config::PoolSettings,
-    control::{ExternalMetrics, PoolUsage},
+    control::{NonBrokerMetrics, PoolUsage},
     model::{Resource, ResourceUsage},
     sources::{CustomFeeds, Feed},
 };
@@ -65,9 +65,9 @@ impl MetricFeeds {
         })
     }
 
-    pub fn latest(&self) -> ExternalMetrics {
+    pub fn latest(&self) -> NonBrokerMetrics {
         let usage = self.usage.iter().map(|(name, usage)| (name.clone(), usage.latest()));
-        ExternalMetrics { custom: self.custom.latest(), usage: usage.collect() }
+        NonBrokerMetrics { custom: self.custom.latest(), usage: usage.collect() }
     }
 }
 

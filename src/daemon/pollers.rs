@@ -1,4 +1,5 @@
-//! One task for each broker, which polls its queues and sends the results to the event loop.
+//! One task for each configured broker, which is one vhost. It polls the queues and sends the
+//! results to the event loop.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 

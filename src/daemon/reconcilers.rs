@@ -132,7 +132,8 @@ struct ReconcilerTask {
     settings: PoolSettings,
     desired: watch::Receiver<Option<DesiredState>>,
     progress: watch::Sender<ReconcilerProgress>,
-    /// The highest desired count that a start which is still queued may have been planned for.
+    /// The desired count for which the queued starts were planned. The fence rejects those starts
+    /// once the desired count is lower.
     planned_count: AtomicU32,
 }
 
@@ -213,12 +214,13 @@ impl ConsumerLookup for ReconcilerTask {
 /// checks that the action is still wanted.
 #[async_trait]
 impl LeaderFence for ReconcilerTask {
-    async fn may_start(&self) -> bool {
+    async fn may_start_or_remove(&self) -> bool {
         let still_wanted = |desired: DesiredState| desired.count >= self.planned_count.load(SeqCst);
-        self.context.election.may_start().await && self.desired.borrow().is_some_and(still_wanted)
+        self.context.election.may_start_or_remove().await
+            && self.desired.borrow().is_some_and(still_wanted)
     }
 
-    async fn may_stop(&self) -> bool {
-        self.context.election.may_stop().await && self.desired.borrow().is_some()
+    async fn may_stop_or_rename(&self) -> bool {
+        self.context.election.may_stop_or_rename().await && self.desired.borrow().is_some()
     }
 }

@@ -159,7 +159,7 @@ impl DrainTask {
             return self
                 .report("removed from the settings, so its workers would be drained".into());
         }
-        while !self.context.election.may_stop().await {
+        while !self.context.election.may_stop_or_rename().await {
             sleep(RETRY_INTERVAL).await;
         }
         self.report("removed from the settings, so its workers are drained".into());

@@ -13,7 +13,8 @@ pub struct Recommendation {
     pub reasons: Vec<Reason>,
     /// The profile in force.
     pub profile: Profile,
-    /// Of the profiles that begin within a start-up time, the one with the highest minimum.
+    /// Of the profiles that begin so soon that their workers must be started now, the one with the
+    /// highest minimum.
     pub upcoming: Option<Profile>,
     /// The SLA or a rule has no data.
     pub data_missing: bool,

@@ -84,7 +84,7 @@ impl Decider {
                 if input.queue_missing { Reason::MissingQueue } else { Reason::NoReadings };
             votes.push(Vote::without_count(VoteKind::Missing, reason));
         }
-        let context = self.rules.vote(policy, profile, input, current, &mut votes);
+        let context = self.rules.add_votes(policy, profile, input, current, &mut votes);
         Recommendation { upcoming: upcoming.cloned(), ..combine(profile, &votes, context) }
     }
 

@@ -63,7 +63,10 @@ fn lint_rules(policy: &Policy, profile: &Profile) -> Vec<String> {
         messages.push(
             "no rule has an opposite that scales out, so the pool only shrinks: add one".into(),
         );
-    } else if profile.min == 0 && profile.default == 0 && !policy.scales_from_zero(profile) {
+    } else if profile.min == 0
+        && profile.min_without_metrics == 0
+        && !policy.scales_from_zero(profile)
+    {
         messages.push(
             "its rules measure workers, so with none nothing starts one: \
              set min = 1, or add an sla or a rule on the backlog"

@@ -44,7 +44,7 @@ impl RuleEvaluator {
 
     /// Adds the votes of `profile`'s rules to `votes`. The rules of the other profiles get their
     /// samples too, so that their windows are full when their profile begins.
-    pub fn vote<'a>(
+    pub fn add_votes<'a>(
         &mut self,
         policy: &'a Policy,
         profile: &Profile,

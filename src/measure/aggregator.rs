@@ -22,7 +22,7 @@ struct AggregatedQueue {
 
 impl QueueAggregator {
     /// `None` if there are no readings.
-    pub fn read(&mut self, now: Time, readings: &[(&str, QueueReading)]) -> Option<QueueReading> {
+    pub fn sum(&mut self, now: Time, readings: &[(&str, QueueReading)]) -> Option<QueueReading> {
         let mut previous = std::mem::take(&mut self.queues);
         let mut delivered = 0;
         let mut in_flight = 0;
@@ -89,7 +89,7 @@ mod tests {
                     QueueStats { counters, unacked: Some(delivered - finished), ..<_>::default() };
                 (name, QueueReading { stats: Some(stats), ..QueueReading::default() })
             }));
-            let counters = aggregator.read(Time::START, &readings).unwrap().stats.unwrap().counters;
+            let counters = aggregator.sum(Time::START, &readings).unwrap().stats.unwrap().counters;
             counters.map(|it| (it.delivered, it.finished)).unwrap()
         };
         assert_eq!(read(&[("a", 100, 100)]), (0, 0));

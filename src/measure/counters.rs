@@ -188,7 +188,7 @@ impl Corrections {
             // The counters may not yet include the messages that the workers report.
             return CounterDelta { in_flight: self.in_flight(delta.in_flight), ..delta };
         }
-        let scheduled = (reading.scheduled as f64).min(delta.in_flight);
+        let scheduled = (reading.not_due_in_workers as f64).min(delta.in_flight);
         let acked_early =
             (reading.reported_in_flight as f64 - (delta.in_flight - scheduled)).max(0.0);
         let delivered = delta.delivered - (scheduled - self.scheduled) - self.delivered_carry;

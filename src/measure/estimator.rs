@@ -12,8 +12,8 @@ use super::{
     service_time::ServiceTimeEstimator,
 };
 use crate::model::{
-    Cohort, CriticalTimeSource, CriticalTimeStatus, Fleet, MAX_MESSAGE_AGE, Metrics, Now,
-    QueueReading, Seconds, Sla, StartupTime, Time, TimingReport, Warning, in_seconds,
+    Cohort, CriticalTimeSource, CriticalTimeStatus, DEFAULT_PERCENTILE, Fleet, MAX_MESSAGE_AGE,
+    Metrics, Now, QueueReading, Seconds, Sla, StartupTime, Time, TimingReport, Warning, in_seconds,
 };
 
 /// After a longer gap between readings, nothing is concluded about what happened in it.
@@ -85,7 +85,7 @@ impl Estimator {
     }
 
     /// Takes in a reading, and the timing reports that came since the previous reading.
-    pub fn read(
+    pub fn update(
         &mut self,
         now: Now,
         reading: &QueueReading,
@@ -185,10 +185,10 @@ impl Estimator {
             metrics.single_active = stats.single_active;
             metrics.prefetch = stats.prefetch;
         }
-        let not_due = reading.scheduled + reading.not_due;
+        let not_due = reading.not_due_in_workers + reading.not_due_in_queue;
         metrics.workers_filled_by_scheduled =
             self.readiness.workers_filled_by(not_due, metrics.prefetch);
-        metrics.scheduled = not_due + reading.delayed;
+        metrics.scheduled = not_due + reading.in_delay_queue;
         metrics.alarm = reading.alarm;
     }
 
@@ -223,7 +223,7 @@ impl Estimator {
 
     /// The percentiles that users see.
     pub fn critical_time_status(&self, sla: Option<Sla>) -> CriticalTimeStatus {
-        let sla_percentile = sla.map_or(95.0, |sla| sla.percentile());
+        let sla_percentile = sla.map_or(DEFAULT_PERCENTILE, |sla| sla.percentile());
         let [p50, p95, p99, at_sla] = self.critical_time([50.0, 95.0, 99.0, sla_percentile]);
         CriticalTimeStatus { p50, p95, p99, at_sla: sla.and(at_sla), source: self.source() }
     }

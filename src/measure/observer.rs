@@ -55,7 +55,7 @@ impl QueueObserver {
         self.collect_timing_warnings(snapshot, timing_source, &readings);
         let total = match queues {
             [queue] if !is_pattern(queue) => readings.first().map(|(_, reading)| *reading),
-            _ => self.aggregator.read(now.time, &readings),
+            _ => self.aggregator.sum(now.time, &readings),
         };
 
         // A missing queue is empty, but a queue with any other fault may hold anything.
@@ -64,7 +64,7 @@ impl QueueObserver {
             Some(total) if is_complete => {
                 let reports = readings.iter().filter_map(|(queue, _)| snapshot.reports.get(*queue));
                 let reports: Vec<_> = reports.flatten().copied().collect();
-                self.estimator.read(now, &total, fleet, &reports);
+                self.estimator.update(now, &total, fleet, &reports);
                 ObserverState::Fresh
             }
             _ if self.faults.is_empty() => ObserverState::Pending,

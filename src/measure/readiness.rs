@@ -80,13 +80,11 @@ impl ReadinessTracker {
         self.detect_polling(fleet, reading, finished_any);
 
         let consumers = f64::from(reading.consumers);
-        // A draining worker that ignores its stop signal is still a consumer, and would be
-        // attributed to the running workers.
-        let is_stable = fleet.draining == 0 && now - self.fleet_changed_at > self.stable_time();
+        let is_stable = now - self.fleet_changed_at > self.stable_time();
         if fleet.containers == 0 && fleet.draining == 0 {
             self.external_consumers = consumers;
         } else if fleet.containers > 0 && (previous_fleet.is_none() || is_stable) {
-            self.attribute_consumers(consumers, f64::from(fleet.containers));
+            self.attribute_consumers(consumers, fleet);
         }
 
         let consuming = self.count_consuming(fleet, consumers);
@@ -128,9 +126,19 @@ impl ReadinessTracker {
     }
 
     /// Divides the consumers evenly among the containers. The remainder is external.
-    fn attribute_consumers(&mut self, consumers: f64, containers: f64) {
-        let per_worker = ((consumers - self.external_consumers) / containers).floor().max(1.0);
-        let external = (consumers - per_worker * containers).max(0.0);
+    fn attribute_consumers(&mut self, consumers: f64, fleet: Fleet) {
+        let containers = f64::from(fleet.containers);
+        // A draining worker that ignores its stop signal is still a consumer. While there may be
+        // one, more consumers are not attributed to the running workers or to anybody else.
+        let is_draining = fleet.draining > 0;
+        let mut per_worker = ((consumers - self.external_consumers) / containers).floor().max(1.0);
+        if is_draining {
+            per_worker = per_worker.min(self.consumers_per_worker);
+        }
+        let mut external = (consumers - per_worker * containers).max(0.0);
+        if is_draining {
+            external = external.min(self.external_consumers);
+        }
         if external < self.external_consumers {
             // The consumers that turn out to be ours may have been consuming for a long time.
             self.discard_start_timings();
@@ -208,5 +216,47 @@ impl ReadinessTracker {
     /// How long ago each worker that is not yet consuming was requested, oldest first.
     pub fn booting_for(&self, now: Time) -> impl Iterator<Item = Seconds> {
         self.booting.iter().map(move |worker| now - worker.requested_at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Reads the same fleet and consumers for a minute, beginning at `minute`.
+    fn hold(
+        tracker: &mut ReadinessTracker,
+        minute: u32,
+        running: u32,
+        draining: u32,
+        consumers: u32,
+    ) {
+        let fleet = Fleet { running, draining, containers: running, starting: 0 };
+        let reading = QueueReading { consumers, ..QueueReading::default() };
+        for second in minute * 60..(minute + 1) * 60 {
+            tracker.read(Time::START + f64::from(second), fleet, &reading, false);
+        }
+    }
+
+    #[test]
+    fn draining_workers_that_keep_consuming_do_not_hide_new_workers() {
+        let mut tracker = ReadinessTracker::default();
+        hold(&mut tracker, 0, 4, 0, 4);
+        hold(&mut tracker, 1, 1, 3, 4);
+
+        let two_more = Fleet { running: 3, draining: 3, containers: 3, starting: 0 };
+        let reading = QueueReading { consumers: 6, ..QueueReading::default() };
+        tracker.read(Time::START + 120.0, two_more, &reading, false);
+        assert_eq!(tracker.consuming, 3);
+    }
+
+    #[test]
+    fn external_consumers_that_leave_are_noticed_while_a_worker_drains() {
+        let mut tracker = ReadinessTracker::default();
+        hold(&mut tracker, 0, 0, 0, 5);
+        hold(&mut tracker, 1, 2, 1, 7);
+        assert_eq!((tracker.consuming, tracker.external_workers()), (2, 5.0));
+        hold(&mut tracker, 2, 6, 1, 6);
+        assert_eq!((tracker.consuming, tracker.external_workers()), (6, 0.0));
     }
 }

@@ -8,20 +8,21 @@ pub const STATS_INTERVAL: Seconds = 5.0;
 /// The state of one queue, or the sum of several, at one time.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct QueueReading {
-    /// Messages that have not been delivered. This is current: it is from a passive declare.
+    /// Messages that have not been delivered. From the last passive declare of the queue or, if
+    /// the queue is not polled, from the management API.
     pub ready: u64,
-    /// All consumers, external ones included. This is current too.
+    /// All consumers, external ones included. From the same source as `ready`.
     pub consumers: u32,
     /// The latest statistics from an HTTP API, if one responds.
     pub stats: Option<QueueStats>,
     /// Unacked messages that the workers report as not yet due.
-    pub scheduled: u64,
+    pub not_due_in_workers: u64,
     /// Due messages that the workers report as unfinished, acked or not.
     pub reported_in_flight: u64,
     /// Messages in the queue that are not yet due. `ready` leaves them out.
-    pub not_due: u64,
+    pub not_due_in_queue: u64,
     /// Messages in a separate delay queue. It takes a worker to move them here when they are due.
-    pub delayed: u64,
+    pub in_delay_queue: u64,
     /// The broker blocks publishers, as it is short of memory or disk.
     pub alarm: bool,
 }
@@ -84,10 +85,10 @@ impl QueueReading {
             ready: self.ready + other.ready,
             consumers: self.consumers + other.consumers,
             stats: self.stats.zip(other.stats).map(|(ours, theirs)| ours.plus(theirs)),
-            scheduled: self.scheduled + other.scheduled,
+            not_due_in_workers: self.not_due_in_workers + other.not_due_in_workers,
             reported_in_flight: self.reported_in_flight + other.reported_in_flight,
-            not_due: self.not_due + other.not_due,
-            delayed: self.delayed + other.delayed,
+            not_due_in_queue: self.not_due_in_queue + other.not_due_in_queue,
+            in_delay_queue: self.in_delay_queue + other.in_delay_queue,
             alarm: self.alarm || other.alarm,
         }
     }

@@ -4,8 +4,8 @@ use std::{fmt, str::FromStr, time::Duration};
 
 use super::{Seconds, parse_duration};
 
-/// The percentile of an SLA that is written as just a limit.
-const DEFAULT_PERCENTILE: f64 = 95.0;
+/// The percentile of an SLA that is written as just a limit, and the one shown without an SLA.
+pub const DEFAULT_PERCENTILE: f64 = 95.0;
 
 /// A target for critical time: this percentile of messages is finished within this limit.
 #[derive(Clone, Copy, Debug, PartialEq)]

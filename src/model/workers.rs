@@ -35,8 +35,8 @@ pub struct ObservedWorkers {
     pub stopped: bool,
     pub warnings: Vec<WorkerWarning>,
     /// The engine is given only a replica count. It kills a stopped worker after a grace period,
-    /// so it needs [`DesiredState::jobs`], and it replaces no worker that fails to consume.
-    pub scaled_by_count: bool,
+    /// so it needs [`DesiredState::in_flight`], and it replaces no worker that fails to consume.
+    pub engine_manages_replicas: bool,
 }
 
 impl ObservedWorkers {
@@ -85,23 +85,23 @@ pub struct DesiredState {
     /// may be stopped.
     pub scale_in_blocked: bool,
     /// Set during a scale-in on an engine that is [scaled by count](ObservedWorkers::scaled_by_count).
-    pub jobs: Option<JobStats>,
+    pub in_flight: Option<InFlightStats>,
 }
 
 /// What is known of the jobs that a worker may hold when it is stopped.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct JobStats {
+pub struct InFlightStats {
     /// How many messages the workers hold now, if that can be seen.
     pub unacked: Option<u64>,
     /// How long a worker may need for all that it holds, going by the jobs that have finished.
     pub longest: Option<Seconds>,
     /// No job has finished for so long that the broker's list of consumers has caught up.
-    pub consumers_current: bool,
+    pub stalled: bool,
     /// How long no message has been seen, ready or in a worker.
     pub quiet_for: Seconds,
 }
 
-impl JobStats {
+impl InFlightStats {
     /// The quantile of service time that stands for the longest job.
     const LONGEST_QUANTILE: f64 = 0.999;
 
@@ -114,7 +114,7 @@ impl JobStats {
             longest: metrics
                 .service
                 .map(|service| service.quantile(Self::LONGEST_QUANTILE) + service.buffer_wait()),
-            consumers_current: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
+            stalled: metrics.stalled_for >= 2.0 * STATS_INTERVAL,
             quiet_for: metrics.quiet_for,
         }
     }

@@ -4,14 +4,13 @@ use anyhow::Result;
 use plotters::prelude::*;
 
 use super::{TICK, World};
-use crate::model::{Seconds, Sla};
+use crate::model::{DEFAULT_PERCENTILE, Seconds, Sla};
 
 const POINT_COUNT: f64 = 450.0;
 const TEXT_COLOUR: RGBColor = RGBColor(55, 65, 81);
 const GRID_COLOUR: RGBColor = RGBColor(229, 231, 235);
 const REFERENCE_COLOUR: RGBColor = RGBColor(220, 38, 38);
 
-const PERCENTILE_WITHOUT_SLA: f64 = 95.0;
 /// Sizes and positions are in pixels.
 const PAGE_SIZE: (u32, u32) = (960, 570);
 const TITLE_POSITION: (i32, i32) = (56, 10);
@@ -66,7 +65,7 @@ impl Plot {
     }
 
     fn percentile(&self) -> f64 {
-        self.sla.map_or(PERCENTILE_WITHOUT_SLA, |sla| sla.percentile())
+        self.sla.map_or(DEFAULT_PERCENTILE, |sla| sla.percentile())
     }
 
     pub fn record(&mut self, world: &World) {

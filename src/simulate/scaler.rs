@@ -8,7 +8,7 @@ use super::World;
 use crate::{
     config::{CustomMetrics, Policy, PoolSettings, Target},
     control::{
-        BrokerUpdate, ControlLoop, ElectionStatus, EngineStatus, ExternalMetrics, Inputs,
+        BrokerUpdate, ControlLoop, ElectionStatus, EngineStatus, Inputs, NonBrokerMetrics,
         ProjectSettings, SavedState,
     },
     measure::Estimator,
@@ -91,7 +91,7 @@ impl Scaler for QueuepaceScaler {
             broker: &None,
             update: &self.update,
             engines: &self.engines,
-            external: &ExternalMetrics::default(),
+            non_broker_metrics: &NonBrokerMetrics::default(),
             election: &ElectionStatus { role: Some(Role::Leader), ..ElectionStatus::default() },
             removed_pool_workers: &[],
             problems: &[],

@@ -5,13 +5,13 @@ use std::{collections::HashMap, sync::Mutex, time::Duration};
 use anyhow::Result;
 use tokio::time::timeout;
 
-use crate::config::ServiceRef;
+use crate::config::{LABEL_PREFIX, ServiceRef};
 
 /// The label that names a Swarm stack, on its services and their containers.
 pub const STACK_LABEL: &str = "com.docker.stack.namespace";
 
-/// The error of a search on Docker or Swarm that times out.
-pub const DOCKER_SEARCH_TIMED_OUT: &str =
+/// The error of a request or a search on Docker or Swarm that times out.
+pub const DOCKER_TIMED_OUT: &str =
     "the Docker engine does not answer in time: check it with `docker info`";
 
 /// Limits how long a slow engine delays new settings and the results of the other engines.
@@ -33,7 +33,7 @@ impl LabelledService {
         service: ServiceRef,
         labels: HashMap<String, String>,
     ) -> Option<Self> {
-        if !labels.keys().any(|key| key.starts_with("queuepace.")) {
+        if !labels.keys().any(|key| key.starts_with(LABEL_PREFIX)) {
             return None;
         }
         Some(Self { name: name.into(), service, labels })

@@ -33,9 +33,9 @@ pub trait ConsumerLookup: Send + Sync {
 pub trait LeaderFence: Send + Sync {
     /// Whether this instance may still start a worker, or remove a worker that has exited. A
     /// reconciler asks just before each such action.
-    async fn may_start(&self) -> bool;
+    async fn may_start_or_remove(&self) -> bool;
 
     /// Whether this instance may still make any other change, such as to stop, kill or rename a
     /// worker. A reconciler asks just before each such action.
-    async fn may_stop(&self) -> bool;
+    async fn may_stop_or_rename(&self) -> bool;
 }

@@ -161,7 +161,7 @@ fn workers_stay_while_the_broker_is_gone_and_scaling_resumes_when_it_is_back() {
     queuepace.until_pool("busy", "unknown", |pool| pool.backlog.is_none() && pool.warns("broker"));
     let lines = queuepace.log().lines().count();
     throughout(LONGER_THAN_SETTLING, "the same workers run", || rig.workers() == workers);
-    assert!(queuepace.log().lines().count() - lines < 10, "each retry is logged");
+    assert!(queuepace.log().lines().count() - lines <= 3, "each retry is logged");
 
     rig.broker.start_again();
 

@@ -78,7 +78,7 @@ fn error_of_p95(queuepace: &Daemon, records: &[Record], expected_source: &str) -
 }
 
 #[test]
-fn celery_scales_from_zero_and_back_and_its_p95_is_within_a_fiftieth() {
+fn celery_scales_from_zero_drains_cleanly_and_its_p95_is_within_a_fiftieth() {
     let python = Python(Rig::new());
     python.0.queue("celery");
     let queuepace = python.run("--queue celery --sla 30s --max 3 --celery-events", CELERY);

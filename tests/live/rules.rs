@@ -199,7 +199,9 @@ fn a_prometheus_query_scales_a_pool_and_one_with_no_single_number_is_missing_dat
         )
     };
     let track = |name: &str| {
-        format!("{{ metric = '{name}', per_worker = true, target = 10, scale_in_after = '3s' }}")
+        format!(
+            "{{ metric = '{name}', per_worker = true, target = 10, window = '1s', scale_in_after = '2s' }}"
+        )
     };
     let faults = [
         ("none", "no_such_series", "returns nothing"),

@@ -89,36 +89,28 @@ impl Queue {
 
     /// Sends jobs with this value as their AMQP timestamp.
     pub fn send_stamped(&self, count: u64, work: Duration, timestamp: u64) {
-        let jobs = vec![work; count as usize];
-        block_on(self.send_confirmed(self.channel(), &jobs, timestamp)).unwrap();
-    }
-
-    /// Sends jobs of these lengths at once.
-    pub fn send_each(&self, jobs: &[Duration]) {
-        let now = Utc::now().timestamp() as u64;
-        block_on(self.send_confirmed(self.channel(), jobs, now)).unwrap();
+        block_on(self.send_confirmed(self.channel(), count, work, timestamp)).unwrap();
     }
 
     /// Sends jobs while the broker may be down. Returns their ids if the broker confirms them.
     pub fn try_send(&self, count: u64, work: Duration) -> Option<Range<u64>> {
-        let channel = self.try_channel().ok()?;
-        let jobs = vec![work; count as usize];
-        let now = Utc::now().timestamp() as u64;
-        block_on(async { timeout(BROKER_TIMEOUT, self.send_confirmed(channel, &jobs, now)).await })
-            .ok()?
-            .ok()
+        let (channel, now) = (self.try_channel().ok()?, Utc::now().timestamp() as u64);
+        block_on(async {
+            timeout(BROKER_TIMEOUT, self.send_confirmed(channel, count, work, now)).await
+        })
+        .ok()?
+        .ok()
     }
 
     async fn send_confirmed(
         &self,
         channel: Channel,
-        jobs: &[Duration],
+        count: u64,
+        work: Duration,
         timestamp: u64,
     ) -> anyhow::Result<Range<u64>> {
-        let count = jobs.len() as u64;
-        let first = self.sent.fetch_add(count, SeqCst);
-        let mut confirms = Vec::new();
-        for (id, work) in (first..).zip(jobs) {
+        let (first, mut confirms) = (self.sent.fetch_add(count, SeqCst), Vec::new());
+        for id in first..first + count {
             let sent = Utc::now().timestamp_millis();
             let job = json!({ "id": id, "sent": sent, "work_ms": work.as_millis() }).to_string();
             let stamped = BasicProperties::default().with_timestamp(timestamp);

@@ -153,7 +153,9 @@ pub fn accuracy(kind: &str, flags: &str) -> Accuracy {
 
     for _ in 0..3 {
         queue.send_steadily(4.0, secs(3), ms(300));
-        queue.send_each(&[100, 200, 250, 350, 600].map(ms).repeat(20));
+        for work in [100, 200, 250, 350, 600].repeat(20) {
+            queue.send(1, ms(work));
+        }
         queue.send_steadily(4.0, secs(12), ms(300));
     }
     let truth = percentile(&queue.all_done_once(), 95);

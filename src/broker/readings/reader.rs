@@ -60,15 +60,17 @@ impl QueueReader {
         let mut readings = HashMap::new();
         for name in named_queues.iter().chain(pattern_matches.iter().map(|info| &info.name)) {
             let queue_stats = stats.queue_stats(name);
-            let mut state = previous_states.remove(name).filter(|_| is_safe_to_poll(name, stats));
+            let mut state =
+                previous_states.remove(name).filter(|_| !poll_would_prevent_expiry(name, stats));
             if let Some(depth) = polled_depths.get(name) {
                 let counters = queue_stats.and_then(|stats| stats.counters);
                 state = Some(PolledQueue::after_poll(state, now, depth.clone(), counters));
             }
 
-            let mut delayed = 0;
-            let depth = if let Some(mut state) = state {
-                delayed = state.delay_queue.update(name, &polled_depths, stats);
+            let mut in_delay_queue = 0;
+            // So far the reading has only the ready messages and the consumers.
+            let partial_reading = if let Some(mut state) = state {
+                in_delay_queue = state.delay_queue.update(name, &polled_depths, stats);
                 let depth = state.depth.clone();
                 self.polled_queues.insert(name.clone(), state);
                 depth
@@ -78,16 +80,18 @@ impl QueueReader {
                 continue;
             };
             // A deleted queue that only matched a pattern is not an error.
-            if matches!(depth, Err(QueueFault::Missing { .. })) && !named_queues.contains(name) {
+            if matches!(partial_reading, Err(QueueFault::Missing { .. }))
+                && !named_queues.contains(name)
+            {
                 continue;
             }
 
-            let reading = depth.and_then(|depth| validate_depth(name, depth, stats));
-            let reading = reading.map(|depth| QueueReading {
+            let reading = partial_reading.and_then(|partial| validate_depth(name, partial, stats));
+            let reading = reading.map(|partial| QueueReading {
                 stats: queue_stats,
                 alarm: stats.resource_alarm.is_some(),
-                delayed,
-                ..depth
+                in_delay_queue,
+                ..partial
             });
             readings.insert(name.clone(), reading);
         }
@@ -109,7 +113,7 @@ impl QueueReader {
         let candidates = named_queues
             .iter()
             .chain(non_exclusive_matches)
-            .filter(|name| is_safe_to_poll(name, stats))
+            .filter(|name| !poll_would_prevent_expiry(name, stats))
             .collect_vec();
         let due = self.due_queues(&candidates, watch_set, stats);
 
@@ -163,8 +167,8 @@ impl QueueReader {
 }
 
 /// A declare counts as a use of the queue, so polling would keep an unused queue from expiring.
-fn is_safe_to_poll(name: &str, stats: &StatsCache) -> bool {
-    !stats.current_info(name).is_some_and(QueueInfo::is_expiring)
+fn poll_would_prevent_expiry(name: &str, stats: &StatsCache) -> bool {
+    stats.current_info(name).is_some_and(QueueInfo::is_expiring)
 }
 
 /// Whether the queue is watched because it matches a pattern, rather than by its name.

@@ -117,11 +117,11 @@ pub struct UnfinishedTasks {
 impl UnfinishedTasks {
     /// Adds the counts to `reading`, and removes the tasks that are not due from its backlog.
     pub fn apply_to(&self, reading: &mut QueueReading) {
-        reading.scheduled = self.received_not_due;
+        reading.not_due_in_workers = self.received_not_due;
         reading.reported_in_flight = self.received_due;
         let requeued = self.requeued_not_due.min(reading.ready);
-        reading.not_due = self.queued_not_due.min(reading.ready - requeued);
-        reading.ready -= requeued + reading.not_due;
+        reading.not_due_in_queue = self.queued_not_due.min(reading.ready - requeued);
+        reading.ready -= requeued + reading.not_due_in_queue;
     }
 }
 
@@ -419,7 +419,7 @@ mod tests {
         let read = |celery: &mut CeleryFixture, ready| {
             let mut reading = QueueReading { ready, ..QueueReading::default() };
             celery.tracker.unfinished_tasks(NOW)["orders"].apply_to(&mut reading);
-            (reading.ready, reading.not_due)
+            (reading.ready, reading.not_due_in_queue)
         };
         assert_eq!([read(&mut celery, 1), read(&mut celery, 0)], [(0, 1), (0, 0)]);
         assert_eq!(read(celery.event_with("task-sent", 1.0, json!({ "retries": 1 })), 2), (1, 1));

@@ -216,8 +216,11 @@ fn a_profile_inherits_what_it_does_not_set_and_rules_only_as_a_whole() {
     ));
     let policy = &settings.unwrap().pools[0].policy;
     let [(_, off), (_, own)] = &policy.scheduled[..] else { panic!("not two profiles") };
-    assert_eq!((off.min, off.max, off.default, off.sla), (0, 0, 0, None));
-    assert_eq!((own.min, own.max, own.default, own.sla), (2, 10, 3, policy.default_profile.sla));
+    assert_eq!((off.min, off.max, off.min_without_metrics, off.sla), (0, 0, 0, None));
+    assert_eq!(
+        (own.min, own.max, own.min_without_metrics, own.sla),
+        (2, 10, 3, policy.default_profile.sla)
+    );
     assert!(matches!(policy.rules_of(off), [Rule::Track(_)]));
     assert!(matches!(policy.rules_of(own), [Rule::Steps(_)]));
 }

@@ -74,7 +74,7 @@ fn a_cluster_s_workers_that_never_consume_are_named_and_not_multiplied() {
     driver.queues.insert(POOL.into(), Ok(QueueReading { ready: 500, ..QueueReading::default() }));
     driver.set_workers(
         POOL,
-        ObservedWorkers { scaled_by_count: true, ..unnamed_workers(running(4)) },
+        ObservedWorkers { engine_manages_replicas: true, ..unnamed_workers(running(4)) },
     );
     let warning = "no worker has taken messages for 30 s";
     driver.run(30.0);

@@ -256,7 +256,8 @@ fn scheduled_tasks_keep_their_worker_and_start_no_other() {
     let mut driver = Driver::new(&pool(POOL, "sla = '60s'"));
     let counters = Some(Counters { delivered: 20, live: true, ..Counters::default() });
     let stats = Some(QueueStats { counters, unacked: Some(20), ..QueueStats::default() });
-    let reading = QueueReading { consumers: 1, scheduled: 20, stats, ..QueueReading::default() };
+    let reading =
+        QueueReading { consumers: 1, not_due_in_workers: 20, stats, ..QueueReading::default() };
     driver.queues.insert(POOL.into(), Ok(reading));
     driver.set_fleet(POOL, running(1));
     while driver.elapsed < 120.0 {

@@ -1,19 +1,22 @@
 //! Runs a control loop on inputs that a test sets, and keeps its outputs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
 use crate::{
     config::Settings,
     control::{
-        BrokerUpdate, ControlLoop, ElectionStatus, EngineStatus, ExternalMetrics, Inputs, Outputs,
+        BrokerUpdate, ControlLoop, ElectionStatus, EngineStatus, Inputs, NonBrokerMetrics, Outputs,
         PoolCheckpoint, ProjectSettings, SavedState,
     },
     model::{
         BrokerSnapshot, Decision, DesiredState, Event, EventKind, Fleet, HistoryRecord, Now,
         ObservedWorkers, Override, OverrideError, PoolStatus, QueueFault, QueueReading, Role,
-        Seconds, Time,
+        Seconds, Time, TimingReport,
     },
     simulate::{TICK, unnamed_workers},
     testing,
@@ -28,9 +31,11 @@ pub struct Driver {
     pub wall_start: DateTime<Utc>,
 
     pub queues: BTreeMap<String, Result<QueueReading, QueueFault>>,
+    /// The timing reports for the next tick, by queue.
+    pub reports: HashMap<String, Vec<TimingReport>>,
     pub broker_down: bool,
     pub engines: BTreeMap<String, EngineStatus>,
-    pub external: ExternalMetrics,
+    pub non_broker_metrics: NonBrokerMetrics,
     pub election: ElectionStatus,
     pub removed_pool_workers: Vec<Option<u32>>,
 
@@ -57,9 +62,10 @@ impl Driver {
             elapsed: 0.0,
             wall_start,
             queues: BTreeMap::new(),
+            reports: HashMap::new(),
             broker_down: false,
             engines: BTreeMap::new(),
-            external: ExternalMetrics::default(),
+            non_broker_metrics: NonBrokerMetrics::default(),
             election: ElectionStatus { role: Some(Role::Leader), ..ElectionStatus::default() },
             removed_pool_workers: Vec::new(),
             desired: BTreeMap::new(),
@@ -88,19 +94,20 @@ impl Driver {
             BrokerUpdate::Failed("connection refused".into())
         } else {
             let queues = self.queues.clone().into_iter().collect();
-            BrokerUpdate::Snapshot(BrokerSnapshot { queues, ..BrokerSnapshot::default() })
+            let reports = std::mem::take(&mut self.reports);
+            BrokerUpdate::Snapshot(BrokerSnapshot { queues, reports, ..BrokerSnapshot::default() })
         };
         let inputs = Inputs {
             broker: &None,
             update: &update,
             engines: &self.engines,
-            external: &self.external,
+            non_broker_metrics: &self.non_broker_metrics,
             election: &self.election,
             removed_pool_workers: &self.removed_pool_workers,
             problems: &[],
         };
         let outputs = self.control.tick(self.now(), &inputs);
-        self.keep(outputs);
+        self.store_outputs(outputs);
         self.elapsed += TICK;
     }
 
@@ -118,7 +125,7 @@ impl Driver {
         value: Option<Override>,
     ) -> Result<(), OverrideError> {
         let outputs = self.control.set_override(self.now(), &[pool.into()], value)?;
-        self.keep(outputs);
+        self.store_outputs(outputs);
         Ok(())
     }
 
@@ -139,7 +146,7 @@ impl Driver {
         self.desired.clear();
     }
 
-    pub fn keep(&mut self, outputs: Outputs) {
+    pub fn store_outputs(&mut self, outputs: Outputs) {
         for update in outputs.desired_states {
             self.desired.insert(update.pool.to_string(), update.desired);
         }

@@ -56,7 +56,7 @@ fn tracking_cpu_spreads_a_fixed_load_and_gives_the_workers_back() {
             ..ResourceUsage::default()
         });
         let usage = PoolUsage { workers: Ok(Some(usage.collect())), unsupported: Vec::new() };
-        sim.driver.external.usage.insert(POOL.into(), usage);
+        sim.driver.non_broker_metrics.usage.insert(POOL.into(), usage);
         sim.step();
         counts.push((now, sim.desired()));
     }
@@ -145,9 +145,9 @@ fn a_custom_metric_that_goes_missing_stops_no_worker_and_is_named() {
         "track = [{ metric = 'load', per_worker = true, target = 10, scale_in_after = '3s' }]";
     let mut sim = Simulation::new(&format!("metrics.load.push = {{}}\n{}", pool(POOL, rule)));
     sim.add_pool(POOL, QUICK, &[]);
-    sim.driver.external.custom.insert("load".into(), Ok(Some(20.0)));
+    sim.driver.non_broker_metrics.custom.insert("load".into(), Ok(Some(20.0)));
     sim.until("two run", |sim| sim.fleet().running == 2);
-    sim.driver.external.custom.insert("load".into(), Err("it has expired".into()));
+    sim.driver.non_broker_metrics.custom.insert("load".into(), Err("it has expired".into()));
     sim.throughout(60.0, "both stay", |sim| sim.desired() == 2);
     assert_eq!(
         sim.driver.texts_of(EventKind::Warning),

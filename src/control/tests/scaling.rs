@@ -1,8 +1,14 @@
 //! Scaling to an SLA, against simulated workers.
 
-use super::simulation::{POOL, QUICK, Simulation, burst, steady};
+use super::{
+    driver::{Driver, pool, running},
+    simulation::{POOL, QUICK, Simulation, burst, steady},
+};
 use crate::{
-    model::{EventKind, HistoryRecord, Limit, QueueStats, ScaleOutcome},
+    model::{
+        Counters, CriticalTimeSource, EventKind, HistoryRecord, Limit, QueueReading, QueueStats,
+        ScaleOutcome, TimingReport,
+    },
     simulate::{Counting, Message, Setup},
 };
 
@@ -194,4 +200,54 @@ fn a_scale_event_is_stored_again_with_its_outcome() {
         Vec::from_iter(stored),
         [(at, Some(0), Some(2), None), (at, Some(0), Some(2), Some(ScaleOutcome::Reached))]
     );
+}
+
+/// A queue that has delivered and finished this many messages, and has none left.
+fn drained_queue(consumers: u32, messages: Option<u64>) -> QueueReading {
+    let counters = messages.map(|count| Counters {
+        delivered: count,
+        finished: count,
+        live: true,
+        ..Counters::default()
+    });
+    let stats = Some(QueueStats { counters, unacked: Some(0), ..QueueStats::default() });
+    QueueReading { consumers, stats, ..QueueReading::default() }
+}
+
+#[test]
+fn a_pattern_s_pool_scales_to_zero_though_one_of_its_queues_has_no_counters() {
+    let mut driver = Driver::new(&pool(POOL, "queue = 'orders.*'\nsla = '10s'"));
+    driver.queues.insert("orders.unused".into(), Ok(drained_queue(0, None)));
+    driver.set_fleet(POOL, running(1));
+    for finished in 0..60 {
+        let backlog = QueueReading { ready: 60 - finished, ..drained_queue(1, Some(finished)) };
+        driver.queues.insert("orders.used".into(), Ok(backlog));
+        driver.tick();
+    }
+    assert!(driver.decision(POOL).desired >= 1);
+
+    driver.queues.insert("orders.used".into(), Ok(drained_queue(1, Some(60))));
+    driver.run(120.0);
+
+    assert_eq!(driver.decision(POOL).desired, 0);
+}
+
+#[test]
+fn a_pool_whose_workers_ack_early_scales_to_zero_once_they_report_no_more_work() {
+    let mut driver = Driver::new(&pool(POOL, "sla = '30s'\ncelery_events = true"));
+    driver.set_fleet(POOL, running(1));
+    for finished in 0..60 {
+        let reading = QueueReading { reported_in_flight: 1, ..drained_queue(1, Some(finished)) };
+        let report = TimingReport { critical_time: 0.6, service_time: Some(0.5) };
+        driver.queues.insert(POOL.into(), Ok(reading));
+        driver.reports.insert(POOL.into(), vec![report]);
+        driver.tick();
+    }
+    assert_eq!(driver.decision(POOL).desired, 1);
+    assert_eq!(driver.status(POOL).critical_time.source, CriticalTimeSource::Reported);
+
+    driver.queues.insert(POOL.into(), Ok(drained_queue(1, Some(60))));
+    driver.run(120.0);
+
+    assert_eq!(driver.decision(POOL).desired, 0);
 }

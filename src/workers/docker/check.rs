@@ -63,8 +63,7 @@ fn grace_period_note(
     };
     let grace = stop_timeout as f64;
     // No job has been measured yet, but the SLA limits how long one may take.
-    let sla_limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
-    let longest_job = sla_limits.reduce(f64::max)?;
+    let longest_job = pool.policy.sla_limits().reduce(f64::max)?;
     if stop_timeout < 0 || grace >= longest_job {
         return None;
     }

@@ -16,7 +16,9 @@ use super::{
 /// the newest that Compose created, or else the newest copy.
 pub fn template_index<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Option<usize> {
     // Of several equal keys, `position_max_by_key` returns the last.
-    containers.into_iter().position_max_by_key(|container| container.role != ContainerRole::Managed)
+    containers
+        .into_iter()
+        .position_max_by_key(|container| container.role != ContainerRole::Disposable)
 }
 
 /// The container to copy. See [`template_index`].
@@ -70,7 +72,7 @@ pub fn replacement_spec(template: ContainerInspectResponse) -> Result<ContainerS
 /// fixed host ports, static addresses, the template's name and its anonymous volumes.
 pub fn copy_spec(template: ContainerInspectResponse) -> Result<ContainerSpec> {
     let template_name = template.name.clone().unwrap_or_default();
-    let template_name = names::unmarked(template_name.trim_start_matches('/'));
+    let template_name = names::without_stop_mark(template_name.trim_start_matches('/'));
     let ContainerSpec { mut body, mut networks } = replacement_spec(template)?;
     let host_config = body.host_config.get_or_insert_default();
     remove_fixed_host_ports(host_config);

@@ -87,7 +87,8 @@ impl Teardown<'_> {
     /// Returns how many of `workers` were running.
     async fn run(&self, workers: &[Container], service_containers: &[Container]) -> Result<u32> {
         let marked_originals = service_containers.iter().filter(|container| {
-            container.role != ContainerRole::Managed && names::stop_mark(&container.name).is_some()
+            container.role != ContainerRole::Disposable
+                && names::stop_mark(&container.name).is_some()
         });
         let (restored, drained) = tokio::join!(
             join_all(marked_originals.map(|original| self.restore(original))),
@@ -187,7 +188,7 @@ impl Teardown<'_> {
     /// Waits for a container to exit, and kills it when its drain timeout has passed.
     async fn wait_for_exit(&self, container: &Container) -> Result<()> {
         let Some(config) = self.config_if_running(container).await? else { return Ok(()) };
-        let name = names::unmarked(&container.name);
+        let name = names::without_stop_mark(&container.name);
         let drain_timeout = self.drain_timeout(container, config);
         (self.progress)(match drain_timeout {
             Some(timeout) => format!(
@@ -221,7 +222,7 @@ impl Teardown<'_> {
         if let Some(timeout) = selectors.iter().find_map(|it| self.drain_timeouts.get(it)) {
             return Some(*timeout);
         }
-        if container.role != ContainerRole::Managed {
+        if container.role != ContainerRole::Disposable {
             return None;
         }
         config.stop_timeout.map(|seconds| Duration::from_secs(seconds.unsigned_abs()))

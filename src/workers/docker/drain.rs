@@ -56,7 +56,7 @@ pub async fn with_mark(
 }
 
 pub async fn unmark(client: &DockerClient, container: &Container) -> Result<()> {
-    client.rename(&container.id, names::unmarked(&container.name)).await
+    client.rename(&container.id, names::without_stop_mark(&container.name)).await
 }
 
 /// Signals a container that has the pending mark, and confirms the mark if it keeps running.
@@ -109,7 +109,7 @@ impl StopSignals {
         let task = tokio::spawn(async move {
             // The engine may have hung during the rename. If this instance may no longer act, the
             // one that may removes the mark in `repair_marks`.
-            if !fence.may_stop().await {
+            if !fence.may_stop_or_rename().await {
                 return;
             }
             if let Err(error) = signal(&docker, &marked).await {
@@ -141,9 +141,9 @@ impl StopSignals {
             if container.signal_unconfirmed {
                 let previous = previous_checks.remove(&container.id);
                 self.check_signal(docker, container, previous, fence).await?;
-            } else if needs_confirmed_mark(container) && fence.may_stop().await {
+            } else if needs_confirmed_mark(container) && fence.may_stop_or_rename().await {
                 confirm_mark(&docker.client, container).await?;
-            } else if has_mark_of_earlier_run(container) && fence.may_stop().await {
+            } else if has_mark_of_earlier_run(container) && fence.may_stop_or_rename().await {
                 unmark(&docker.client, container).await?;
             }
         }
@@ -164,7 +164,7 @@ impl StopSignals {
                 docker.events.catch_up().await?;
                 SignalCheck::EventsRead
             }
-            Some(SignalCheck::EventsRead) if fence.may_stop().await => {
+            Some(SignalCheck::EventsRead) if fence.may_stop_or_rename().await => {
                 return unmark(&docker.client, container).await;
             }
             Some(unchanged) => unchanged,
@@ -178,7 +178,7 @@ impl StopSignals {
 /// is about to be removed is not worth renaming.
 fn needs_confirmed_mark(container: &Container) -> bool {
     let is_kept =
-        container.phase == ContainerPhase::Running || container.role != ContainerRole::Managed;
+        container.phase == ContainerPhase::Running || container.role != ContainerRole::Disposable;
     container.stopped_by == Some(StoppedBy::Queuepace)
         && is_kept
         && names::stop_mark(&container.name) == Some(StopMark::Pending)

@@ -17,7 +17,7 @@ use crate::{
     model::ResourceUsage,
     workers::{
         ConsumerLookup, Discovery, Engine, LabelledService, LeaderFence, ProgressFn, Reconciler,
-        labelled::{DOCKER_SEARCH_TIMED_OUT, ServiceSearch},
+        labelled::{DOCKER_TIMED_OUT, ServiceSearch},
     },
 };
 
@@ -64,7 +64,7 @@ impl DockerEngine {
 #[async_trait]
 impl Engine for DockerEngine {
     async fn discover(&self, settings: &Settings) -> Discovery {
-        self.search.run(self.labelled_services(settings), DOCKER_SEARCH_TIMED_OUT).await
+        self.search.run(self.labelled_services(settings), DOCKER_TIMED_OUT).await
     }
 
     fn discovery_is_opt_in(&self) -> bool {

@@ -11,6 +11,7 @@ use super::{
     names::{self, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, NUMBER, POOL, VERSION, WEIGHT},
     plan::{Container, ContainerRole},
 };
+use crate::config::LABEL_PREFIX;
 
 /// The containers that each selector matches, including stopped ones, oldest first.
 pub struct Inventory(BTreeMap<ContainerSelector, Vec<ListedContainer>>);
@@ -31,7 +32,7 @@ impl Inventory {
             let Some(labels) = &summary.labels else { continue };
             for selector in ContainerSelector::matching(labels) {
                 let may_describe_pool =
-                    selector.is_service() && labels.keys().any(|key| key.starts_with("queuepace."));
+                    selector.is_service() && labels.keys().any(|key| key.starts_with(LABEL_PREFIX));
                 groups.entry(selector).or_default().push(ListedContainer {
                     container: from_summary(summary, labels),
                     state: summary.state,
@@ -64,7 +65,7 @@ fn from_summary(summary: &ContainerSummary, labels: &HashMap<String, String>) ->
         None => names::digest(label(COMPOSE_HASH).into_iter().chain(summary.image_id.as_deref())),
     };
     let role = match label(POOL) {
-        Some(_) => ContainerRole::Managed,
+        Some(_) => ContainerRole::Disposable,
         None => ContainerRole::Original { has_fixed_address: has_fixed_address(summary) },
     };
     Container {

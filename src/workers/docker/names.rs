@@ -136,7 +136,7 @@ pub fn worker_name(project: &str, pool: &str, number: u32) -> String {
 /// `name` with a mark for the run that began at `started_at`. A container that is started again
 /// keeps its name, but the mark does not match the new run.
 pub fn marked(name: &str, mark: StopMark, started_at: &str) -> String {
-    format!("{}{}{}", unmarked(name), mark.text(), run_digest(started_at))
+    format!("{}{}{}", without_stop_mark(name), mark.text(), run_digest(started_at))
 }
 
 /// If `name` has the pending mark, the name with the confirmed mark in its place.
@@ -145,7 +145,7 @@ pub fn confirmed(name: &str) -> Option<String> {
     Some(format!("{}{}{}", name.base, StopMark::Confirmed.text(), name.run_digest))
 }
 
-pub fn unmarked(name: &str) -> &str {
+pub fn without_stop_mark(name: &str) -> &str {
     MarkedName::parse(name).map_or(name, |marked| marked.base)
 }
 
@@ -221,6 +221,6 @@ mod tests {
             (second.clone(), None)
         );
         assert_ne!(marked(&second, StopMark::Confirmed, "09:00"), second);
-        assert_eq!([unmarked(&first), unmarked(&second)], ["shop-drain.er"; 2]);
+        assert_eq!([without_stop_mark(&first), without_stop_mark(&second)], ["shop-drain.er"; 2]);
     }
 }

@@ -62,7 +62,8 @@ pub struct DockerReconciler {
     waiting_for_image: u32,
     /// The containers and the pending starts in the last observation.
     containers: Vec<Container>,
-    /// The version of new workers. `None` while the image or the Compose service is missing.
+    /// The hash of the image and the settings of new workers, or Compose's hash of the service.
+    /// `None` while the image or the service is missing.
     version: Option<String>,
     /// Whether a Compose pool may still have workers from an image or from another service.
     may_have_previous_workers: bool,
@@ -253,7 +254,9 @@ impl DockerReconciler {
             debug!(pool = self.settings.name, ?action);
             match action {
                 ContainerAction::Create(weight) => new_weights.push(*weight),
-                ContainerAction::Restart(id) => self.starts.start(self.container(id)?.clone()),
+                ContainerAction::StartExisting(id) => {
+                    self.starts.start(self.container(id)?.clone())
+                }
                 ContainerAction::CancelStart(id) => {
                     let name = self.container(id)?.name.clone();
                     self.starts.cancel(&name);
@@ -321,10 +324,12 @@ impl DockerReconciler {
         let client = &self.docker.client;
         match action {
             // Exited containers are removed even while the leader lock is out of reach.
-            ContainerAction::Remove(id) if self.fence.may_start().await => {
+            ContainerAction::Remove(id) if self.fence.may_start_or_remove().await => {
                 client.remove(id).await?
             }
-            ContainerAction::Kill(id) if self.fence.may_stop().await => client.kill(id).await?,
+            ContainerAction::Kill(id) if self.fence.may_stop_or_rename().await => {
+                client.kill(id).await?
+            }
             ContainerAction::MarkStopped(id) => {
                 self.mark(id, StopMark::Confirmed).await?;
             }
@@ -334,14 +339,15 @@ impl DockerReconciler {
         Ok(None)
     }
 
-    /// Returns the container with its new name, unless it is gone or this instance may not act.
+    /// Renames the container with a suffix that shows that it is being stopped. Returns it with its
+    /// new name, unless it is gone or this instance may not act.
     async fn mark(&self, id: &str, mark: StopMark) -> Result<Option<Container>> {
         let client = &self.docker.client;
         let Some(marked) = drain::with_mark(client, self.container(id)?, mark).await? else {
             return Ok(None);
         };
         // The fence comes after the inspection, during which the engine may have hung.
-        if !self.fence.may_stop().await {
+        if !self.fence.may_stop_or_rename().await {
             return Ok(None);
         }
         client.rename(id, &marked.name).await?;
@@ -357,7 +363,7 @@ impl DockerReconciler {
 /// gets the role that protects it from removal.
 fn choose_template(containers: &mut [Container]) -> Option<&Container> {
     let template = &mut containers[compose::template_index(&*containers)?];
-    if template.role == ContainerRole::Managed {
+    if template.role == ContainerRole::Disposable {
         template.role = ContainerRole::Template;
     }
     Some(template)

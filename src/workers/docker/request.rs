@@ -7,6 +7,7 @@ use bollard::errors::Error;
 use tokio::time::timeout;
 
 use super::api::{CONFLICT, DockerResult, NOT_FOUND};
+use crate::workers::labelled::DOCKER_TIMED_OUT;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
 /// Where to look when the CA certificate or the client certificate is at fault.
@@ -58,7 +59,7 @@ pub fn explain(error: Error) -> anyhow::Error {
              set DOCKER_HOST; for ssh://, forward the socket with `ssh -L`"
         ),
         Error::RequestTimeoutError => {
-            anyhow!("the Docker engine does not answer in time: check it with `docker info`")
+            anyhow!(DOCKER_TIMED_OUT)
         }
         error => {
             let error = anyhow::Error::from(error);

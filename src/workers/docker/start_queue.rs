@@ -8,7 +8,7 @@ use tokio::sync::{Notify, Semaphore};
 use super::{
     background::BackgroundTask,
     client::DockerClient,
-    names::unmarked,
+    names::without_stop_mark,
     plan::{Container, ContainerPhase},
     spec::ContainerSpec,
 };
@@ -108,14 +108,14 @@ impl StartQueue {
             let head = head_of_queue.lock().await;
             let _slot = slots.acquire().await?;
             drop(head);
-            if !fence.may_start().await
+            if !fence.may_start_or_remove().await
                 || !progress.advance(StartStage::Queued, StartStage::Creating)
             {
                 return Ok(());
             }
             let id = create.await?;
             // The engine may have hung during the creation, and the worker may no longer be needed.
-            if !fence.may_start().await
+            if !fence.may_start_or_remove().await
                 || !progress.advance(StartStage::Creating, StartStage::Starting)
             {
                 return Ok(());
@@ -128,7 +128,7 @@ impl StartQueue {
     /// not aborted, so that its container is observed and removed.
     pub fn cancel(&mut self, name: &str) {
         self.pending.retain(|start| {
-            if unmarked(&start.placeholder.name) != unmarked(name) {
+            if without_stop_mark(&start.placeholder.name) != without_stop_mark(name) {
                 return true;
             }
             if start.progress.advance(StartStage::Queued, StartStage::Cancelled) {
@@ -158,10 +158,12 @@ impl StartQueue {
         for PendingStart { placeholder, progress, .. } in &self.pending {
             let phase = match progress.stage() {
                 StartStage::Queued | StartStage::Creating => ContainerPhase::Queued,
+                // A cancelled start is pending only until its request to create the container
+                // returns. Like a start that has begun, it cannot be cancelled (again).
                 StartStage::Starting | StartStage::Cancelled => ContainerPhase::Starting,
             };
-            let name = unmarked(&placeholder.name);
-            match containers.iter_mut().find(|listed| unmarked(&listed.name) == name) {
+            let name = without_stop_mark(&placeholder.name);
+            match containers.iter_mut().find(|listed| without_stop_mark(&listed.name) == name) {
                 Some(listed) if listed.phase == ContainerPhase::Running => {}
                 Some(listed) => {
                     listed.phase = phase;

@@ -75,7 +75,7 @@ impl SavedTemplate {
                 return Ok(());
             }
         }
-        let name = names::unmarked(&self.container.name);
+        let name = names::without_stop_mark(&self.container.name);
         info!("making {name} again, which was removed but not by Compose");
         let id = spec.create(client, name).await?;
         drain::mark(client, &Container { id, ..self.container }, StopMark::Confirmed).await?;

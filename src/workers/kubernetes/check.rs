@@ -53,7 +53,7 @@ fn required_permissions(workload: &Workload) -> Vec<RbacPermission> {
     };
     let on_scale = |verb| RbacPermission {
         subresource: Some("scale"),
-        check_object_name: Some(workload.name.clone()),
+        object_name: Some(workload.name.clone()),
         ..on_workloads(verb)
     };
     let mut permissions = vec![
@@ -63,7 +63,7 @@ fn required_permissions(workload: &Workload) -> Vec<RbacPermission> {
         RbacPermission::new("watch", "pods"),
         RbacPermission::new("create", "events"),
         RbacPermission {
-            check_object_name: Some(RECORDS_CONFIG_MAP.into()),
+            object_name: Some(RECORDS_CONFIG_MAP.into()),
             ..RbacPermission::new("patch", "configmaps")
         },
     ];
@@ -82,7 +82,7 @@ struct RbacPermission {
     resource: String,
     subresource: Option<&'static str>,
     /// `None` for all objects of the resource.
-    check_object_name: Option<String>,
+    object_name: Option<String>,
 }
 
 impl RbacPermission {
@@ -97,7 +97,7 @@ impl RbacPermission {
             resource: Some(self.resource.clone()),
             subresource: self.subresource.map(String::from),
             namespace: Some(namespace.name.clone()),
-            name: self.check_object_name.clone(),
+            name: self.object_name.clone(),
             ..ResourceAttributes::default()
         };
         let spec = SelfSubjectAccessReviewSpec {

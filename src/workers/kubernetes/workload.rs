@@ -13,7 +13,7 @@ use kube::{
 use serde::Deserialize;
 
 use super::{pod::PodSpec, reflector::ObjectSummary};
-use crate::config::WorkloadKind;
+use crate::config::{LABEL_PREFIX, WorkloadKind};
 
 /// The field managers of tools that apply manifests without server-side apply. Any other manager
 /// that does not use server-side apply is assumed to be a person.
@@ -69,7 +69,7 @@ impl ObjectSummary for WorkloadSummary {
         let annotations = workload
             .annotations()
             .iter()
-            .filter(|(key, _)| key.starts_with("queuepace."))
+            .filter(|(key, _)| key.starts_with(LABEL_PREFIX))
             .map(|(key, value)| (key.clone(), value.clone()));
         Some(Self {
             uid: workload.uid()?,

@@ -23,8 +23,7 @@ pub async fn check(client: &mut dyn ScaleClient, pool: &PoolSettings) -> Result<
 fn short_grace_period_warning(observed: &ObservedReplicas, pool: &PoolSettings) -> String {
     let grace_seconds = observed.grace_period.as_secs_f64();
     let drain_timeout = Span(pool.drain_timeout.as_secs_f64());
-    let sla_limits = pool.policy.profiles().filter_map(|profile| Some(profile.sla?.limit()));
-    let allowed_job_time = match sla_limits.reduce(f64::max) {
+    let allowed_job_time = match pool.policy.sla_limits().reduce(f64::max) {
         Some(limit) if grace_seconds < limit => format!("the SLA allows a job {}", Span(limit)),
         _ => format!("drain_timeout allows a job {drain_timeout}"),
     };

@@ -42,8 +42,8 @@ pub enum FenceCheck<'a> {
 impl FenceCheck<'_> {
     pub async fn passes(self) -> bool {
         match self {
-            Self::MayStart(fence) => fence.may_start().await,
-            Self::MayStop(fence) => fence.may_stop().await,
+            Self::MayStart(fence) => fence.may_start_or_remove().await,
+            Self::MayStop(fence) => fence.may_stop_or_rename().await,
             Self::Skip => true,
         }
     }

@@ -127,6 +127,6 @@ impl ObservedReplicas {
             warnings.push(WorkerWarning::Engine(reason.clone()));
         }
         let stopped = self.stopped_by_operator();
-        ObservedWorkers { workers, stopped, warnings, scaled_by_count: true }
+        ObservedWorkers { workers, stopped, warnings, engine_manages_replicas: true }
     }
 }

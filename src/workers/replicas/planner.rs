@@ -9,7 +9,7 @@ use std::time::Duration;
 use itertools::Itertools;
 
 use super::{ObservedReplicas, RemovalOrder, Replica, ReplicaState, ScaleRecord};
-use crate::model::{Consumer, DesiredState, JobStats};
+use crate::model::{Consumer, DesiredState, InFlightStats};
 
 /// No engine has a default grace period this long, so an operator has chosen it to suit the jobs.
 const DELIBERATE_GRACE_PERIOD: Duration = Duration::from_secs(60);
@@ -86,12 +86,11 @@ impl ScalePlanner<'_> {
         if grace_period >= self.drain_timeout {
             return true;
         }
-        let Some(jobs) = self.desired.jobs else { return false };
+        let Some(in_flight) = self.desired.in_flight else { return false };
         // If no job has finished lately, the current jobs may be longer than any that was measured.
-        let jobs_are_finishing = !jobs.consumers_current;
         grace_period >= DELIBERATE_GRACE_PERIOD
-            && jobs_are_finishing
-            && self.longest_job_fits(jobs, BUSY_SAFETY_FACTOR)
+            && !in_flight.stalled
+            && self.longest_job_fits(in_flight, BUSY_SAFETY_FACTOR)
     }
 
     /// A service gets its record once it has any replica, even if queuepace has not scaled it, so
@@ -105,15 +104,15 @@ impl ScalePlanner<'_> {
         Some(ScaleRecord { original_count, scaled_to_zero: new_count == 0 })
     }
 
-    fn longest_job_fits(&self, jobs: JobStats, safety_factor: f64) -> bool {
+    fn longest_job_fits(&self, in_flight: InFlightStats, safety_factor: f64) -> bool {
         let grace_seconds = self.observed.grace_period.as_secs_f64();
-        jobs.longest.is_some_and(|longest| longest * safety_factor <= grace_seconds)
+        in_flight.longest.is_some_and(|longest| longest * safety_factor <= grace_seconds)
     }
 
     /// Where unacked messages cannot be seen, `drain_timeout` is the only bound on a job's length.
     fn whole_pool_is_idle(&self) -> bool {
-        let quiet_for_drain_timeout = self.desired.jobs.is_some_and(|jobs| {
-            jobs.unacked.is_none() && jobs.quiet_for >= self.drain_timeout.as_secs_f64()
+        let quiet_for_drain_timeout = self.desired.in_flight.is_some_and(|in_flight| {
+            in_flight.unacked.is_none() && in_flight.quiet_for >= self.drain_timeout.as_secs_f64()
         });
         self.desired.idle || quiet_for_drain_timeout
     }
@@ -121,11 +120,11 @@ impl ScalePlanner<'_> {
     /// The broker's list of consumers is a few seconds old. To be reliable, it must account for
     /// every unacked message, and any job that began since must be either ruled out or short.
     fn consumers_are_reliable(&self, consumers: &[Consumer]) -> bool {
-        let Some(jobs) = self.desired.jobs else { return false };
+        let Some(in_flight) = self.desired.in_flight else { return false };
         let listed_unacked: u64 = consumers.iter().filter_map(|consumer| consumer.unacked).sum();
-        let covers_all_unacked = jobs.unacked.is_some_and(|unacked| listed_unacked >= unacked);
+        let covers_all_unacked = in_flight.unacked.is_some_and(|unacked| listed_unacked >= unacked);
         covers_all_unacked
-            && (jobs.consumers_current || self.longest_job_fits(jobs, IDLE_SAFETY_FACTOR))
+            && (in_flight.stalled || self.longest_job_fits(in_flight, IDLE_SAFETY_FACTOR))
     }
 
     /// The surplus replicas that are safe to stop, and that the engine would really remove.

@@ -7,7 +7,7 @@ use super::{
     ObservedReplicas, RemovalOrder, Replica, ReplicaState, ScaleRecord, ScaleUpdate,
     planner::ScalePlanner,
 };
-use crate::model::{Consumer, DesiredState, JobStats, WorkerWarning};
+use crate::model::{Consumer, DesiredState, InFlightStats, WorkerWarning};
 
 const DRAIN_TIMEOUT: Duration = Duration::from_mins(30);
 
@@ -62,12 +62,16 @@ impl TestCluster {
     /// The desired state of a pool whose jobs have all been short so far.
     fn desired(&self, count: u32) -> DesiredState {
         let unacked = self.busy.iter().filter(|busy| **busy).count() as u64;
-        let jobs = JobStats { unacked: Some(unacked), longest: Some(1.0), ..JobStats::default() };
+        let in_flight = InFlightStats {
+            unacked: Some(unacked),
+            longest: Some(1.0),
+            ..InFlightStats::default()
+        };
         DesiredState {
             count,
             max: 10,
             idle: unacked == 0,
-            jobs: Some(jobs),
+            in_flight: Some(in_flight),
             ..DesiredState::default()
         }
     }
@@ -116,14 +120,14 @@ proptest! {
         count in 0..10_u32,
         unlisted in vec(any::<bool>(), 8),
         longest in option::of(0.0..100.0),
-        consumers_current: bool,
+        stalled: bool,
     ) {
         let mut consumers = cluster.consumers();
         for (consumer, _) in consumers.iter_mut().zip(unlisted).filter(|(_, unlisted)| *unlisted) {
             consumer.unacked = Some(0);
         }
         let mut desired = cluster.desired(count);
-        desired.jobs = desired.jobs.map(|jobs| JobStats { longest, consumers_current, ..jobs });
+        desired.in_flight = desired.in_flight.map(|in_flight| InFlightStats { longest, stalled, ..in_flight });
         prop_assert!(!cluster.cuts_a_job(&cluster.plan(desired, &consumers)));
     }
 
@@ -180,7 +184,7 @@ fn idle_workers_are_removed_beside_a_busy_one_only_if_the_victims_are_known() {
 
 #[test]
 fn a_busy_worker_is_removed_only_under_a_deliberate_and_sufficient_grace_period() {
-    for (grace_period, longest, consumers_current, expected_count) in [
+    for (grace_period, longest, stalled, expected_count) in [
         (30, Some(0.1), false, 2),
         (300, Some(1.0), false, 1),
         (300, Some(1.0), true, 2),
@@ -190,11 +194,11 @@ fn a_busy_worker_is_removed_only_under_a_deliberate_and_sufficient_grace_period(
     ] {
         let mut cluster = TestCluster::of("bb", RemovalOrder::Arbitrary);
         cluster.observed.grace_period = Duration::from_secs(grace_period);
-        let jobs = Some(JobStats { unacked: Some(2), longest, consumers_current, quiet_for: 0.0 });
+        let in_flight = Some(InFlightStats { unacked: Some(2), longest, stalled, quiet_for: 0.0 });
         assert_eq!(
-            cluster.count_after(DesiredState { jobs, ..cluster.desired(1) }),
+            cluster.count_after(DesiredState { in_flight, ..cluster.desired(1) }),
             expected_count,
-            "{grace_period} {jobs:?}"
+            "{grace_period} {in_flight:?}"
         );
     }
 }
@@ -203,9 +207,9 @@ fn a_busy_worker_is_removed_only_under_a_deliberate_and_sufficient_grace_period(
 fn without_unacked_counts_workers_are_removed_after_a_quiet_drain_timeout() {
     let cluster = TestCluster::of("ii", RemovalOrder::Arbitrary);
     for (quiet_for, expected_count) in [(1799.0, 2), (1800.0, 0)] {
-        let jobs = Some(JobStats { quiet_for, ..JobStats::default() });
+        let in_flight = Some(InFlightStats { quiet_for, ..InFlightStats::default() });
         assert_eq!(
-            cluster.plan(DesiredState { jobs, idle: false, ..cluster.desired(0) }, &[]).count,
+            cluster.plan(DesiredState { in_flight, idle: false, ..cluster.desired(0) }, &[]).count,
             expected_count
         );
     }

@@ -13,7 +13,7 @@ use crate::{
     model::{Resource, ResourceUsage},
     workers::{
         ConsumerLookup, Discovery, Engine, LabelledService, LeaderFence, ProgressFn, Reconciler,
-        labelled::{DOCKER_SEARCH_TIMED_OUT, ServiceSearch},
+        labelled::{DOCKER_TIMED_OUT, ServiceSearch},
         replicas::{self, CadvisorQuery, ReplicaReconciler},
     },
 };
@@ -62,7 +62,7 @@ impl SwarmEngine {
 #[async_trait]
 impl Engine for SwarmEngine {
     async fn discover(&self, settings: &Settings) -> Discovery {
-        self.search.run(self.labelled_services(settings), DOCKER_SEARCH_TIMED_OUT).await
+        self.search.run(self.labelled_services(settings), DOCKER_TIMED_OUT).await
     }
 
     fn discovery_is_opt_in(&self) -> bool {

@@ -85,7 +85,7 @@ impl Bench {
 
     fn decide(&mut self) -> Decision {
         let input = DecisionInput::new(self.now, self.fleet, Some(&self.metrics));
-        self.scaler.decide(&DecisionInput { external: &self.external, ..input }).clone()
+        self.scaler.decide(&DecisionInput { rule_samples: &self.external, ..input }).clone()
     }
 
     /// One second, in which the workers follow the decision.

@@ -16,16 +16,20 @@ impl Planner {
     /// Removes or marks the containers that are not up. The last one that failed is kept for its
     /// logs, and so are those that `starts`, the result of `grow`, starts again.
     pub fn clean_up(&self, starts: &[ContainerAction]) -> Vec<ContainerAction> {
-        if self.service.command_may_be_running(self.now) {
+        if self.stop_detector.compose_command_may_be_running(self.now) {
             return Vec::new();
         }
         let delay =
             if self.settings.is_compose_service { COMPOSE_REMOVAL_TIME } else { Duration::ZERO };
         self.containers
             .iter()
-            .filter(|container| !container.is_up() && container.time_in_state(self.now) >= delay)
+            .filter(|container| {
+                !container.counts_towards_max() && container.time_in_state(self.now) >= delay
+            })
             .filter(|container| !self.backoff.is_kept_for_logs(container))
-            .filter(|container| !starts.contains(&ContainerAction::Restart(container.id.clone())))
+            .filter(|container| {
+                !starts.contains(&ContainerAction::StartExisting(container.id.clone()))
+            })
             .filter_map(|container| self.clean_up_action(container))
             .collect()
     }
@@ -39,7 +43,7 @@ impl Planner {
                 return Some(ContainerAction::Remove(id));
             }
             None
-        } else if container.role == ContainerRole::Managed {
+        } else if container.role == ContainerRole::Disposable {
             Some(ContainerAction::Remove(id))
         } else if stopped_by_queuepace || container.phase == ContainerPhase::Created {
             None

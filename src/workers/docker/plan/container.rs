@@ -37,7 +37,7 @@ pub struct Container {
 pub enum ContainerRole {
     /// Created by queuepace, and removed when it has exited.
     #[default]
-    Managed,
+    Disposable,
     /// Created by queuepace, but kept because its Compose service has no original left to copy.
     Template,
     /// Created by Compose, and never removed.

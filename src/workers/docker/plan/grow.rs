@@ -35,7 +35,8 @@ impl Planner {
         memory: Option<MemoryHeadroom>,
     ) -> Vec<ContainerAction> {
         self.track_consuming(desired);
-        // Workers that crashed without their broker must not delay the queue once it is back.
+        // Scale-in is blocked while the broker is lost. Workers that crashed for lack of their
+        // broker must not delay new starts once it is back.
         if self.scale_in_was_blocked && !desired.scale_in_blocked {
             self.backoff.retry_now(self.now);
         }
@@ -44,7 +45,7 @@ impl Planner {
 
         if self.is_backing_off()
             || self.service_is_stopped()
-            || self.service.command_may_be_running(self.now)
+            || self.stop_detector.compose_command_may_be_running(self.now)
         {
             return self.cancel_queued_starts();
         }
@@ -74,20 +75,21 @@ impl Planner {
         // a limit that the pool shares with others.
         let just_stopped = self.weight_of(|container| {
             container.is_draining()
-                && !container.is_capacity()
+                && !container.counts_towards_desired()
                 && !container.outdated
                 && container.time_in_state(self.now) < DRAIN_NOTICE_TIME
         });
-        let capacity = self.weight_of(TrackedContainer::is_capacity);
+        let capacity = self.weight_of(TrackedContainer::counts_towards_desired);
         let missing = desired.count.saturating_sub(capacity + just_stopped);
         let surge = self.rollout_surge(desired).saturating_sub(just_stopped);
         let mut to_start = missing.max(surge);
         // The engine may still be starting these, for a request that timed out or for an earlier
         // queuepace process. Only their removal proves that it is not.
         let maybe_starting = self.weight_of(|container| {
-            container.role == ContainerRole::Managed && container.phase == ContainerPhase::Created
+            container.role == ContainerRole::Disposable
+                && container.phase == ContainerPhase::Created
         });
-        let up = self.weight_of(TrackedContainer::is_up);
+        let up = self.weight_of(TrackedContainer::counts_towards_max);
         let mut left_below_max = desired.max.saturating_sub(up + maybe_starting);
         let mut left_in_memory = memory.map_or(u32::MAX, |memory| self.weight_that_fits(memory));
         let mut restartable = self.containers.iter().filter(|container| can_restart(container));
@@ -100,7 +102,7 @@ impl Planner {
                 break;
             };
             actions.push(match restartable.next() {
-                Some(container) => ContainerAction::Restart(container.id.clone()),
+                Some(container) => ContainerAction::StartExisting(container.id.clone()),
                 None => ContainerAction::Create(weight),
             });
             to_start = to_start.saturating_sub(weight);
@@ -124,7 +126,8 @@ impl Planner {
     /// replaces have been stopped.
     pub(super) fn rollout_surge(&self, desired: DesiredState) -> u32 {
         // An outdated worker that ignores its stop signal is already being replaced.
-        let remaining = self.weight_of(|it| it.is_capacity() && (it.is_active() || !it.outdated));
+        let remaining =
+            self.weight_of(|it| it.counts_towards_desired() && (it.is_active() || !it.outdated));
         let can_stop_one = self.containers.iter().any(|container| {
             container.outdated
                 && container.is_active()
@@ -133,7 +136,8 @@ impl Planner {
         if desired.scale_in_blocked || self.any_on_probation() || can_stop_one {
             return 0;
         }
-        let up_to_date = self.weight_of(|container| container.is_capacity() && !container.outdated);
+        let up_to_date =
+            self.weight_of(|container| container.counts_towards_desired() && !container.outdated);
         let batch = desired.count.div_ceil(ROLLOUT_BATCHES);
         desired.count.saturating_sub(up_to_date).min(batch)
     }
@@ -157,8 +161,8 @@ impl Planner {
 }
 
 fn can_restart(container: &TrackedContainer) -> bool {
-    container.role != ContainerRole::Managed
-        && !container.is_up()
+    container.role != ContainerRole::Disposable
+        && !container.counts_towards_max()
         && !container.outdated
         && !container.is_stopped_by_operator()
         // Compose starts such a container itself, when the old one has released its port.

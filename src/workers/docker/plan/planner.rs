@@ -19,8 +19,8 @@ const PROBATION: Duration = Duration::from_secs(3);
 /// shows whether the worker has unsubscribed.
 pub const CONSUMER_LIST_LAG: Duration = Duration::from_secs(12);
 
-/// How long a container that is only created is reported as starting. A leader that has just died
-/// may have left several starts with the engine, which takes about a second for four.
+/// How long a container in Docker's `created` state counts as starting. A previous leader's request
+/// to start it may still be waiting in the engine, which starts about four containers a second.
 const FOREIGN_START_TIME: Duration = Duration::from_secs(5);
 
 /// One step towards the desired state. The strings are container ids.
@@ -29,7 +29,7 @@ pub enum ContainerAction {
     /// Create and start a container of this weight.
     Create(u32),
     /// Start a Compose service's stopped container again.
-    Restart(String),
+    StartExisting(String),
     /// Cancel a start that is still queued.
     CancelStart(String),
     /// Mark the container as stopping, and send its stop signal.
@@ -57,13 +57,14 @@ pub struct Planner {
     pub(super) settings: PlannerSettings,
     /// The time of the last observation.
     pub(super) now: Instant,
-    /// The version of new workers. `None` while the image or the Compose service is missing.
+    /// The hash of the image and the settings of new workers, or Compose's hash of the service.
+    /// `None` while the image or the service is missing.
     pub(super) version: Option<String>,
     /// Oldest first.
     pub(super) containers: Vec<TrackedContainer>,
     pub(super) backoff: CrashBackoff,
     pub(super) stop_behavior: StopBehavior,
-    pub(super) service: ServiceStopDetector,
+    pub(super) stop_detector: ServiceStopDetector,
     /// Since when fewer workers have been consuming than are running.
     pub(super) consumers_missing_since: Option<Instant>,
     /// Since when the pool has held no message.
@@ -84,7 +85,7 @@ impl Planner {
             version: None,
             containers: Vec::new(),
             stop_behavior: StopBehavior::default(),
-            service: ServiceStopDetector::default(),
+            stop_detector: ServiceStopDetector::default(),
             consumers_missing_since: None,
             idle_since: None,
             consumers_per_worker: 1.0,
@@ -117,10 +118,11 @@ impl Planner {
 
         self.stop_behavior.retain_versions(|version| {
             let is_current = self.version.as_ref().is_none_or(|current| current == version);
-            is_current || self.containers.iter().any(|it| it.version == version && it.is_up())
+            is_current
+                || self.containers.iter().any(|it| it.version == version && it.counts_towards_max())
         });
         if self.settings.is_compose_service {
-            self.service.observe(now, &self.containers);
+            self.stop_detector.observe(now, &self.containers);
         }
     }
 
@@ -166,7 +168,7 @@ impl Planner {
 
     /// Whether the operator has stopped the pool's Compose service, or taken it down.
     pub fn service_is_stopped(&self) -> bool {
-        self.service.is_stopped()
+        self.stop_detector.is_stopped()
     }
 
     /// When each worker started consuming, by container id.
@@ -189,14 +191,16 @@ impl Planner {
             workers: workers.collect(),
             stopped: self.service_is_stopped(),
             warnings,
-            scaled_by_count: false,
+            engine_manages_replicas: false,
         }
     }
 
     /// `None` for a container that is not up, or whose start is expected to fail.
     fn worker_state(&self, container: &TrackedContainer) -> Option<WorkerState> {
         match container.phase {
-            ContainerPhase::Running if container.is_capacity() => Some(WorkerState::Running),
+            ContainerPhase::Running if container.counts_towards_desired() => {
+                Some(WorkerState::Running)
+            }
             ContainerPhase::Running => Some(WorkerState::Draining),
             ContainerPhase::Queued | ContainerPhase::Starting
                 if !self.backoff.engine_rejects_starts() =>
@@ -205,7 +209,7 @@ impl Planner {
             }
             // Another process may be starting it, and it would then count towards a shared limit.
             ContainerPhase::Created
-                if container.role == ContainerRole::Managed
+                if container.role == ContainerRole::Disposable
                     && container.time_in_state(self.now) < FOREIGN_START_TIME
                     && !self.backoff.engine_rejects_starts() =>
             {
@@ -224,7 +228,7 @@ impl Planner {
     }
 
     /// Updates which workers are consuming. The desired state says only how many are, so the
-    /// oldest ones are assumed to be.
+    /// oldest ones are assumed to be. While scale-in is blocked, that number is out of date.
     pub(super) fn track_consuming(&mut self, desired: DesiredState) {
         let running = self.weight_of(TrackedContainer::is_running_capacity);
         if desired.consuming < running && !desired.scale_in_blocked {

@@ -49,7 +49,7 @@ impl ServiceStopDetector {
 
     /// Whether the operator has just stopped or started a container, and the same command may be
     /// about to stop or start the others.
-    pub fn command_may_be_running(&self, now: Instant) -> bool {
+    pub fn compose_command_may_be_running(&self, now: Instant) -> bool {
         self.command_runs_until.is_some_and(|until| now < until)
     }
 }

@@ -131,7 +131,9 @@ impl Planner {
     /// Kills the workers that have exceeded `drain_timeout` and no longer count as capacity.
     fn kill_overdue(&mut self, view: &ConsumerView) -> Vec<ContainerAction> {
         let mut kills = Vec::new();
-        for container in self.containers.iter().filter(|container| !container.is_capacity()) {
+        for container in
+            self.containers.iter().filter(|container| !container.counts_towards_desired())
+        {
             let reaction_is_known = container.time_in_state(self.now) >= CONSUMER_LIST_LAG
                 || view.is_subscribed(container) == Some(false);
             if reaction_is_known && self.may_kill(container, view) {
@@ -223,8 +225,9 @@ impl Planner {
     /// up-to-date ones remain, and an outdated worker only if enough remain that are not on
     /// probation.
     fn stop_surplus(&self, desired: DesiredState, view: &ConsumerView) -> Vec<ContainerAction> {
-        let mut up_to_date = self.weight_of(|it| it.is_capacity() && !it.outdated);
-        let mut reliable = self.weight_of(|it| it.is_capacity() && !it.is_on_probation());
+        let mut up_to_date = self.weight_of(|it| it.counts_towards_desired() && !it.outdated);
+        let mut reliable =
+            self.weight_of(|it| it.counts_towards_desired() && !it.is_on_probation());
         let mut actions = Vec::new();
         for container in self.stop_candidates(view) {
             let available = if container.outdated { reliable } else { up_to_date };
@@ -248,8 +251,8 @@ impl Planner {
         desired: DesiredState,
         view: &ConsumerView,
     ) -> Option<ContainerAction> {
-        let up = self.weight_of(TrackedContainer::is_up);
-        let none_is_stopping = up == self.weight_of(TrackedContainer::is_capacity);
+        let up = self.weight_of(TrackedContainer::counts_towards_max);
+        let none_is_stopping = up == self.weight_of(TrackedContainer::counts_towards_desired);
         let rollout_is_blocked =
             up >= desired.max && none_is_stopping && self.rollout_surge(desired) > 0;
         if !rollout_is_blocked || self.starts_are_failing() {
@@ -270,7 +273,7 @@ impl Planner {
         self.containers
             .iter()
             .rev()
-            .filter(|container| container.is_capacity() && !would_lose_job(container))
+            .filter(|container| container.counts_towards_desired() && !would_lose_job(container))
             .sorted_by_key(|container| StopCost::of(container, view))
     }
 

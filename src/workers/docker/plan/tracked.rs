@@ -84,25 +84,25 @@ impl TrackedContainer {
     }
 
     /// Whether the container is running or about to run, and so counts towards `max`.
-    pub fn is_up(&self) -> bool {
+    pub fn counts_towards_max(&self) -> bool {
         !matches!(self.phase, ContainerPhase::Created | ContainerPhase::Exited(_))
     }
 
     /// Whether the container is up, and nobody has stopped it.
     pub fn is_active(&self) -> bool {
-        self.is_up() && self.stopped_by.is_none()
+        self.counts_towards_max() && self.stopped_by.is_none()
     }
 
     /// Whether the worker counts towards the desired count: it is active, or it keeps consuming
     /// despite its stop signal.
-    pub fn is_capacity(&self) -> bool {
+    pub fn counts_towards_desired(&self) -> bool {
         let keeps_consuming = self.ignores_stop_signal && self.subscribed_after_signal;
         self.is_active() || (self.is_draining() && keeps_consuming)
     }
 
     /// Whether the worker counts towards the desired count, and its process has started.
     pub fn is_running_capacity(&self) -> bool {
-        self.is_capacity() && self.phase == ContainerPhase::Running
+        self.counts_towards_desired() && self.phase == ContainerPhase::Running
     }
 
     /// Whether queuepace has stopped the worker, and it is still running.

@@ -104,5 +104,5 @@ fn a_draining_worker_gets_the_names_that_0_1_gave_it() {
     assert_eq!(names::confirmed(&pending).as_ref(), Some(&confirmed));
     assert!(names::stop_mark_of_run(&pending, &started_at) == Some(StopMark::Pending));
     assert!(names::stop_mark_of_run(&confirmed, &started_at) == Some(StopMark::Confirmed));
-    assert_eq!(names::unmarked(&confirmed), name);
+    assert_eq!(names::without_stop_mark(&confirmed), name);
 }

@@ -109,11 +109,11 @@ impl RequestHook for SharedSurroundings {
 
 #[async_trait]
 impl LeaderFence for SharedSurroundings {
-    async fn may_start(&self) -> bool {
+    async fn may_start_or_remove(&self) -> bool {
         !self.0.lock().unwrap().lock_is_lost
     }
 
-    async fn may_stop(&self) -> bool {
+    async fn may_stop_or_rename(&self) -> bool {
         !self.0.lock().unwrap().lock_is_lost
     }
 }

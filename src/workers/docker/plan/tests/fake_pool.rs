@@ -202,14 +202,14 @@ impl FakePool {
     pub fn apply(&mut self, action: &ContainerAction) {
         let second = self.second;
         let scale_in_blocked = self.scale_in_blocked;
-        if let ContainerAction::Create(_) | ContainerAction::Restart(_) = action {
-            assert!(self.weight_of(FakeWorker::is_up) < self.max, "a start at max");
+        if let ContainerAction::Create(_) | ContainerAction::StartExisting(_) = action {
+            assert!(self.weight_of(FakeWorker::counts_towards_max) < self.max, "a start at max");
         }
         match action {
             ContainerAction::Create(weight) => drop(self.add(*weight)),
-            ContainerAction::Restart(id) => {
+            ContainerAction::StartExisting(id) => {
                 let worker = self.get(id);
-                assert!(!worker.is_up());
+                assert!(!worker.counts_towards_max());
                 worker.container.phase = ContainerPhase::Starting;
                 worker.container.stopped_by = None;
                 worker.signalled = None;
@@ -229,7 +229,7 @@ impl FakePool {
                 worker.exit(second, 137);
             }
             ContainerAction::MarkStopped(id) => {
-                assert!(!self.get(id).is_up());
+                assert!(!self.get(id).counts_towards_max());
                 self.get(id).container.stopped_by = Some(StoppedBy::Queuepace);
             }
             ContainerAction::CancelStart(id) | ContainerAction::Remove(id) => {
@@ -239,7 +239,7 @@ impl FakePool {
                     ContainerPhase::Queued | ContainerPhase::Created | ContainerPhase::Exited(_)
                 );
                 assert!(harmless, "{phase:?} removed");
-                assert!(role == ContainerRole::Managed || phase == ContainerPhase::Queued);
+                assert!(role == ContainerRole::Disposable || phase == ContainerPhase::Queued);
                 self.workers.retain(|worker| worker.container.id != *id);
             }
         }
@@ -280,7 +280,7 @@ impl FakeWorker {
         self.busy = false;
     }
 
-    pub fn is_up(&self) -> bool {
+    pub fn counts_towards_max(&self) -> bool {
         !matches!(self.container.phase, ContainerPhase::Exited(_))
     }
 

@@ -76,7 +76,7 @@ let mut count = 0;
         }
         pool.run(count, 12 * DRAIN_TIMEOUT);
         prop_assert_eq!(pool.run(count, 30), []);
-        let current = pool.weight_of(|p| p.container.version == pool.version.to_string() && p.is_up());
+        let current = pool.weight_of(|p| p.container.version == pool.version.to_string() && p.counts_towards_max());
         prop_assert_eq!(current, pool.weight_of(|_| true));
         prop_assert!((count..count + weights.last().unwrap()).contains(&current), "{current}");
     }

@@ -295,7 +295,10 @@ fn a_service_s_own_container_is_stopped_last_kept_and_started_first() {
     assert_eq!(pool.step(0), actions_on(ContainerAction::Drain, &[3, 2, 1]));
     assert_eq!(pool.run(0, 10), actions_on(ContainerAction::Remove, &[2, 3]));
     assert!(!pool.planner.observed_workers().stopped);
-    assert_eq!(pool.step(2), [ContainerAction::Restart("1".into()), ContainerAction::Create(1)]);
+    assert_eq!(
+        pool.step(2),
+        [ContainerAction::StartExisting("1".into()), ContainerAction::Create(1)]
+    );
 }
 
 #[test]
@@ -327,7 +330,7 @@ fn a_stopped_service_stays_so_and_a_copy_that_slipped_through_is_drained() {
     );
     assert!(pool.planner.observed_workers().stopped);
 
-    pool.apply(&ContainerAction::Restart("1".into()));
+    pool.apply(&ContainerAction::StartExisting("1".into()));
     assert_eq!(pool.run(3, 3), [], "Compose may be starting the others");
     pool.run(3, 10);
     assert_eq!((pool.consuming(), pool.planner.observed_workers().stopped), (3, false));
