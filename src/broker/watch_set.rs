@@ -25,7 +25,7 @@ pub struct WatchSet {
     pub(super) timing_sources: BTreeMap<TimingSource, QueueSelector>,
     /// Whether patterns also match queues that no pool can work on: exclusive queues, and
     /// Dramatiq's delay and dead-letter queues.
-    pub(super) include_non_work_queues: bool,
+    pub(super) display_only: bool,
     /// The longest time between two polls of an idle queue, by queue name or pattern.
     idle_poll_intervals: BTreeMap<String, Duration>,
 }
@@ -57,7 +57,7 @@ impl WatchSet {
         Self {
             timing_sources: [(TimingSource::Reports, queues.clone())].into(),
             queues,
-            include_non_work_queues: true,
+            display_only: true,
             ..Self::default()
         }
     }

@@ -206,17 +206,18 @@ impl ControlLoop {
         requests
     }
 
-    /// The shared limit, with what the pools that have no request in this tick take up of it.
+    /// The shared limit for this tick. Pools of other brokers keep their last claim. The workers of
+    /// pools that are not ready, or are being removed, are reserved.
     fn shared_limit(&self, inputs: &Inputs) -> Option<SharedLimit> {
         let max_workers = self.project.max_workers?;
-        let mut limit = SharedLimit { max_workers, reserved: 0, standing_claims: Vec::new() };
+        let mut limit = SharedLimit { max_workers, reserved: 0, last_claims: Vec::new() };
         for (index, pool) in self.pools.iter().enumerate() {
             let is_ready = pool.is_ready(self.instance());
             if is_ready && pool.settings.broker == *inputs.broker {
                 continue;
             }
-            match pool.standing_claim(index) {
-                Some(claim) if is_ready => limit.standing_claims.push(claim),
+            match pool.last_claim(index) {
+                Some(claim) if is_ready => limit.last_claims.push(claim),
                 _ => limit.reserved = limit.reserved.saturating_add(pool.possible_workers()),
             }
         }

@@ -32,16 +32,16 @@ pub(super) struct Constraints {
     pub queue_missing: bool,
     /// The queue is deleted with its last consumer, as of the last reading.
     pub auto_delete: bool,
-    pub scheduled_messages: Option<ScheduledMessages>,
+    pub delayed_messages: Option<DelayedMessages>,
     /// These three are for the shared limit: see [`Claim`].
     pub pool_index: usize,
     pub priority: i32,
-    pub last_engine_count: u32,
+    pub last_count_for_engine: u32,
 }
 
 /// Messages that are not yet due, and the workers that must stay for them.
 #[derive(Clone, Copy)]
-pub(super) struct ScheduledMessages {
+pub(super) struct DelayedMessages {
     count: u64,
     workers: u32,
 }
@@ -57,7 +57,7 @@ impl Constraints {
             slow_start_limit: metrics.and_then(|metrics| slow_start_limit(metrics, max, current)),
             queue_missing: input.queue_missing,
             auto_delete: metrics.is_some_and(|metrics| metrics.auto_delete),
-            scheduled_messages: metrics.and_then(scheduled_messages),
+            delayed_messages: metrics.and_then(delayed_messages),
             ..Self::default()
         }
     }
@@ -73,16 +73,16 @@ fn slow_start_limit(metrics: &Metrics, max: u32, current: u32) -> Option<u32> {
     metrics.start_is_overdue(current).then_some(current)
 }
 
-/// A worker that stops returns its scheduled messages to the queue, where they would wake the pool
-/// again. While other messages flow, those also need a worker with room in its prefetch.
-fn scheduled_messages(metrics: &Metrics) -> Option<ScheduledMessages> {
+/// A worker that stops returns its delayed messages to the queue, where they would wake the pool
+/// again. Other messages need one more worker than the delayed ones fill with their prefetch.
+fn delayed_messages(metrics: &Metrics) -> Option<DelayedMessages> {
     if metrics.scheduled == 0 {
         return None;
     }
     let has_traffic =
         metrics.backlog() > 0 || metrics.completion_rate.is_some_and(|rate| rate > 0.0);
     let full_workers = if has_traffic { metrics.workers_filled_by_scheduled } else { 0 };
-    Some(ScheduledMessages { count: metrics.scheduled, workers: full_workers + 1 })
+    Some(DelayedMessages { count: metrics.scheduled, workers: full_workers + 1 })
 }
 
 /// Returns one decision for each request. A later step overrules an earlier one.
@@ -103,7 +103,7 @@ pub(super) fn apply_limits(
         }
         apply_mode(&mut decision, &recommendation, &constraints);
         apply_outage_limit(&mut decision, &recommendation, &constraints);
-        decision.requested = decision.desired;
+        decision.before_shared_limit = decision.desired;
         if shared_limit.is_some() {
             claims.push(claim(&decision, &constraints));
         }
@@ -127,7 +127,7 @@ fn unlimited(recommendation: &mut Recommendation) -> Decision {
     let profile = &recommendation.profile;
     Decision {
         desired: recommendation.count,
-        requested: recommendation.count,
+        before_shared_limit: recommendation.count,
         min: 0,
         max: profile.max,
         outage_limit: None,
@@ -165,26 +165,27 @@ fn apply_lower_bounds(
 
     require(decision, profile.min, Limit::Min, Reason::Min(profile.min));
     if constraints.queue_missing {
+        // The worker may be what declares the queue.
         require(decision, 1, Limit::MissingQueue, Reason::MissingQueue);
     }
     if constraints.auto_delete && !constraints.metrics_stale {
         require(decision, 1, Limit::AutoDelete, Reason::AutoDelete);
     }
-    if let Some(ScheduledMessages { count, workers }) = constraints.scheduled_messages {
+    if let Some(DelayedMessages { count, workers }) = constraints.delayed_messages {
         let reason = Reason::Bottleneck(Bottleneck::Scheduled { count });
-        require(decision, workers, Limit::ScheduledMessages, reason);
+        require(decision, workers, Limit::DelayedMessages, reason);
     }
     if let Some(next) = upcoming {
         let reason = Reason::UpcomingMin { profile: next.name.clone(), min: next.min };
         require(decision, next.min, Limit::UpcomingMin, reason);
     }
     if recommendation.data_missing {
-        // Unlike the bounds above, `default` gives way to the shared limit.
+        // Unlike the bounds above, this one gives way to the shared limit.
         raise_to(
             decision,
             profile.min_without_metrics,
-            Limit::Default,
-            Reason::Default(profile.min_without_metrics),
+            Limit::MinWithoutMetrics,
+            Reason::MinWithoutMetrics(profile.min_without_metrics),
         );
     }
     if decision.reasons.is_empty() {
@@ -254,7 +255,8 @@ fn bound_override(decision: &mut Decision, constraints: &Constraints) {
     }
 }
 
-/// Workers that exit because the broker is lost are replaced only up to `min` or `default`.
+/// Workers that exit because the broker is lost are replaced only up to `min` or
+/// `min_without_metrics`.
 fn apply_outage_limit(
     decision: &mut Decision,
     recommendation: &Recommendation,
@@ -271,16 +273,20 @@ pub(super) fn claim(decision: &Decision, constraints: &Constraints) -> Claim {
         pool_index: constraints.pool_index,
         priority: constraints.priority,
         // None of the workers of a paused pool can be taken away.
-        guaranteed: if decision.mode.is_passive() { decision.requested } else { decision.min },
-        requested: decision.requested,
+        guaranteed: if decision.mode.is_passive() {
+            decision.before_shared_limit
+        } else {
+            decision.min
+        },
+        requested: decision.before_shared_limit,
         fleet: constraints.fleet,
-        last_engine_count: constraints.last_engine_count,
+        last_count_for_engine: constraints.last_count_for_engine,
         metrics_stale: constraints.metrics_stale,
     }
 }
 
 fn apply_allocation(decision: &mut Decision, allocation: Allocation, limit: u32) {
-    let Allocation { share, available } = allocation;
+    let Allocation { share, available_now } = allocation;
     if share < decision.desired {
         set_count(
             decision,
@@ -289,8 +295,8 @@ fn apply_allocation(decision: &mut Decision, allocation: Allocation, limit: u32)
             Reason::Shared { limit, wanted: decision.desired },
         );
     }
-    if available < share {
-        set_count(decision, available, Limit::Draining, Reason::Draining { limit, share });
+    if available_now < share {
+        set_count(decision, available_now, Limit::Draining, Reason::Draining { limit, share });
     }
 }
 

@@ -92,7 +92,7 @@ impl Pool {
         }
     }
 
-    /// Step 1 of a tick: updates the metrics from what the broker and the engine show.
+    /// Updates the metrics from what the broker and the engine show.
     pub fn measure(&mut self, now: Now, update: &BrokerUpdate, engine: EngineStatus) {
         if engine.workers.is_some() && self.engine.workers.is_none() {
             // Until the engine has listed them, our workers count as other people's consumers.
@@ -122,7 +122,7 @@ impl Pool {
             || self.no_worker_consumes()
     }
 
-    /// Step 2: gets the policy's recommendation. `None` while too little is known to decide.
+    /// Gets the policy's recommendation. `None` while too little is known to decide.
     pub fn request(
         &mut self,
         now: Now,
@@ -151,6 +151,7 @@ impl Pool {
             standby: instance.role == Some(Role::Standby),
             operator_override,
             broker_lost: self.observer.broker_lost(),
+            // The last known value, even if stale: an operator's count must not delete the queue.
             auto_delete: self.observer.estimator.metrics().auto_delete,
             ..self.with_shared_limit_inputs(pool_index, constraints)
         };
@@ -168,14 +169,14 @@ impl Pool {
             pool_index,
             priority: self.settings.priority,
             fleet: self.fleet.unwrap_or_default(),
-            last_engine_count: self.decision().map_or(0, Decision::engine_count),
+            last_count_for_engine: self.decision().map_or(0, Decision::count_for_engine),
             metrics_stale: self.observer.metrics().is_none(),
             ..constraints
         }
     }
 
     /// The pool's claim on the shared limit between its own ticks.
-    pub fn standing_claim(&self, pool_index: usize) -> Option<Claim> {
+    pub fn last_claim(&self, pool_index: usize) -> Option<Claim> {
         let constraints = self.with_shared_limit_inputs(pool_index, Constraints::default());
         Some(limits::claim(self.decision()?, &constraints))
     }
@@ -188,7 +189,7 @@ impl Pool {
         }
     }
 
-    /// Step 3: stores the decision, and outputs the desired state and the events for it.
+    /// Stores the decision, and outputs the desired state and the events for it.
     pub fn apply(
         &mut self,
         now: Now,
@@ -222,7 +223,7 @@ impl Pool {
         let needs_in_flight_stats =
             self.engine_manages_replicas() && decision.desired < fleet.size();
         DesiredState {
-            count: decision.engine_count(),
+            count: decision.count_for_engine(),
             max: decision.max,
             consuming: metrics.map_or(fleet.running, |metrics| metrics.consuming),
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
@@ -268,7 +269,7 @@ impl Pool {
         }
     }
 
-    /// Step 4: updates the history and the warnings, whether or not there was a decision.
+    /// Updates the history and the warnings, whether or not there was a decision.
     pub fn report(&mut self, now: Now, instance: Instance, output: &mut OutputBuffer) {
         if let (Some(open), Some(observed)) = (&self.open_scale_event, self.observed())
             && open.is_reached(observed)

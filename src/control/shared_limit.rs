@@ -9,7 +9,7 @@ pub(super) struct SharedLimit {
     /// The workers of pools that cannot decide yet, or are being removed.
     pub reserved: u32,
     /// The last claims of the pools that are not decided in this tick.
-    pub standing_claims: Vec<Claim>,
+    pub last_claims: Vec<Claim>,
 }
 
 /// What one pool asks of the shared limit.
@@ -23,7 +23,7 @@ pub(super) struct Claim {
     pub requested: u32,
     pub fleet: Fleet,
     /// The count that the engine was last asked for. It may not show all of those workers yet.
-    pub last_engine_count: u32,
+    pub last_count_for_engine: u32,
     /// None of the pool's workers can be stopped while its metrics are stale.
     pub metrics_stale: bool,
 }
@@ -33,18 +33,18 @@ pub(super) struct Allocation {
     /// The pool's part of the limit.
     pub share: u32,
     /// How much of that it can have now, while workers that must go are still running.
-    pub available: u32,
+    pub available_now: u32,
 }
 
 impl Claim {
     /// The workers that exist or have been requested, and are not draining.
     fn active(&self) -> u32 {
-        self.fleet.size().max(self.last_engine_count)
+        self.fleet.size().max(self.last_count_for_engine)
     }
 
     /// Like [`active`](Self::active), but without requested workers that may replace draining ones.
     fn active_without_replacements(&self) -> u32 {
-        self.fleet.size().max(self.last_engine_count.saturating_sub(self.fleet.draining))
+        self.fleet.size().max(self.last_count_for_engine.saturating_sub(self.fleet.draining))
     }
 
     /// The lowest share that the pool can be given.
@@ -61,7 +61,7 @@ impl SharedLimit {
     /// equal parts within a priority. A draining worker's place is passed on only when it exits.
     pub fn allocate(self, mut claims: Vec<Claim>) -> Vec<Allocation> {
         let wanted = claims.len();
-        claims.extend(self.standing_claims);
+        claims.extend(self.last_claims);
 
         let requested: Vec<_> = claims.iter().map(|claim| claim.requested).collect();
         let mut shares: Vec<_> = claims.iter().map(Claim::lowest_share).collect();
@@ -75,19 +75,22 @@ impl SharedLimit {
             committed.fold(self.reserved, u32::saturating_add) > self.max_workers;
 
         // A pool keeps what it has of its share, and grows only into room that is free now.
-        let mut available = Vec::with_capacity(claims.len());
+        let mut available_now = Vec::with_capacity(claims.len());
         let mut occupied = self.reserved;
         for (claim, &share) in claims.iter().zip(&shares) {
             let existing =
                 if is_overcommitted { claim.active_without_replacements() } else { claim.active() };
             let kept = existing.min(share).max(claim.guaranteed);
             occupied = occupied.saturating_add(claim.active().max(kept) + claim.fleet.draining);
-            available.push(kept);
+            available_now.push(kept);
         }
-        distribute(self.max_workers.saturating_sub(occupied), &claims, &mut available, &shares);
+        distribute(self.max_workers.saturating_sub(occupied), &claims, &mut available_now, &shares);
 
-        let allocations = shares.into_iter().zip(available);
-        allocations.map(|(share, available)| Allocation { share, available }).take(wanted).collect()
+        let allocations = shares.into_iter().zip(available_now);
+        allocations
+            .map(|(share, available_now)| Allocation { share, available_now })
+            .take(wanted)
+            .collect()
     }
 }
 
@@ -98,7 +101,7 @@ fn distribute(mut free: u32, claims: &[Claim], counts: &mut [u32], targets: &[u3
     // back and forth between pools.
     short.sort_by_key(|&i| {
         let claim = &claims[i];
-        (Reverse(claim.priority), Reverse(claim.last_engine_count), claim.pool_index)
+        (Reverse(claim.priority), Reverse(claim.last_count_for_engine), claim.pool_index)
     });
     for tier in short.chunk_by(|&a, &b| claims[a].priority == claims[b].priority) {
         let cost_of = |level: u32| -> u64 {
@@ -146,14 +149,14 @@ mod tests {
             guaranteed,
             requested,
             fleet: Fleet { running, draining, ..Fleet::default() },
-            last_engine_count: running,
+            last_count_for_engine: running,
             metrics_stale: false,
         }
     }
 
     fn counts(max_workers: u32, claims: &[Claim]) -> Vec<u32> {
-        let limit = SharedLimit { max_workers, reserved: 0, standing_claims: Vec::new() };
-        limit.allocate(claims.to_vec()).iter().map(|allocation| allocation.available).collect()
+        let limit = SharedLimit { max_workers, reserved: 0, last_claims: Vec::new() };
+        limit.allocate(claims.to_vec()).iter().map(|allocation| allocation.available_now).collect()
     }
 
     #[test]
@@ -175,7 +178,7 @@ mod tests {
 
     #[test]
     fn a_granted_worker_that_has_begun_to_drain_is_replaced_only_if_there_is_room() {
-        let two_of_three_drain = Claim { last_engine_count: 3, ..claim(0, 0, 3, 1, 2) };
+        let two_of_three_drain = Claim { last_count_for_engine: 3, ..claim(0, 0, 3, 1, 2) };
         let other = claim(0, 0, 5, 5, 0);
         assert_eq!(counts(8, &[two_of_three_drain, other]), [1, 5]);
         assert_eq!(counts(10, &[two_of_three_drain, other]), [3, 5]);
@@ -183,7 +186,7 @@ mod tests {
 
     #[test]
     fn a_pool_keeps_its_pending_workers_while_another_pool_drains() {
-        let four_are_pending = Claim { last_engine_count: 10, ..claim(0, 0, 10, 6, 0) };
+        let four_are_pending = Claim { last_count_for_engine: 10, ..claim(0, 0, 10, 6, 0) };
         assert_eq!(counts(12, &[four_are_pending, claim(0, 0, 2, 2, 1)]), [10, 2]);
     }
 

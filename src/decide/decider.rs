@@ -84,8 +84,8 @@ impl Decider {
                 if input.queue_missing { Reason::MissingQueue } else { Reason::NoReadings };
             votes.push(Vote::without_count(VoteKind::Missing, reason));
         }
-        let context = self.rules.add_votes(policy, profile, input, current, &mut votes);
-        Recommendation { upcoming: upcoming.cloned(), ..combine(profile, &votes, context) }
+        let pool_context = self.rules.add_votes(policy, profile, input, current, &mut votes);
+        Recommendation { upcoming: upcoming.cloned(), ..combine(profile, &votes, pool_context) }
     }
 
     /// Starts the rules' cooldown if the count has changed.
@@ -102,7 +102,8 @@ impl Decider {
     }
 }
 
-/// How long before a scheduled minimum its workers are requested, with room for a slow start.
+/// How long before a scheduled minimum its workers are requested, with a margin in case they take
+/// longer than usual to start.
 fn schedule_lead(policy: &Policy, startup: Option<StartupTime>) -> Seconds {
     let workers = f64::from(policy.profiles().map(|profile| profile.min).max().unwrap_or(0));
     let lead = match startup {

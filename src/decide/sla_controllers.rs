@@ -17,6 +17,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(super) struct SlaTarget {
     sla: Sla,
+    /// The fraction of the SLA's limit that is kept as a margin.
     headroom: f64,
     /// `None` for the `sla` setting.
     rule: Option<TrackedSla>,

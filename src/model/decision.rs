@@ -9,7 +9,7 @@ use super::{Bottleneck, Count, Rounded, RuleReason, Seconds, Sla, Span};
 pub struct Decision {
     pub desired: u32,
     /// The count before the limit that all pools share was applied.
-    pub requested: u32,
+    pub before_shared_limit: u32,
     /// The lower bound in force. The shared limit does not go below it.
     pub min: u32,
     /// The upper bound in force.
@@ -28,7 +28,7 @@ pub struct Decision {
 
 impl Decision {
     /// The count that the engine is asked for.
-    pub fn engine_count(&self) -> u32 {
+    pub fn count_for_engine(&self) -> u32 {
         self.outage_limit.map_or(self.desired, |limit| self.desired.min(limit))
     }
 
@@ -74,9 +74,9 @@ pub enum Limit {
     /// One worker stays, because the queue would be deleted with its last consumer.
     AutoDelete,
     /// Workers stay to hold messages that are not yet due.
-    ScheduledMessages,
+    DelayedMessages,
     /// The profile's `default`, while metrics are missing.
-    Default,
+    MinWithoutMetrics,
     /// The profile's `max`.
     Max,
     /// `limits.max_workers`, which all pools share.
@@ -137,7 +137,7 @@ pub enum Reason {
         wanted: u32,
     },
     NoReadings,
-    Default(u32),
+    MinWithoutMetrics(u32),
     MissingQueue,
     AutoDelete,
     Stopped,
@@ -228,7 +228,9 @@ impl fmt::Display for Reason {
             Self::Min(min) => write!(f, "the minimum is {min}"),
             Self::Max { max, wanted } => write!(f, "{wanted} wanted, but the maximum is {max}"),
             Self::NoReadings => write!(f, "no fresh readings, so nothing is stopped"),
-            Self::Default(count) => write!(f, "at least {count} while metrics are missing"),
+            Self::MinWithoutMetrics(count) => {
+                write!(f, "at least {count} while metrics are missing")
+            }
             Self::MissingQueue => write!(f, "a queue does not exist: one worker may declare it"),
             Self::AutoDelete => write!(f, "the queue is auto-delete, so it keeps one worker"),
             Self::Stopped => write!(f, "the service was stopped, and stays so until it is started"),

@@ -72,7 +72,8 @@ pub struct TimingReport {
 pub enum TimingSource {
     /// The workers publish them.
     Reports,
-    /// The audit copies that are sent to this exchange with this routing key.
+    /// The copies of processed messages that NServiceBus and Rebus send to this exchange, with this
+    /// routing key.
     Audit { exchange: String, key: String },
     /// The task events of Celery.
     Celery,

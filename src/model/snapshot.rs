@@ -14,7 +14,7 @@ pub struct BrokerSnapshot {
     /// Why the queues cannot be listed, which keeps patterns from matching new ones.
     pub listing_error: Option<String>,
     /// Why no HTTP API answers, if none does. Only queue depths are known then.
-    pub api_error: Option<String>,
+    pub all_apis_error: Option<String>,
     /// The resource that the broker is short of, and the node, while it blocks publishers.
     pub alarm: Option<String>,
 }
@@ -74,7 +74,7 @@ impl BrokerSnapshot {
 
     /// The warnings that concern every pool on this broker.
     pub fn warnings(&self) -> impl Iterator<Item = Warning> + use<> {
-        let no_api = self.api_error.clone().map(Warning::DepthOnly);
+        let no_api = self.all_apis_error.clone().map(Warning::DepthOnly);
         let not_listed = self.listing_error.as_ref().map(|cause| {
             Warning::Broker(format!("new queues that match a pattern are not found: {cause}"))
         });

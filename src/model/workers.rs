@@ -84,7 +84,7 @@ pub struct DesiredState {
     /// The metrics are stale or the leader lock is out of reach: workers may be started, and none
     /// may be stopped.
     pub scale_in_blocked: bool,
-    /// Set during a scale-in on an engine that is [scaled by count](ObservedWorkers::scaled_by_count).
+    /// Set during a scale-in on Swarm or Kubernetes.
     pub in_flight: Option<InFlightStats>,
 }
 

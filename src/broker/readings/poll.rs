@@ -77,7 +77,7 @@ async fn take_snapshot(
 ) -> Result<BrokerSnapshot> {
     Ok(BrokerSnapshot {
         queues: reader.read(probe, watch_set, stats).await?,
-        api_error: stats.api_error(),
+        all_apis_error: stats.all_apis_error(),
         listing_error: stats.listing_error(),
         alarm: stats.resource_alarm.clone(),
         ..BrokerSnapshot::default()

@@ -26,7 +26,8 @@ use crate::{
 pub const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Limits the load on the broker to 1,000 declares per second.
 const MAX_QUEUES_PER_POLL: usize = 250;
-/// Polling this many queues costs almost nothing, so it is done even if no SLA requires it.
+/// How often an idle queue is polled follows from its SLA (`WatchSet::idle_poll_interval`). A poll
+/// of this many queues costs almost nothing, so with few queues that interval is shortened.
 const MIN_QUEUES_PER_POLL: usize = 8;
 /// A busy queue is polled this many times as often as an idle queue.
 const BUSY_POLL_FACTOR: u32 = 8;
@@ -181,7 +182,7 @@ fn is_pattern_match(info: &QueueInfo, watch_set: &WatchSet) -> bool {
         && !watch_set.queues.names.contains(name)
         && !name.starts_with(OWN_PREFIX)
         && !info.is_stream()
-        && (is_work_queue || watch_set.include_non_work_queues)
+        && (is_work_queue || watch_set.display_only)
 }
 
 /// Rejects a depth that the management API shows to be meaningless.

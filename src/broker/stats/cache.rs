@@ -148,7 +148,7 @@ impl StatsCache {
     }
 
     /// The management API's error, if both APIs are failing.
-    pub fn api_error(&self) -> Option<String> {
+    pub fn all_apis_error(&self) -> Option<String> {
         let prometheus_failed = self.prometheus.as_ref().is_some_and(|it| it.queues.is_err());
         if !prometheus_failed {
             return None;

@@ -265,5 +265,5 @@ fn scheduled_tasks_keep_their_worker_and_start_no_other() {
         assert_eq!(driver.decision(POOL).desired, 1);
     }
     assert!(driver.warns(POOL, "20 tasks") && driver.status(POOL).backlog == Some(0));
-    assert_eq!(driver.decision(POOL).limited_by, [Limit::ScheduledMessages]);
+    assert_eq!(driver.decision(POOL).limited_by, [Limit::DelayedMessages]);
 }

@@ -74,7 +74,7 @@ pub async fn signal(docker: &Docker, marked: &Container) -> Result<()> {
         result = docker.client.stop(&marked.id) => return result,
         () = signal_event => {}
     }
-    // The rename can fail while the container exits. If it keeps running, `repair_marks` retries.
+    // The rename can fail while the container exits. If it keeps running, `repair_stop_marks` retries.
     confirm_mark(&docker.client, marked).await.ok();
     Ok(())
 }
@@ -108,7 +108,7 @@ impl StopSignals {
         let id = marked.id.clone();
         let task = tokio::spawn(async move {
             // The engine may have hung during the rename. If this instance may no longer act, the
-            // one that may removes the mark in `repair_marks`.
+            // one that may removes the mark in `repair_stop_marks`.
             if !fence.may_stop_or_rename().await {
                 return;
             }
@@ -127,7 +127,7 @@ impl StopSignals {
 
     /// Renames the containers whose marks do not match what happened. A worker that was never
     /// signalled loses its mark, and the planner stops it again if it is still surplus.
-    pub async fn repair_marks(
+    pub async fn repair_stop_marks(
         &mut self,
         docker: &Docker,
         containers: &[Container],

@@ -72,7 +72,7 @@ impl SharedImage {
 ///
 /// The containerd image store forgets an image's id when a build moves its tag, even if only the
 /// build's attestation is new. The same image is then found under the tag.
-pub async fn refresh_image_id(
+pub async fn repair_stale_image_id(
     client: &DockerClient,
     container: &mut ContainerInspectResponse,
 ) -> Result<()> {
@@ -128,7 +128,7 @@ mod tests {
                 "GraphDriver": { "Name": "overlayfs", "Data": null },
             }))
             .unwrap();
-            refresh_image_id(&client, &mut container).await.ok().and(container.image)
+            repair_stale_image_id(&client, &mut container).await.ok().and(container.image)
         };
         assert_eq!(found("kept", "m0").await.as_deref(), Some("kept"));
         assert_eq!(found("forgotten", "m1").await.as_deref(), Some("rebuilt"));

@@ -16,7 +16,7 @@ use super::{
     compose,
     connection::Docker,
     drain::{self, StopSignals},
-    image::{SharedImage, refresh_image_id},
+    image::{SharedImage, repair_stale_image_id},
     memory::MemorySampler,
     names::{self, ContainerSelector, StopMark},
     observe::CachedObservation,
@@ -53,6 +53,7 @@ pub struct DockerReconciler {
     starts: StartQueue,
     stop_signals: StopSignals,
     memory: MemorySampler,
+    /// The template's settings, kept in memory in case `docker container prune` deletes it.
     template_backup: TemplateBackup,
     cached_observation: Option<CachedObservation>,
     /// `None` for a Compose service.
@@ -157,7 +158,7 @@ impl Reconciler for DockerReconciler {
         let stopped = self.execute(&stops).await;
 
         let repaired =
-            self.stop_signals.repair_marks(&self.docker, &self.containers, &*self.fence).await;
+            self.stop_signals.repair_stop_marks(&self.docker, &self.containers, &*self.fence).await;
         let service_is_stopped = self.planner.service_is_stopped();
         let backed_up = self
             .template_backup
@@ -314,7 +315,7 @@ impl DockerReconciler {
         let Some(mut details) = self.docker.client.inspect(&template.id).await? else {
             return Ok(Vec::new());
         };
-        refresh_image_id(&self.docker.client, &mut details).await?;
+        repair_stale_image_id(&self.docker.client, &mut details).await?;
         Ok(vec![compose::copy_spec(details)?; weights.len()])
     }
 

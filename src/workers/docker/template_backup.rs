@@ -12,7 +12,7 @@ use super::{
     compose,
     connection::Docker,
     drain,
-    image::refresh_image_id,
+    image::repair_stale_image_id,
     names::{self, ContainerSelector, StopMark},
     plan::{Container, ContainerPhase, ContainerRole},
 };
@@ -67,7 +67,7 @@ impl TemplateBackup {
 
 impl SavedTemplate {
     async fn restore(mut self, client: &DockerClient) -> Result<()> {
-        refresh_image_id(client, &mut self.details).await?;
+        repair_stale_image_id(client, &mut self.details).await?;
         let spec = compose::replacement_spec(self.details)?;
         for attachment in &spec.networks {
             // A missing network means that `docker compose down` ran before the prune.

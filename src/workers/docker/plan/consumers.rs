@@ -20,7 +20,7 @@ pub fn consumers_per_worker(
     containers: &[TrackedContainer],
 ) -> Option<f64> {
     let workers = running(containers).count();
-    if workers == 0 || !running(containers).all(TrackedContainer::is_active) {
+    if workers == 0 || !running(containers).all(TrackedContainer::is_up_and_not_stopped) {
         return None;
     }
     Some((consumers.len() as f64 / workers as f64).max(1.0))

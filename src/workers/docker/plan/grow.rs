@@ -72,7 +72,8 @@ impl Planner {
     ) -> Vec<ContainerAction> {
         // The desired count may have been chosen while these workers still counted as running, for
         // example if their stop waited for a hung engine. Replacing them at once could then exceed
-        // a limit that the pool shares with others.
+        // a limit that the pool shares with others. A worker that keeps consuming despite its stop
+        // signal is part of `capacity` instead.
         let just_stopped = self.weight_of(|container| {
             container.is_draining()
                 && !container.counts_towards_desired()
@@ -126,11 +127,12 @@ impl Planner {
     /// replaces have been stopped.
     pub(super) fn rollout_surge(&self, desired: DesiredState) -> u32 {
         // An outdated worker that ignores its stop signal is already being replaced.
-        let remaining =
-            self.weight_of(|it| it.counts_towards_desired() && (it.is_active() || !it.outdated));
+        let remaining = self.weight_of(|it| {
+            it.counts_towards_desired() && (it.is_up_and_not_stopped() || !it.outdated)
+        });
         let can_stop_one = self.containers.iter().any(|container| {
             container.outdated
-                && container.is_active()
+                && container.is_up_and_not_stopped()
                 && remaining - container.weight >= desired.count
         });
         if desired.scale_in_blocked || self.any_on_probation() || can_stop_one {
@@ -144,7 +146,8 @@ impl Planner {
 
     fn weight_that_fits(&self, memory: MemoryHeadroom) -> u32 {
         let still_growing = self.weight_of(|container| {
-            container.is_active() && container.time_in_state(self.now) < MEMORY_GROWTH_TIME
+            container.is_up_and_not_stopped()
+                && container.time_in_state(self.now) < MEMORY_GROWTH_TIME
         });
         let units = memory.free_bytes / memory.bytes_per_unit.max(1);
         u32::try_from(units).unwrap_or(u32::MAX).saturating_sub(still_growing)
@@ -165,6 +168,7 @@ fn can_restart(container: &TrackedContainer) -> bool {
         && !container.counts_towards_max()
         && !container.outdated
         && !container.is_stopped_by_operator()
-        // Compose starts such a container itself, when the old one has released its port.
+        // In a redeploy, Compose creates the replacement under a temporary name, and starts it
+        // itself once the previous container has released its port.
         && !is_temporary_compose_name(&container.name)
 }

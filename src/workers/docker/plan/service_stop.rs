@@ -34,7 +34,7 @@ impl ServiceStopDetector {
         } else {
             // A stop of the whole service would have included every container of this age.
             let any_left_running = containers.iter().any(|container| {
-                container.is_active()
+                container.is_up_and_not_stopped()
                     && !container.from_previous_target
                     && container.time_in_state(now) >= COMPOSE_COMMAND_TIME
             });
@@ -58,5 +58,6 @@ fn shows_service_started(container: &TrackedContainer) -> bool {
     if container.phase == ContainerPhase::Created {
         return container.is_original();
     }
-    container.is_active() && (container.is_original() || container.restarted_by_operator)
+    container.is_up_and_not_stopped()
+        && (container.is_original() || container.restarted_by_operator)
 }

@@ -54,7 +54,8 @@ impl Planner {
             return false;
         }
         let has_surplus = self.weight_of(TrackedContainer::is_running_capacity) > desired.count;
-        let has_outdated = self.containers.iter().any(|it| it.outdated && it.is_active());
+        let has_outdated =
+            self.containers.iter().any(|it| it.outdated && it.is_up_and_not_stopped());
         let long_drain = CONSUMER_LIST_LAG.min(self.settings.drain_timeout);
         let has_long_drain = self.containers.iter().any(|container| {
             container.is_draining() && container.time_in_state(self.now) >= long_drain
@@ -205,7 +206,9 @@ impl Planner {
             if missing == 0 {
                 break;
             }
-            if is_past_timeout(container) && container.is_active() && !view.has_consumer(container)
+            if is_past_timeout(container)
+                && container.is_up_and_not_stopped()
+                && !view.has_consumer(container)
             {
                 missing = missing.saturating_sub(container.weight);
                 suspects.push(container);

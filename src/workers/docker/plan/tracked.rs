@@ -89,7 +89,7 @@ impl TrackedContainer {
     }
 
     /// Whether the container is up, and nobody has stopped it.
-    pub fn is_active(&self) -> bool {
+    pub fn is_up_and_not_stopped(&self) -> bool {
         self.counts_towards_max() && self.stopped_by.is_none()
     }
 
@@ -97,7 +97,7 @@ impl TrackedContainer {
     /// despite its stop signal.
     pub fn counts_towards_desired(&self) -> bool {
         let keeps_consuming = self.ignores_stop_signal && self.subscribed_after_signal;
-        self.is_active() || (self.is_draining() && keeps_consuming)
+        self.is_up_and_not_stopped() || (self.is_draining() && keeps_consuming)
     }
 
     /// Whether the worker counts towards the desired count, and its process has started.
@@ -117,7 +117,7 @@ impl TrackedContainer {
 
     /// Whether the worker has the current version, and may still turn out to fail at start-up.
     pub fn is_on_probation(&self) -> bool {
-        self.is_active() && !self.outdated && !self.passed_probation
+        self.is_up_and_not_stopped() && !self.outdated && !self.passed_probation
     }
 
     pub fn is_original(&self) -> bool {
