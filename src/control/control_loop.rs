@@ -351,7 +351,7 @@ impl ControlLoop {
             && let Some(pool) = find(&self.pools, name)
         {
             // A pause takes effect at once, without waiting for the next tick.
-            self.output.set_desired_state(&pool.name, None);
+            self.output.set_desired_state(pool.update(None));
         }
         let text = value.map_or("resumed".into(), |value| value.to_string());
         self.output.emit(now, EventKind::Operator, Some(name), text);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 
-use crate::model::{DesiredState, Event, EventKind, HistoryRecord, Now};
+use crate::model::{DesiredState, Event, EventKind, HistoryRecord, Now, QueueActivity};
 
 /// If the wall clock is set back by more than this, event timestamps follow it.
 const MAX_TIMESTAMP_LEAD_MICROS: i64 = 1_000_000;
@@ -28,6 +28,8 @@ pub struct DesiredStateUpdate {
     pub pool: Arc<str>,
     /// `None` if the workers are only to be observed.
     pub desired: Option<DesiredState>,
+    /// `None` while the metrics are stale.
+    pub activity: Option<QueueActivity>,
 }
 
 /// Collects the outputs of one call of the control loop.
@@ -66,8 +68,8 @@ impl OutputBuffer {
         }
     }
 
-    pub fn set_desired_state(&mut self, pool: &Arc<str>, desired: Option<DesiredState>) {
-        self.outputs.desired_states.push(DesiredStateUpdate { pool: pool.clone(), desired });
+    pub fn set_desired_state(&mut self, update: DesiredStateUpdate) {
+        self.outputs.desired_states.push(update);
     }
 
     pub fn mark_state_changed(&mut self) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::{
-    BrokerUpdate, EngineStatus, PoolCheckpoint, PoolScaler,
+    BrokerUpdate, DesiredStateUpdate, EngineStatus, PoolCheckpoint, PoolScaler,
     alerts::AlertCondition,
     limits::{self, Constraints, ScaleRequest},
     outputs::OutputBuffer,
@@ -18,7 +18,7 @@ use super::{
 use crate::{
     config::{PoolSettings, Profile},
     decide::DecisionInput,
-    measure::QueueObserver,
+    measure::{Estimator, QueueObserver},
     model::{
         Admission, Alert, CriticalTimeSource, Decision, DesiredState, Event, EventKind, Fleet,
         HistoryRecord, InFlightStats, Limit, Now, ObservedWorkers, Override, Role, ScaleOutcome,
@@ -199,9 +199,9 @@ impl Pool {
     ) {
         let fleet = self.fleet.unwrap_or_default();
         if decision.mode.is_passive() {
-            output.set_desired_state(&self.name, None);
+            output.set_desired_state(self.update(None));
         } else {
-            output.set_desired_state(&self.name, Some(self.desired_state(&decision, instance)));
+            output.set_desired_state(self.update(Some(self.desired_state(&decision, instance))));
             let previous_count = self.decision().map_or(fleet.size(), |last| last.desired);
             if previous_count != decision.desired && !instance.decisions_only {
                 self.emit_scale_event(now, previous_count, &decision, instance, output);
@@ -213,6 +213,12 @@ impl Pool {
             output.emit(now, EventKind::Profile, Some(&self.name), text);
         }
         self.scaler.commit(now.time, fleet, decision);
+    }
+
+    /// The update for the pool's reconciler.
+    pub fn update(&self, desired: Option<DesiredState>) -> DesiredStateUpdate {
+        let activity = self.observer.fresh().map(Estimator::activity);
+        DesiredStateUpdate { pool: self.name.clone(), desired, activity }
     }
 
     fn desired_state(&self, decision: &Decision, instance: Instance) -> DesiredState {

@@ -21,7 +21,7 @@ use super::context::TaskContext;
 use crate::{
     config::{BrokerName, PoolSettings},
     control::{DesiredStateUpdate, EngineStatus},
-    model::{Consumer, DesiredState, ObservedWorkers},
+    model::{Consumer, DesiredState, ObservedWorkers, QueueActivity},
     workers::{ConsumerLookup, LeaderFence, Reconciler},
 };
 
@@ -41,6 +41,7 @@ struct ReconcilerHandle {
     settings: PoolSettings,
     /// While this is `None`, the workers are only observed.
     desired: watch::Sender<Option<DesiredState>>,
+    activity: watch::Sender<Option<QueueActivity>>,
     progress: watch::Receiver<ReconcilerProgress>,
     _task: AbortOnDropHandle<()>,
 }
@@ -78,9 +79,15 @@ impl Reconcilers {
     }
 
     pub fn set_desired_state(&self, update: &DesiredStateUpdate) {
-        if let Some(handle) = self.tasks.get(&*update.pool)
-            && *handle.desired.borrow() != update.desired
-        {
+        let Some(handle) = self.tasks.get(&*update.pool) else { return };
+        // The activity changes with every reading, but the task is woken only if a consumer has
+        // come or gone, or messages have begun to wait.
+        handle.activity.send_if_modified(|activity| {
+            let summary = |it: Option<QueueActivity>| it.map(|it| (it.consumers, it.ready > 0));
+            let previous = std::mem::replace(activity, update.activity);
+            summary(previous) != summary(update.activity)
+        });
+        if *handle.desired.borrow() != update.desired {
             handle.desired.send_replace(update.desired);
         }
     }
@@ -101,17 +108,20 @@ fn has_same_workers(old: &PoolSettings, new: &PoolSettings) -> bool {
 impl ReconcilerHandle {
     fn spawn(settings: PoolSettings, context: Arc<TaskContext>) -> Self {
         let desired = watch::Sender::new(None);
+        let activity = watch::Sender::new(None);
         let (progress_sender, progress) = watch::channel(ReconcilerProgress::default());
         let task = Arc::new(ReconcilerTask {
             context,
             settings: settings.clone(),
             desired: desired.subscribe(),
+            activity: activity.subscribe(),
             progress: progress_sender,
             planned_count: AtomicU32::new(0),
         });
         Self {
             settings,
             desired,
+            activity,
             progress,
             _task: AbortOnDropHandle::new(tokio::spawn(task.run())),
         }
@@ -131,6 +141,7 @@ struct ReconcilerTask {
     context: Arc<TaskContext>,
     settings: PoolSettings,
     desired: watch::Receiver<Option<DesiredState>>,
+    activity: watch::Receiver<Option<QueueActivity>>,
     progress: watch::Sender<ReconcilerProgress>,
     /// The desired count for which the queued starts were planned. The fence rejects those starts
     /// once the desired count is lower.
@@ -141,8 +152,10 @@ impl ReconcilerTask {
     async fn run(self: Arc<Self>) {
         let mut reconciler = self.connect().await;
         let mut desired_updates = self.desired.clone();
+        let mut activity_updates = self.activity.clone();
         let mut last_count = None;
         loop {
+            activity_updates.mark_unchanged();
             self.progress.send_modify(|progress| progress.pass_began_at = Some(Instant::now()));
             let observed = reconciler.observe().await;
             // The desired state is read after the observation, which may have taken long.
@@ -167,6 +180,7 @@ impl ReconcilerTask {
                 biased;
                 () = reconciler.changed() => {}
                 Ok(()) = desired_updates.changed() => {}
+                Ok(()) = activity_updates.changed() => {}
             }
         }
     }
@@ -204,6 +218,10 @@ impl ReconcilerTask {
 
 #[async_trait]
 impl ConsumerLookup for ReconcilerTask {
+    fn activity(&self) -> Option<QueueActivity> {
+        *self.activity.borrow()
+    }
+
     async fn consumers(&self) -> Option<Vec<Consumer>> {
         let broker = &self.context.connections.brokers[&self.settings.broker];
         timeout(CONSUMER_LOOKUP_TIMEOUT, broker.consumers(&self.settings.queues)).await.ok()?.ok()

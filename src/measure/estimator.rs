@@ -12,8 +12,9 @@ use super::{
     service_time::ServiceTimeEstimator,
 };
 use crate::model::{
-    Cohort, CriticalTimeSource, CriticalTimeStatus, DEFAULT_PERCENTILE, Fleet, MAX_MESSAGE_AGE,
-    Metrics, Now, QueueReading, Seconds, Sla, StartupTime, Time, TimingReport, Warning, in_seconds,
+    Cohort, CriticalTimeSource, CriticalTimeStatus, DEFAULT_PERCENTILE, Fleet, JobTimes,
+    MAX_MESSAGE_AGE, Metrics, Now, QueueActivity, QueueReading, Seconds, Sla, StartupTime, Time,
+    TimingReport, Warning, in_seconds,
 };
 
 /// After a longer gap between readings, nothing is concluded about what happened in it.
@@ -37,6 +38,9 @@ pub struct Estimator {
     observed_since: Time,
     /// When a message was last seen, ready or in a worker.
     last_message_at: Time,
+    /// When a message was last delivered or acked, or may have been.
+    last_delivery_at: Time,
+    last_redelivery_at: Option<Time>,
     /// Since when workers have certainly held messages without finishing any. It can be in the
     /// future, by the lag of the counters.
     stalled_since: Time,
@@ -99,6 +103,7 @@ impl Estimator {
             self.flow.resume(time, reading.ready);
             self.observed_since = time;
             self.last_message_at = time;
+            self.last_delivery_at = time;
             self.stalled_since = time;
         }
         let delta = self.counters.read(time, reading);
@@ -133,6 +138,7 @@ impl Estimator {
         if reading.ready > 0 || workers_hold_messages || delta.finished > 0.0 {
             self.last_message_at = time;
         }
+        self.record_deliveries(time, reading, delta);
         if delta.finished > 0.0 || delta.lag.is_none() || !workers_hold_messages {
             self.stalled_since = time + delta.lag.unwrap_or(0.0);
         }
@@ -143,6 +149,36 @@ impl Estimator {
             &mut self.metrics.new_critical_times,
         );
         self.update_metrics(time, reading, in_flight, delta);
+    }
+
+    fn record_deliveries(&mut self, time: Time, reading: &QueueReading, delta: CounterDelta) {
+        let any_counted = delta.delivered + delta.finished + delta.redelivered > 0.0;
+        // A queue has no counters before its first delivery. If it holds messages and still has
+        // none, its deliveries cannot be seen.
+        let is_empty = reading.ready == 0 && reading.stats.is_some_and(|it| it.unacked == Some(0));
+        if any_counted || (delta.lag.is_none() && !is_empty) {
+            self.last_delivery_at = time;
+        }
+        if delta.redelivered > 0.0 {
+            self.last_redelivery_at = Some(time);
+        }
+    }
+
+    pub fn activity(&self) -> QueueActivity {
+        /// With a shorter mean, workers probably ack each message before they process it.
+        const MIN_MEASURABLE_JOB: Seconds = 0.1;
+
+        let now = self.last_read_at.unwrap_or_default();
+        let service = self
+            .metrics
+            .service
+            .filter(|service| service.mean >= MIN_MEASURABLE_JOB && !self.counters.auto_ack);
+        QueueActivity {
+            no_delivery_for: now - self.last_delivery_at,
+            redelivered_ago: self.last_redelivery_at.map(|at| now - at),
+            job_times: service.map(|it| JobTimes { mean: it.mean, longest: it.longest_hold() }),
+            ..self.readiness.activity()
+        }
     }
 
     fn update_metrics(

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Fleet, QueueReading, Seconds, StartupTime, Time};
+use crate::model::{Fleet, QueueActivity, QueueReading, Seconds, StartupTime, Time};
 
 /// How long the fleet must be unchanged before the consumers are attributed to its workers again.
 const STABLE_TIME: Seconds = 5.0;
@@ -200,6 +200,20 @@ impl ReadinessTracker {
             startup.first += FIRST_GAIN * (took - startup.first);
         }
         self.last_ready_at = now;
+    }
+
+    /// The part of the queues' activity that concerns their consumers.
+    pub fn activity(&self) -> QueueActivity {
+        let QueueReading { consumers, ready, .. } = self.last_reading;
+        let as_workers = |consumers: f64| (consumers / self.consumers_per_worker).ceil() as u32;
+        QueueActivity {
+            consumers,
+            subscribed_workers: as_workers(f64::from(consumers) - self.external_consumers),
+            max_subscribed_workers: as_workers(consumers.into()),
+            polling: self.polling,
+            ready,
+            ..QueueActivity::default()
+        }
     }
 
     /// Consumers that are not ours, as a number of workers like ours.

@@ -1,5 +1,6 @@
 //! The plain types that the other modules share.
 
+mod activity;
 mod bottleneck;
 mod decision;
 mod event;
@@ -21,8 +22,10 @@ mod status;
 mod step;
 mod time;
 mod warning;
+mod worker_warning;
 mod workers;
 
+pub use activity::*;
 pub use bottleneck::*;
 pub use decision::*;
 pub use event::*;
@@ -44,4 +47,5 @@ pub use status::*;
 pub use step::*;
 pub use time::*;
 pub use warning::*;
+pub use worker_warning::*;
 pub use workers::*;

@@ -27,6 +27,13 @@ impl ServiceModel {
         (self.prefetch - self.concurrency) / self.throughput()
     }
 
+    /// How long a worker may need for all messages that it holds.
+    pub fn longest_hold(&self) -> Seconds {
+        /// The quantile of service time that stands for the longest job.
+        const LONGEST_QUANTILE: f64 = 0.999;
+        self.quantile(LONGEST_QUANTILE) + self.buffer_wait()
+    }
+
     /// The time that this share of messages stays under.
     pub fn quantile(&self, share: f64) -> Seconds {
         // Tukey's approximation of the normal quantile: z = scale * (p^lambda - (1 - p)^lambda).

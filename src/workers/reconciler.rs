@@ -3,7 +3,7 @@
 use anyhow::Result;
 use async_trait::async_trait;
 
-use crate::model::{Consumer, DesiredState, ObservedWorkers};
+use crate::model::{Consumer, DesiredState, ObservedWorkers, QueueActivity};
 
 /// Brings one pool's workers to their desired state.
 #[async_trait]
@@ -21,10 +21,13 @@ pub trait Reconciler: Send {
     async fn changed(&mut self);
 }
 
-/// Asks the broker for the consumers of a pool's queues. Each call costs a request.
+/// What the broker shows of the consumers of a pool's queues.
 #[async_trait]
 pub trait ConsumerLookup: Send + Sync {
-    /// Returns the consumers and their unacked counts, for choosing a worker to stop.
+    /// The activity at the last reading, or `None` while the readings are stale.
+    fn activity(&self) -> Option<QueueActivity>;
+
+    /// Lists the consumers, if the management API responds. Each call costs a request.
     async fn consumers(&self) -> Option<Vec<Consumer>>;
 }
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::{
     cluster::ClusterMembership,
     http_api::{ApiErrorText, BrokerHttpApi, is_unauthorized},
+    message_stats::MessageStats,
     queue_info::{ConsumerDetails, QueueInfo, default_if_invalid},
 };
 use crate::{
@@ -69,6 +70,8 @@ struct ChannelInfo {
     name: String,
     #[serde(default, deserialize_with = "default_if_invalid")]
     messages_unacknowledged: Option<u64>,
+    #[serde(default, deserialize_with = "default_if_invalid")]
+    message_stats: Option<MessageStats>,
 }
 
 impl ManagementApi {
@@ -172,18 +175,17 @@ impl ManagementApi {
     /// Lists the consumers of these queues, each with its IP address and its unacked messages.
     pub async fn consumers(&self, queues: &[String]) -> Result<Vec<Consumer>> {
         let selector = queues.iter().cloned().collect();
-        let (consumers, unacked_by_channel) =
-            tokio::try_join!(self.consumer_details(&selector), self.unacked_by_channel())?;
+        let (consumers, channels) =
+            tokio::try_join!(self.consumer_details(&selector), self.channels_by_name())?;
         let consumers = consumers.iter().filter_map(|consumer| {
             let channel_name = consumer.channel_details["name"].as_str()?;
             let address = consumer.channel_details["peer_host"].as_str()?.parse().ok()?;
+            let channel = channels.get(channel_name);
             // An auto-ack consumer never has unacked messages, however busy it is.
-            let unacked = if consumer.is_auto_ack() {
-                None
-            } else {
-                unacked_by_channel.get(channel_name).copied()
-            };
-            Some(Consumer { address, unacked })
+            let unacked = channel.and_then(|it| it.messages_unacknowledged);
+            let unacked = unacked.filter(|_| !consumer.is_auto_ack());
+            let counters = channel.and_then(|it| it.message_stats?.counters());
+            Some(Consumer { address, unacked, counters })
         });
         Ok(consumers.collect())
     }
@@ -199,14 +201,11 @@ impl ManagementApi {
         Ok(consumers)
     }
 
-    async fn unacked_by_channel(&self) -> Result<HashMap<String, u64>> {
+    async fn channels_by_name(&self) -> Result<HashMap<String, ChannelInfo>> {
         let path = ["api", "vhosts", &self.vhost, "channels"];
-        let query = [("columns", "name,messages_unacknowledged")];
+        let query = [("columns", "name,messages_unacknowledged,message_stats")];
         let channels: Vec<ChannelInfo> = self.get_json(&path, &query).await?.unwrap_or_default();
-        let counts = channels
-            .into_iter()
-            .filter_map(|channel| Some((channel.name, channel.messages_unacknowledged?)));
-        Ok(counts.collect())
+        Ok(channels.into_iter().map(|channel| (channel.name.clone(), channel)).collect())
     }
 
     /// Updates the cluster membership, and returns the nodes, or none if the request fails. The

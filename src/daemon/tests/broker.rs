@@ -11,11 +11,12 @@ use tokio::{
 
 use super::{
     instance::InstanceProcess,
-    world::{InjectedFault, POOLS, SimulatedWorld, TICK, pool_index},
+    readings::{consumers, snapshot},
+    world::{InjectedFault, TICK},
 };
 use crate::{
     broker::{Coordination, LockOutcome, QueueSource, WatchSet},
-    model::{BrokerSnapshot, Consumer, Counters, QueueFault, QueueReading, QueueStats},
+    model::{BrokerSnapshot, Consumer},
 };
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
@@ -88,11 +89,7 @@ impl QueueSource for SimulatedBrokerClient {
         ensure!(self.broker_responds().await);
         let world = self.process.world.lock();
         ensure!(!world.has(InjectedFault::BrokerApisDown));
-        let consumers = world.consumers_of(pool_index(&queues[0])).map(|worker| Consumer {
-            address: worker.address,
-            unacked: Some(worker.is_busy().into()),
-        });
-        Ok(consumers.collect())
+        Ok(consumers(&world, &queues[0]))
     }
 }
 
@@ -129,30 +126,4 @@ impl Coordination for SimulatedBrokerClient {
             }
         }
     }
-}
-
-fn snapshot(world: &SimulatedWorld) -> BrokerSnapshot {
-    let mut snapshot = BrokerSnapshot::default();
-    for (pool, name) in POOLS.into_iter().enumerate() {
-        snapshot.queues.insert(name.into(), read_queue(world, pool));
-    }
-    snapshot
-}
-
-fn read_queue(world: &SimulatedWorld, pool: usize) -> Result<QueueReading, QueueFault> {
-    if world.has(InjectedFault::QueueDeleted(pool)) {
-        return Err(QueueFault::Missing { queue: POOLS[pool].into(), vhost: "/".into() });
-    }
-    let queue = &world.queues[pool];
-    let stats = QueueStats {
-        counters: Some(Counters { live: true, ..queue.counters }),
-        unacked: Some(world.unacked(pool)),
-        ..QueueStats::default()
-    };
-    Ok(QueueReading {
-        ready: queue.ready.len() as u64,
-        consumers: world.consumers_of(pool).count() as u32,
-        stats: if world.has(InjectedFault::BrokerApisDown) { None } else { Some(stats) },
-        ..QueueReading::default()
-    })
 }

@@ -61,6 +61,7 @@ impl RequestHook for InstanceProcess {
             }
             DockerRequest::Rename { id, .. }
             | DockerRequest::Stop { id }
+            | DockerRequest::Exec { id }
             | DockerRequest::Kill { id } => (world.pool_of_container(id), WorkerChange::Stop),
         };
         world.log(format!("instance {}: {request:?}", self.instance));

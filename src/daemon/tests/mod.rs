@@ -5,6 +5,7 @@
 
 mod broker;
 mod instance;
+mod readings;
 mod world;
 
 use std::{env, path::Path, sync::Arc, time::Duration};

@@ -25,8 +25,12 @@ pub const CONFLICT: u16 = 409;
 pub struct ContainerProcess {
     /// The process id on the host.
     pub pid: i64,
+    pub parent_pid: i64,
+    /// The first word of its command line.
+    pub program: String,
     /// Bit `n - 1` is set if the process has a handler for signal `n`.
     pub caught_signals: u64,
+    pub blocked_signals: u64,
 }
 
 /// Each method is one request, without a deadline. The engine carries out a request that it has
@@ -64,8 +68,11 @@ pub trait DockerApi: Send + Sync {
     /// timeout, because its SIGKILL could not be cancelled for a worker that keeps taking jobs.
     async fn stop_container(&self, id: &str) -> DockerResult<()>;
 
-    /// Sends SIGKILL.
-    async fn kill_container(&self, id: &str) -> DockerResult<()>;
+    /// Sends a signal to PID 1. After that, the restart policy does not restart the container.
+    async fn signal_container(&self, id: &str, signal: u8) -> DockerResult<()>;
+
+    /// Starts a command in a running container, and does not wait for it. This takes two requests.
+    async fn exec(&self, id: &str, command: Vec<String>) -> DockerResult<()>;
 
     /// Removes a container that is not running, with its anonymous volumes.
     async fn remove_container(&self, id: &str) -> DockerResult<()>;

@@ -15,8 +15,9 @@ use futures_util::{StreamExt, stream::BoxStream};
 use tokio::time::{Instant, timeout};
 
 use super::{
-    api::{DockerApi, DockerResult, EngineTime},
+    api::{ContainerProcess, DockerApi, DockerResult, EngineTime},
     request::{call, call_if_exists, call_unless_changed, explain},
+    signal::SIGKILL,
 };
 use crate::workers::single_flight::{LastChange, SingleFlightCache};
 
@@ -26,12 +27,12 @@ const STOP_WAIT: Duration = Duration::from_secs(15);
 /// A pull may take any time, as long as it reports progress this often.
 const PULL_STALL_TIMEOUT: Duration = Duration::from_mins(5);
 /// How long a reading of the engine's clock is extrapolated with the local monotonic clock.
-const CLOCK_MAX_AGE: Duration = Duration::from_mins(1);
+const HOST_INFO_MAX_AGE: Duration = Duration::from_mins(1);
 
 #[derive(Clone)]
 pub struct DockerClient {
     api: Arc<dyn DockerApi>,
-    clock: Arc<SingleFlightCache<ClockReading>>,
+    host: Arc<SingleFlightCache<HostInfo>>,
     /// When a request or an event last changed a container.
     pub containers_changed: LastChange,
     /// When a request or an event last changed an image.
@@ -39,16 +40,19 @@ pub struct DockerClient {
 }
 
 #[derive(Clone)]
-struct ClockReading {
+pub struct HostInfo {
+    pub engine_id: Option<Arc<str>>,
+    /// The total memory, in bytes.
+    pub memory: Option<u64>,
     engine_time: EngineTime,
-    taken_at: Instant,
+    read_at: Instant,
 }
 
 impl DockerClient {
     pub fn new(api: Arc<dyn DockerApi>) -> Self {
         Self {
             api,
-            clock: Arc::default(),
+            host: Arc::default(),
             containers_changed: LastChange::default(),
             images_changed: LastChange::default(),
         }
@@ -58,22 +62,25 @@ impl DockerClient {
         self.api.reconnect().await;
     }
 
-    /// The total memory of the engine's host, in bytes.
-    pub async fn host_memory(&self) -> Option<u64> {
-        let info = call(self.api.info()).await.ok()?;
-        info.mem_total?.try_into().ok()
+    /// What the engine shows of its host. A request that fails is repeated after a minute.
+    pub async fn host(&self) -> Result<HostInfo> {
+        let read = async || {
+            // A proxy in front of the socket may reject this request.
+            let info = call(self.api.info()).await.unwrap_or_default();
+            let engine_time = info.system_time.and_then(|time| time.parse().ok());
+            Ok(HostInfo {
+                engine_id: info.id.map(Into::into),
+                memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()),
+                engine_time: engine_time.unwrap_or_else(Utc::now),
+                read_at: Instant::now(),
+            })
+        };
+        self.host.get(None, HOST_INFO_MAX_AGE, read).await
     }
 
     pub async fn engine_time(&self) -> Result<EngineTime> {
-        let read_clock = async || {
-            let info = call(self.api.info()).await.ok();
-            let reported = info.and_then(|info| info.system_time?.parse().ok());
-            // A proxy in front of the socket may reject that request.
-            let engine_time = reported.unwrap_or_else(Utc::now);
-            Ok(ClockReading { engine_time, taken_at: Instant::now() })
-        };
-        let reading = self.clock.get(None, CLOCK_MAX_AGE, read_clock).await?;
-        Ok(reading.engine_time + reading.taken_at.elapsed())
+        let host = self.host().await?;
+        Ok(host.engine_time + host.read_at.elapsed())
     }
 
     /// See [`DockerApi::events`]. The stream has no deadline.
@@ -98,13 +105,13 @@ impl DockerClient {
         Ok(call_if_exists(self.api.container_stats(id)).await?.flatten())
     }
 
-    /// The host's ids of the processes in a container that have a handler for `signal`.
-    pub async fn pids_with_handler(&self, id: &str, signal: u8) -> Result<Vec<i64>> {
-        let processes = call(self.api.container_processes(id)).await?;
-        let bit = u32::from(signal).checked_sub(1);
-        let mask = bit.and_then(|bit| 1_u64.checked_shl(bit)).unwrap_or(0);
-        let with_handler = processes.iter().filter(|process| process.caught_signals & mask != 0);
-        Ok(with_handler.map(|process| process.pid).collect())
+    pub async fn processes(&self, id: &str) -> Result<Vec<ContainerProcess>> {
+        call(self.api.container_processes(id)).await
+    }
+
+    /// Starts a command in a container, unless that has exited.
+    pub async fn exec(&self, id: &str, command: Vec<String>) -> Result<()> {
+        call_unless_changed(self.api.exec(id, command)).await
     }
 
     /// Returns the new container's id.
@@ -129,7 +136,12 @@ impl DockerClient {
     }
 
     pub async fn kill(&self, id: &str) -> Result<()> {
-        self.change_container(call_unless_changed(self.api.kill_container(id))).await
+        self.signal(id, SIGKILL).await
+    }
+
+    /// See [`DockerApi::signal_container`].
+    pub async fn signal(&self, id: &str, signal: u8) -> Result<()> {
+        self.change_container(call_unless_changed(self.api.signal_container(id, signal))).await
     }
 
     /// Removes a container that is not running, with its anonymous volumes.

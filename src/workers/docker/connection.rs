@@ -29,19 +29,16 @@ pub struct Docker {
     pub(super) images: Arc<SharedImages>,
     pub(super) start_slots: Arc<Semaphore>,
     pub(super) usage_sampler: Arc<UsageSampler>,
-    /// The total memory of the engine's host, in bytes.
-    pub(super) host_memory: Option<u64>,
 }
 
 impl Docker {
     /// Finds the engine as the Docker CLI does: by `DOCKER_HOST`, or else by the current context.
     pub async fn connect() -> Result<Self> {
-        Ok(Self::with_api(Arc::new(HttpApi::connect().await?)).await)
+        Ok(Self::with_api(Arc::new(HttpApi::connect().await?)))
     }
 
-    pub(super) async fn with_api(api: Arc<dyn DockerApi>) -> Self {
+    pub(super) fn with_api(api: Arc<dyn DockerApi>) -> Self {
         let client = DockerClient::new(api);
-        let host_memory = client.host_memory().await;
         let events = Arc::new(EventMonitor::start(client.clone()));
         Self {
             observer: Arc::new(ContainerObserver::new(client.clone(), events.clone())),
@@ -50,7 +47,6 @@ impl Docker {
             images: Arc::default(),
             start_slots: Arc::new(Semaphore::new(MAX_PARALLEL_STARTS)),
             usage_sampler: Arc::default(),
-            host_memory,
         }
     }
 

@@ -13,11 +13,14 @@ use super::{
     connection::Docker,
     drain,
     names::{self, ContainerSelector, StopMark},
-    plan::{Container, ContainerPhase, ContainerRole, SIGNAL_HANDLER_DELAY, StoppedBy},
-    signal::stop_signal,
+    plan::{Container, ContainerPhase, ContainerRole, StoppedBy},
+    signal_route::SignalRoute,
 };
 use crate::{config::PoolSettings, model::Span, workers::ProgressFn};
 
+/// `down` does not know which workers consume. A worker without a signal handler is assumed to be
+/// starting until it is this old.
+const SIGNAL_HANDLER_DELAY: Duration = Duration::from_secs(30);
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(250);
 const HANDLER_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -118,7 +121,10 @@ impl Teardown<'_> {
             } else {
                 drain::mark(&self.docker.client, worker, StopMark::Pending).await?
             };
-            drain::signal(self.docker, &marked).await?;
+            let route = SignalRoute::probe(&self.docker.client, &worker.id).await;
+            if let Err(error) = drain::signal(self.docker, &marked, &route).await {
+                (self.progress)(format!("cannot signal {}: {error:#}", worker.name));
+            }
         }
         self.wait_for_exit(worker).await?;
         self.docker.client.remove(&worker.id).await?;
@@ -147,7 +153,7 @@ impl Teardown<'_> {
             let age = self.age(&details).await?.max(waiting_since.elapsed());
             if age >= SIGNAL_HANDLER_DELAY
                 || !is_running(&details)
-                || self.has_signal_handler(worker, &details).await
+                || SignalRoute::probe(&self.docker.client, &worker.id).await == SignalRoute::Direct
             {
                 break;
             }
@@ -169,20 +175,6 @@ impl Teardown<'_> {
         let started_at: EngineTime = started_at.and_then(|at| at.parse().ok()).unwrap_or_default();
         let now = self.docker.client.engine_time().await?;
         Ok((now - started_at).to_std().unwrap_or_default())
-    }
-
-    /// Returns false if the engine's host has no `ps`, which the engine needs to tell.
-    async fn has_signal_handler(
-        &self,
-        worker: &Container,
-        details: &ContainerInspectResponse,
-    ) -> bool {
-        let signal = stop_signal(details.config.as_ref());
-        let pids = self.docker.client.pids_with_handler(&worker.id, signal).await;
-        let main_pid = details.state.as_ref().and_then(|state| state.pid);
-        let init_forwards_signals =
-            details.host_config.as_ref().and_then(|host_config| host_config.init) == Some(true);
-        pids.unwrap_or_default().iter().any(|&pid| init_forwards_signals || Some(pid) == main_pid)
     }
 
     /// Waits for a container to exit, and kills it when its drain timeout has passed.

@@ -18,6 +18,8 @@ use super::{
     connection::Docker,
     names::{self, StopMark},
     plan::{Container, ContainerPhase, ContainerRole, StoppedBy},
+    signal::SIGCONT,
+    signal_route::SignalRoute,
 };
 use crate::workers::LeaderFence;
 
@@ -60,7 +62,22 @@ pub async fn unmark(client: &DockerClient, container: &Container) -> Result<()> 
 }
 
 /// Signals a container that has the pending mark, and confirms the mark if it keeps running.
-pub async fn signal(docker: &Docker, marked: &Container) -> Result<()> {
+pub async fn signal(docker: &Docker, marked: &Container, route: &SignalRoute) -> Result<()> {
+    let SignalRoute::BehindShell(route) = route else {
+        return signal_main_process(docker, marked).await;
+    };
+    // The engine must hear of the stop too, or the restart policy would start the container again.
+    // That comes first, so that a crash of queuepace can lose the signal but never repeat it.
+    if route.shell_dies_on_signal {
+        docker.client.signal(&marked.id, SIGCONT).await?;
+        confirm_mark(&docker.client, marked).await.ok();
+    } else {
+        signal_main_process(docker, marked).await?;
+    }
+    docker.client.exec(&marked.id, route.command.clone()).await
+}
+
+async fn signal_main_process(docker: &Docker, marked: &Container) -> Result<()> {
     let signals = || docker.events.run_events(&marked.id).signals;
     let signals_before = signals();
     let signal_event = async {
@@ -112,7 +129,8 @@ impl StopSignals {
             if !fence.may_stop_or_rename().await {
                 return;
             }
-            if let Err(error) = signal(&docker, &marked).await {
+            let route = SignalRoute::probe(&docker.client, &marked.id).await;
+            if let Err(error) = signal(&docker, &marked, &route).await {
                 warn!("cannot stop {}: {error}", marked.name);
             }
         });

@@ -38,6 +38,7 @@ pub struct EventMonitor {
 /// and not by their times, because the engine's clock may jump.
 #[derive(Clone, Debug, Default)]
 pub struct RunEvents {
+    pub started_at: Option<EngineTime>,
     /// When each signal was last sent, by its number.
     pub signals: HashMap<u8, EngineTime>,
     /// When a stop request completed.
@@ -181,7 +182,7 @@ impl EventState {
     ) {
         let mut run = self.runs.remove(&id).unwrap_or_default();
         match action {
-            "start" => run = RunEvents::default(),
+            "start" => run = RunEvents { started_at: Some(at), ..RunEvents::default() },
             "kill" => {
                 if let Some(signal) = attributes.get("signal").and_then(|it| it.parse().ok()) {
                     run.signals.insert(signal, at);

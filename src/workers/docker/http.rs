@@ -6,14 +6,16 @@ use anyhow::Result;
 use async_trait::async_trait;
 use bollard::{
     auth::DockerCredentials,
+    exec::StartExecOptions,
     models::{
         ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse, ContainerSummary,
-        EndpointSettings, EventMessage, ImageInspect, NetworkConnectRequest, SystemInfo,
+        EndpointSettings, EventMessage, ExecConfig, ImageInspect, NetworkConnectRequest,
+        SystemInfo,
     },
     query_parameters::{
         CreateContainerOptions, CreateImageOptions, EventsOptions, InspectImageOptions,
-        ListContainersOptions, RemoveContainerOptions, RenameContainerOptions, StatsOptions,
-        StopContainerOptions, TopOptions,
+        KillContainerOptions, ListContainersOptions, RemoveContainerOptions,
+        RenameContainerOptions, StatsOptions, StopContainerOptions, TopOptions,
     },
 };
 use chrono::TimeDelta;
@@ -124,8 +126,16 @@ impl DockerApi for HttpApi {
         self.client().stop_container(id, Some(options)).await.map(drop)
     }
 
-    async fn kill_container(&self, id: &str) -> DockerResult<()> {
-        self.client().kill_container(id, None).await
+    async fn signal_container(&self, id: &str, signal: u8) -> DockerResult<()> {
+        let options = KillContainerOptions { signal: signal.to_string() };
+        self.client().kill_container(id, Some(options)).await
+    }
+
+    async fn exec(&self, id: &str, command: Vec<String>) -> DockerResult<()> {
+        let config = ExecConfig { cmd: Some(command), ..Default::default() };
+        let exec = self.client().create_exec(id, config).await?;
+        let options = StartExecOptions { detach: true, ..Default::default() };
+        self.client().start_exec(&exec.id, Some(options)).await.map(drop)
     }
 
     async fn remove_container(&self, id: &str) -> DockerResult<()> {
@@ -134,7 +144,7 @@ impl DockerApi for HttpApi {
     }
 
     async fn container_processes(&self, id: &str) -> DockerResult<Vec<ContainerProcess>> {
-        let options = TopOptions { ps_args: "-e -o pid,caught".into() };
+        let options = TopOptions { ps_args: "-e -o pid,ppid,caught,blocked,args".into() };
         let rows = self.client().top_processes(id, Some(options)).await?.processes;
         Ok(rows.iter().flatten().filter_map(|row| parse_process(row)).collect())
     }
@@ -196,9 +206,14 @@ fn unix_time(time: EngineTime) -> String {
     time.format("%s%.9f").to_string()
 }
 
-/// Parses a row of `ps -o pid,caught`.
+/// Parses a row of the `ps` command in [`HttpApi::container_processes`].
 fn parse_process(row: &[String]) -> Option<ContainerProcess> {
-    let [pid, caught, ..] = row else { return None };
-    let caught_signals = u64::from_str_radix(caught, 16).ok()?;
-    Some(ContainerProcess { pid: pid.parse().ok()?, caught_signals })
+    let [pid, parent_pid, caught, blocked, command_line] = row else { return None };
+    Some(ContainerProcess {
+        pid: pid.parse().ok()?,
+        parent_pid: parent_pid.parse().ok()?,
+        program: command_line.split(' ').next()?.into(),
+        caught_signals: u64::from_str_radix(caught, 16).ok()?,
+        blocked_signals: u64::from_str_radix(blocked, 16).ok()?,
+    })
 }

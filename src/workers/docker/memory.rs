@@ -17,8 +17,10 @@ const SAMPLED_WORKERS: usize = 3;
 const STEADY_SAMPLE_INTERVAL: Duration = Duration::from_secs(15);
 /// New workers grow fast, and more may be needed at any moment.
 const CHANGING_SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
-/// A twentieth of the host's memory is never given to workers.
+/// A twentieth of the host's memory is never given to workers, up to this many bytes. On a large
+/// host more would be wasted, and caches such as that of ZFS leave little memory "available".
 const RESERVE_DIVISOR: u64 = 20;
+const MAX_RESERVE_BYTES: u64 = 256 << 20;
 const BYTES_PER_KIB: u64 = 1024;
 
 pub struct MemorySampler {
@@ -34,17 +36,23 @@ pub struct MemorySampler {
 }
 
 impl MemorySampler {
-    pub fn new(client: DockerClient, host_memory: Option<u64>, wake: Arc<Notify>) -> Self {
-        // An equal total shows that the engine runs on this machine.
-        let host_is_this_machine = host_memory.is_some() && host_memory == meminfo("MemTotal:");
+    pub fn new(client: DockerClient, wake: Arc<Notify>) -> Self {
         Self {
             client,
-            host_memory,
-            host_is_this_machine,
+            host_memory: None,
+            host_is_this_machine: false,
             wake,
             bytes_per_unit: None,
             sampled_at: None,
             task: None,
+        }
+    }
+
+    pub fn set_host_memory(&mut self, total: Option<u64>) {
+        if total.is_some() && total != self.host_memory {
+            self.host_memory = total;
+            // An equal total shows that the engine runs on this machine.
+            self.host_is_this_machine = total == meminfo("MemTotal:");
         }
     }
 
@@ -81,9 +89,13 @@ impl MemorySampler {
             let units: u64 = running(containers).map(|it| u64::from(it.weight)).sum();
             total.saturating_sub(units * bytes_per_unit)
         });
-        let free_bytes = available.saturating_sub(total / RESERVE_DIVISOR);
+        let free_bytes = available.saturating_sub(reserve(total));
         Some(MemoryHeadroom { free_bytes, bytes_per_unit })
     }
+}
+
+fn reserve(total_bytes: u64) -> u64 {
+    (total_bytes / RESERVE_DIVISOR).min(MAX_RESERVE_BYTES)
 }
 
 fn running(containers: &[Container]) -> impl Iterator<Item = &Container> {

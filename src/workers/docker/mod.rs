@@ -20,6 +20,7 @@ mod events;
 mod http;
 mod image;
 mod inventory;
+mod members;
 mod memory;
 mod names;
 mod observe;
@@ -28,6 +29,7 @@ mod reconciler;
 mod registry;
 mod request;
 mod signal;
+mod signal_route;
 #[cfg(test)]
 pub(crate) mod simulated;
 mod spec;

@@ -18,7 +18,7 @@ use super::{
     inventory::{Inventory, ListedContainer},
     names::{self, ContainerSelector, StopMark},
     plan::{Container, ContainerExit, ContainerPhase, StoppedBy},
-    signal::stop_signal,
+    signal::{SIGCONT, stop_signal},
 };
 use crate::workers::single_flight::SingleFlightCache;
 
@@ -104,8 +104,10 @@ impl ContainerObserver {
     /// that is in progress.
     async fn with_state(&self, listed: &ListedContainer) -> Result<Option<Container>> {
         let mut container = listed.container.clone();
-        let may_be_stopping = !self.events.run_events(&container.id).signals.is_empty()
-            || names::stop_mark(&container.name).is_some();
+        let events = self.events.run_events(&container.id);
+        container.started_at = events.started_at;
+        let may_be_stopping =
+            !events.signals.is_empty() || names::stop_mark(&container.name).is_some();
         match listed.state {
             Some(ListedState::REMOVING) => return Ok(None),
             Some(ListedState::CREATED) if !may_be_stopping => {
@@ -145,8 +147,10 @@ fn set_state(
     // Events that end in an earlier exit are those of the previous run: the start event of the
     // current run has not arrived yet.
     let events_are_current = exit_has_event || events.died_at.is_none();
-    // Any other signal than the stop signal is a reload or a crash.
+    // Any other signal than the stop signal is a reload or a crash, except that queuepace sends
+    // SIGCONT in its place if it would end a shell.
     let has_stop_event = events.signals.contains_key(&stop_signal(details.config.as_ref()))
+        || (mark.is_some() && events.signals.contains_key(&SIGCONT))
         || (has_exited && events.stopped_at.is_some());
     let was_signalled = has_stop_event && events_are_current;
     let just_exited = finished_at.is_some_and(|end| (now - end).abs() < MAX_EVENT_DELAY);
@@ -219,6 +223,7 @@ mod tests {
     fn signalled(signal: u8, time: &str) -> RunEvents {
         RunEvents {
             signals: [(signal, at(time))].into(),
+            started_at: None,
             stopped_at: None,
             died_at: Some(at("09:10")),
         }

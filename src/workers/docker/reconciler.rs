@@ -1,6 +1,6 @@
 //! Brings one pool's containers to the desired state: observes, plans, and carries out the plan.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -13,22 +13,17 @@ use tracing::debug;
 
 use super::{
     background::BackgroundTask,
-    compose,
     connection::Docker,
     drain::{self, StopSignals},
-    image::{SharedImage, repair_stale_image_id},
+    members::PoolMembers,
     memory::MemorySampler,
-    names::{self, ContainerSelector, StopMark},
-    observe::CachedObservation,
-    plan::{Container, ContainerAction, ContainerRole, Planner, PlannerSettings},
-    spec::ContainerSpec,
+    names::StopMark,
+    plan::{Container, ContainerAction, Planner, PlannerSettings},
     start_queue::StartQueue,
-    template_backup::TemplateBackup,
-    version::container_version,
 };
 use crate::{
-    config::{PoolSettings, Target},
-    model::{DesiredState, ObservedWorkers, Worker, WorkerState, WorkerWarning},
+    config::PoolSettings,
+    model::{DesiredState, ObservedWorkers, Worker, WorkerState},
     workers::{ConsumerLookup, LeaderFence, Reconciler},
 };
 
@@ -36,9 +31,6 @@ use crate::{
 const CHANGING_RESYNC_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest time between two observations of a steady pool.
 const STEADY_RESYNC_INTERVAL: Duration = Duration::from_secs(5);
-const FIRST_WORKER_NUMBER: u32 = 1;
-/// Compose keeps the containers with the lowest numbers, and must not mistake a copy for its first.
-const FIRST_COPY_NUMBER: u32 = 2;
 
 pub struct DockerReconciler {
     docker: Docker,
@@ -46,28 +38,19 @@ pub struct DockerReconciler {
     consumers: Arc<dyn ConsumerLookup>,
     project: String,
     settings: PoolSettings,
-    selector: ContainerSelector,
+    members: PoolMembers,
+    engine_id: Option<Arc<str>>,
     /// Notified by events and by background tasks.
     wake: Arc<Notify>,
     planner: Planner,
     starts: StartQueue,
     stop_signals: StopSignals,
     memory: MemorySampler,
-    /// The template's settings, kept in memory in case `docker container prune` deletes it.
-    template_backup: TemplateBackup,
-    cached_observation: Option<CachedObservation>,
-    /// `None` for a Compose service.
-    image: Option<Arc<SharedImage>>,
     pull: Option<BackgroundTask<Result<()>>>,
     /// The weight that will be started when the image has been pulled.
     waiting_for_image: u32,
     /// The containers and the pending starts in the last observation.
     containers: Vec<Container>,
-    /// The hash of the image and the settings of new workers, or Compose's hash of the service.
-    /// `None` while the image or the service is missing.
-    version: Option<String>,
-    /// Whether a Compose pool may still have workers from an image or from another service.
-    may_have_previous_workers: bool,
     last_observation_failed: bool,
 }
 
@@ -79,8 +62,9 @@ impl DockerReconciler {
         fence: Arc<dyn LeaderFence>,
         consumers: Arc<dyn ConsumerLookup>,
     ) -> Self {
-        let selector = ContainerSelector::workers_of(project, pool);
-        let wake = docker.events.subscribe(&selector);
+        let members = PoolMembers::new(docker, project, pool);
+        let selector = &members.selector;
+        let wake = docker.events.subscribe(selector);
         docker.usage_sampler.register(project, &pool.name, selector.clone());
         let planner_settings = PlannerSettings {
             weights: pool.target.weights(),
@@ -90,30 +74,22 @@ impl DockerReconciler {
         };
         let slots = docker.start_slots.clone();
         let starts = StartQueue::new(docker.client.clone(), slots, wake.clone(), fence.clone());
-        let image = match &pool.target {
-            Target::Image(settings) => Some(docker.images.get(&settings.image)),
-            _ => None,
-        };
         Self {
             docker: docker.clone(),
             fence,
             consumers,
             project: project.into(),
             settings: pool.clone(),
-            may_have_previous_workers: selector.is_service(),
-            selector,
+            members,
+            engine_id: None,
             planner: Planner::new(planner_settings, Instant::now()),
             starts,
             stop_signals: StopSignals::default(),
-            memory: MemorySampler::new(docker.client.clone(), docker.host_memory, wake.clone()),
+            memory: MemorySampler::new(docker.client.clone(), wake.clone()),
             wake,
-            template_backup: TemplateBackup::default(),
-            cached_observation: None,
-            image,
             pull: None,
             waiting_for_image: 0,
             containers: Vec::new(),
-            version: None,
             last_observation_failed: false,
         }
     }
@@ -127,10 +103,14 @@ impl Reconciler for DockerReconciler {
         self.stop_signals.forget_finished();
 
         let engine_was_unreachable = self.last_observation_failed;
-        let observed = self.observe_containers().await;
+        let observed = self.members.observe(self.planner.is_steady()).await;
         self.last_observation_failed = observed.is_err();
         self.containers = observed?;
-        self.planner.observe(Instant::now(), self.version.clone(), self.containers.clone());
+        self.starts.add_pending_to(&mut self.containers);
+        let host = self.docker.client.host().await?;
+        self.memory.set_host_memory(host.memory);
+        self.engine_id = host.engine_id.or(self.engine_id.take());
+        self.planner.observe(Instant::now(), self.members.version.clone(), self.containers.clone());
         // A start that failed while the engine was unreachable is no reason to delay the next one.
         if let Some(error) = start_error.or(pull_error)
             && !engine_was_unreachable
@@ -160,10 +140,7 @@ impl Reconciler for DockerReconciler {
         let repaired =
             self.stop_signals.repair_stop_marks(&self.docker, &self.containers, &*self.fence).await;
         let service_is_stopped = self.planner.service_is_stopped();
-        let backed_up = self
-            .template_backup
-            .update(&self.docker, &self.selector, &self.containers, service_is_stopped)
-            .await;
+        let backed_up = self.members.back_up_template(&self.containers, service_is_stopped).await;
         // Every step runs even if an earlier one fails. The first error is reported.
         started.and(stopped).and(repaired).and(backed_up)
     }
@@ -176,41 +153,6 @@ impl Reconciler for DockerReconciler {
 }
 
 impl DockerReconciler {
-    /// Returns the pool's containers and pending starts, oldest first, and updates `version`.
-    async fn observe_containers(&mut self) -> Result<Vec<Container>> {
-        let steady = self.planner.is_steady();
-        let observer = &self.docker.observer;
-        let mut current =
-            observer.observe_cached(&self.selector, &mut self.cached_observation, steady).await?;
-        self.version = match (&self.settings.target, &self.image) {
-            (Target::Image(settings), Some(image)) => {
-                let image_id = image.id(&self.docker.client).await?;
-                image_id.map(|image_id| container_version(settings, &image_id))
-            }
-            _ => choose_template(&mut current).map(|template| template.version.clone()),
-        };
-        let mut containers = self.previous_workers(&current).await?;
-        containers.extend(current);
-        self.starts.add_pending_to(&mut containers);
-        Ok(containers)
-    }
-
-    /// The workers from when a Compose pool had an image or another service. They are replaced like
-    /// any outdated worker. No more of them are created, so the search ends with the last one.
-    async fn previous_workers(&mut self, current: &[Container]) -> Result<Vec<Container>> {
-        if !self.may_have_previous_workers {
-            return Ok(Vec::new());
-        }
-        let selector = ContainerSelector::pool(&self.project, &self.settings.name);
-        let mut previous = self.docker.observer.observe(&selector).await?;
-        previous.retain(|container| current.iter().all(|known| known.id != container.id));
-        for container in &mut previous {
-            container.from_previous_target = true;
-        }
-        self.may_have_previous_workers = !previous.is_empty();
-        Ok(previous)
-    }
-
     fn observed_workers(&self) -> ObservedWorkers {
         let mut observed = self.planner.observed_workers();
         if self.waiting_for_image > 0 && !self.planner.starts_are_failing() {
@@ -220,20 +162,16 @@ impl DockerReconciler {
                 weight: self.waiting_for_image,
             });
         }
-        if let Target::Compose { service } = &self.settings.target
-            && self.version.is_none()
-        {
-            let project = self.project.clone();
-            observed.warnings.push(WorkerWarning::NoService { project, service: service.clone() });
-        }
+        observed.warnings.extend(self.members.warnings());
+        observed.engine_id.clone_from(&self.engine_id);
         observed
     }
 
     /// Pulls a missing image even at zero workers, so that the first worker need not wait for it.
     fn pull_missing_image(&mut self, desired: DesiredState) {
         self.waiting_for_image = 0;
-        let Some(image) = &self.image else { return };
-        if self.version.is_some() {
+        let Some(image) = &self.members.image else { return };
+        if self.members.version.is_some() {
             return;
         }
         if self.pull.is_none() && !self.planner.is_backing_off() {
@@ -265,7 +203,8 @@ impl DockerReconciler {
                 _ => {}
             }
         }
-        let mut outcome = self.queue_new_workers(&new_weights).await;
+        let mut outcome =
+            self.members.queue_new_workers(&new_weights, &self.containers, &mut self.starts).await;
         for result in join_all(actions.iter().map(|action| self.send_request(action))).await {
             match result {
                 Ok(Some(marked)) => {
@@ -276,47 +215,6 @@ impl DockerReconciler {
             }
         }
         outcome
-    }
-
-    async fn queue_new_workers(&mut self, weights: &[u32]) -> Result<()> {
-        if weights.is_empty() {
-            return Ok(());
-        }
-        let Some(version) = self.version.clone() else { return Ok(()) };
-        let specs = self.specs(weights).await?;
-        let taken: HashSet<_> = self.containers.iter().map(|container| container.number).collect();
-        let first =
-            if self.selector.is_service() { FIRST_COPY_NUMBER } else { FIRST_WORKER_NUMBER };
-        let free_numbers = (first..).filter(|number| !taken.contains(number));
-        for ((spec, &weight), number) in specs.into_iter().zip(weights).zip(free_numbers) {
-            let name = names::worker_name(&self.project, &self.settings.name, number);
-            let placeholder = Container {
-                // The container has no id before it is created.
-                id: name.clone(),
-                name,
-                number,
-                weight,
-                version: version.clone(),
-                ..Container::default()
-            };
-            let spec = spec.for_worker(&self.project, &self.settings, number, &version);
-            self.starts.create_and_start(placeholder, spec);
-        }
-        Ok(())
-    }
-
-    /// A spec for each weight, or none if the Compose template has just been removed.
-    async fn specs(&self, weights: &[u32]) -> Result<Vec<ContainerSpec>> {
-        if let Target::Image(settings) = &self.settings.target {
-            let specs = weights.iter().map(|&weight| ContainerSpec::from_image(settings, weight));
-            return Ok(specs.collect());
-        }
-        let template = compose::template(&self.containers).context("nothing to copy")?;
-        let Some(mut details) = self.docker.client.inspect(&template.id).await? else {
-            return Ok(Vec::new());
-        };
-        repair_stale_image_id(&self.docker.client, &mut details).await?;
-        Ok(vec![compose::copy_spec(details)?; weights.len()])
     }
 
     /// Carries out an action that does not use the start queue, if this instance may still act.
@@ -358,14 +256,4 @@ impl DockerReconciler {
     fn container(&self, id: &str) -> Result<&Container> {
         self.containers.iter().find(|container| container.id == id).context("no such container")
     }
-}
-
-/// Finds the container that a service's new workers are copied from. If that is itself a copy, it
-/// gets the role that protects it from removal.
-fn choose_template(containers: &mut [Container]) -> Option<&Container> {
-    let template = &mut containers[compose::template_index(&*containers)?];
-    if template.role == ContainerRole::Disposable {
-        template.role = ContainerRole::Template;
-    }
-    Some(template)
 }

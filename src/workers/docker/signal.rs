@@ -4,6 +4,7 @@ use bollard::models::ContainerConfig;
 
 pub const SIGKILL: u8 = 9;
 pub const SIGTERM: u8 = 15;
+pub const SIGCONT: u8 = 18;
 const SIGRTMIN: u8 = 34;
 const SIGRTMAX: u8 = 64;
 /// The names of the signals 1 to 31.

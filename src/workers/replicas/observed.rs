@@ -127,6 +127,12 @@ impl ObservedReplicas {
             warnings.push(WorkerWarning::Engine(reason.clone()));
         }
         let stopped = self.stopped_by_operator();
-        ObservedWorkers { workers, stopped, warnings, engine_manages_replicas: true }
+        ObservedWorkers {
+            workers,
+            stopped,
+            warnings,
+            engine_manages_replicas: true,
+            ..ObservedWorkers::default()
+        }
     }
 }

@@ -55,6 +55,7 @@ impl TestCluster {
             .map(|(replica, busy)| Consumer {
                 address: replica.addresses[0],
                 unacked: Some(u64::from(*busy)),
+                counters: None,
             })
             .collect()
     }

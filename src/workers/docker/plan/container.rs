@@ -2,6 +2,8 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use chrono::{DateTime, Utc};
+
 /// A process that a signal ends exits with this code plus the signal's number.
 const SIGNAL_EXIT_BASE: i64 = 128;
 /// SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2 and SIGTERM.
@@ -20,6 +22,8 @@ pub struct Container {
     pub version: String,
     pub role: ContainerRole,
     pub phase: ContainerPhase,
+    /// The time of the event that began the current or last run, if that event is known.
+    pub started_at: Option<DateTime<Utc>>,
     /// Who stopped, or is stopping, the container's current or last run.
     pub stopped_by: Option<StoppedBy>,
     /// queuepace has marked the container as stopping, but nothing shows yet that the stop signal

@@ -14,7 +14,6 @@ mod tracked;
 pub(super) use container::{Container, ContainerExit, ContainerPhase, ContainerRole, StoppedBy};
 pub(super) use grow::MemoryHeadroom;
 pub(super) use planner::{ContainerAction, Planner, PlannerSettings};
-pub(super) use shrink::SIGNAL_HANDLER_DELAY;
 
 #[cfg(test)]
 mod tests;

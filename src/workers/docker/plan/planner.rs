@@ -191,7 +191,7 @@ impl Planner {
             workers: workers.collect(),
             stopped: self.service_is_stopped(),
             warnings,
-            engine_manages_replicas: false,
+            ..ObservedWorkers::default()
         }
     }
 

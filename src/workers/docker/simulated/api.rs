@@ -26,7 +26,7 @@ use crate::workers::docker::{
     connection::Docker,
     engine::DockerEngine,
     request::call,
-    signal::SIGTERM,
+    signal::{SIGCONT, SIGKILL},
 };
 
 const READ_TIME: Duration = Duration::from_millis(2);
@@ -56,6 +56,9 @@ pub enum DockerRequest<'a> {
         name: &'a str,
     },
     Stop {
+        id: &'a str,
+    },
+    Exec {
         id: &'a str,
     },
     Kill {
@@ -96,7 +99,7 @@ impl SimulatedApi {
     async fn connect(self) -> anyhow::Result<Docker> {
         // This stands for the negotiation of the API version, which fails without an engine.
         call(self.info()).await?;
-        Ok(Docker::with_api(Arc::new(self)).await)
+        Ok(Docker::with_api(Arc::new(self)))
     }
 
     async fn send(&self, request: DockerRequest<'_>) -> DockerResult<()> {
@@ -288,8 +291,20 @@ impl DockerApi for SimulatedApi {
         Ok(())
     }
 
-    async fn kill_container(&self, id: &str) -> DockerResult<()> {
-        self.change(DockerRequest::Kill { id }, self.container_handler(id, HostState::kill)).await
+    async fn signal_container(&self, id: &str, signal: u8) -> DockerResult<()> {
+        if signal == SIGKILL {
+            let handler = self.container_handler(id, HostState::kill);
+            return self.change(DockerRequest::Kill { id }, handler).await;
+        }
+        assert_eq!(signal, SIGCONT, "no other signal is simulated");
+        let handler = self.container_handler(id, HostState::send_sigcont);
+        self.change(DockerRequest::Stop { id }, handler).await
+    }
+
+    /// Every command is taken for the one that signals a shell's child.
+    async fn exec(&self, id: &str, _command: Vec<String>) -> DockerResult<()> {
+        let handler = self.container_handler(id, HostState::signal_child);
+        self.change(DockerRequest::Exec { id }, handler).await
     }
 
     async fn remove_container(&self, id: &str) -> DockerResult<()> {
@@ -297,12 +312,8 @@ impl DockerApi for SimulatedApi {
         self.change(DockerRequest::Remove { id }, handler).await
     }
 
-    /// Each container has one process, with a handler for SIGTERM.
     async fn container_processes(&self, id: &str) -> DockerResult<Vec<ContainerProcess>> {
-        let pid = self
-            .read_container(DockerRequest::Read, id, READ_TIME, SimulatedContainer::pid)
-            .await?;
-        Ok(vec![ContainerProcess { pid, caught_signals: 1 << (SIGTERM - 1) }])
+        self.read_container(DockerRequest::Read, id, READ_TIME, SimulatedContainer::processes).await
     }
 
     async fn container_stats(&self, id: &str) -> DockerResult<Option<ContainerStatsResponse>> {

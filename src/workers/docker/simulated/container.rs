@@ -9,7 +9,10 @@ use bollard::models::{
 };
 use chrono::SecondsFormat;
 
-use crate::workers::docker::api::EngineTime;
+use crate::workers::docker::{
+    api::{ContainerProcess, EngineTime},
+    signal::SIGTERM,
+};
 
 /// The memory that every running container uses.
 const MEMORY_BYTES: u64 = 40 << 20;
@@ -41,6 +44,16 @@ pub struct SimulatedContainer {
     pub finished_at: Option<EngineTime>,
     /// A stop request is waiting for the current run to end.
     pub stop_requested: bool,
+    pub process_tree: ProcessTree,
+}
+
+/// The processes in a running container.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ProcessTree {
+    /// PID 1 is a shell without a trap, and the worker is its child.
+    pub behind_shell: bool,
+    /// The worker has no handler for its stop signal, or has none yet.
+    pub lacks_handler: bool,
 }
 
 impl SimulatedContainer {
@@ -102,6 +115,23 @@ impl SimulatedContainer {
         let usage = if self.is_running() { Some(MEMORY_BYTES) } else { None };
         let memory_stats = Some(ContainerMemoryStats { usage, ..Default::default() });
         ContainerStatsResponse { memory_stats, ..Default::default() }
+    }
+
+    pub fn processes(&self) -> Vec<ContainerProcess> {
+        let process = |pid, parent_pid, program: &str, has_handler: bool| ContainerProcess {
+            pid,
+            parent_pid,
+            program: program.into(),
+            caught_signals: u64::from(has_handler) << (SIGTERM - 1),
+            blocked_signals: 0,
+        };
+        let ProcessTree { behind_shell, lacks_handler } = self.process_tree;
+        let main = self.pid();
+        if behind_shell {
+            vec![process(main, 0, "sh", false), process(-main, main, "worker", !lacks_handler)]
+        } else {
+            vec![process(main, 0, "worker", !lacks_handler)]
+        }
     }
 
     /// The id of the main process. It only has to be unique, as the address is.

@@ -14,11 +14,11 @@ use bollard::{
 use chrono::{DateTime, TimeDelta};
 use tokio::{sync::Notify, time::Instant};
 
-use super::container::{RunState, SimulatedContainer};
+use super::container::{ProcessTree, RunState, SimulatedContainer};
 use crate::workers::docker::{
     api::{CONFLICT, DockerResult, EngineTime, NOT_FOUND},
     names::POOL,
-    signal::{SIGKILL, SIGTERM},
+    signal::{SIGCONT, SIGKILL, SIGTERM},
 };
 
 /// The engine remembers this many events.
@@ -223,6 +223,7 @@ impl HostState {
             started_at: None,
             finished_at: None,
             stop_requested: false,
+            process_tree: ProcessTree::default(),
         });
         self.emit(self.containers.len() - 1, "create", None);
         Ok(id)
@@ -267,10 +268,36 @@ impl HostState {
         let index = self.index_of(id)?;
         if self.containers[index].is_running() {
             self.containers[index].stop_requested = true;
-            self.process_events.push(ProcessEvent::Signalled { id: id.into(), at: Instant::now() });
+            if !self.containers[index].process_tree.behind_shell {
+                self.signal_worker(id);
+            }
             self.emit(index, "kill", Some(SIGTERM));
         }
         Ok(())
+    }
+
+    pub fn send_sigcont(&mut self, id: &str) -> DockerResult<()> {
+        let index = self.index_of_running(id)?;
+        self.emit(index, "kill", Some(SIGCONT));
+        Ok(())
+    }
+
+    pub fn signal_child(&mut self, id: &str) -> DockerResult<()> {
+        self.index_of_running(id)?;
+        self.signal_worker(id);
+        Ok(())
+    }
+
+    fn signal_worker(&mut self, id: &str) {
+        self.process_events.push(ProcessEvent::Signalled { id: id.into(), at: Instant::now() });
+    }
+
+    fn index_of_running(&self, id: &str) -> DockerResult<usize> {
+        let index = self.index_of(id)?;
+        if !self.containers[index].is_running() {
+            return Err(server_error(CONFLICT, format!("Container {id} is not running")));
+        }
+        Ok(index)
     }
 
     pub fn kill(&mut self, id: &str) -> DockerResult<()> {
@@ -280,10 +307,7 @@ impl HostState {
     }
 
     fn send_sigkill(&mut self, id: &str) -> DockerResult<()> {
-        let index = self.index_of(id)?;
-        if !self.containers[index].is_running() {
-            return Err(server_error(CONFLICT, format!("Container {id} is not running")));
-        }
+        let index = self.index_of_running(id)?;
         self.emit(index, "kill", Some(SIGKILL));
         self.end_run(id, SIGKILL_EXIT_CODE, false)
     }

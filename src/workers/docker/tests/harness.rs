@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::{
     config::{File, Flags, PoolSettings, Settings},
-    model::{Consumer, DesiredState, ObservedWorkers, ResourceUsage},
+    model::{Consumer, DesiredState, ObservedWorkers, QueueActivity, ResourceUsage},
     workers::{
         ConsumerLookup, DockerEngine, Engine, LeaderFence, Reconciler,
         docker::simulated::{
@@ -120,6 +120,10 @@ impl LeaderFence for SharedSurroundings {
 
 #[async_trait]
 impl ConsumerLookup for SharedSurroundings {
+    fn activity(&self) -> Option<QueueActivity> {
+        None
+    }
+
     async fn consumers(&self) -> Option<Vec<Consumer>> {
         Some(self.0.lock().unwrap().consumers.clone())
     }
@@ -267,6 +271,7 @@ impl ReconcilerHarness {
         let consumers = subscribed.map(|run| Consumer {
             address: run.address,
             unacked: Some((run.program == WorkerProgram::Busy).into()),
+            counters: None,
         });
         self.change_surroundings(|surroundings| surroundings.consumers = consumers.collect());
     }

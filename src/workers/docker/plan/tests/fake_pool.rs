@@ -179,6 +179,7 @@ impl FakePool {
             .map(|FakeWorker { container, busy, .. }| Consumer {
                 address: if self.nat { [10, 0, 0, 1].into() } else { container.addresses[0] },
                 unacked: Some(u64::from(*busy)),
+                counters: None,
             })
             .collect();
         let desired = DesiredState {

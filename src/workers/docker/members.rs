@@ -1,0 +1,176 @@
+//! Which containers belong to a pool, and what its new containers are created from.
+
+use std::{collections::HashSet, sync::Arc};
+
+use anyhow::{Context, Result};
+
+use super::{
+    compose,
+    connection::Docker,
+    image::{SharedImage, repair_stale_image_id},
+    names::{self, ContainerSelector},
+    observe::CachedObservation,
+    plan::{Container, ContainerRole},
+    spec::ContainerSpec,
+    start_queue::StartQueue,
+    template_backup::TemplateBackup,
+    version::container_version,
+};
+use crate::{
+    config::{PoolSettings, Target},
+    model::WorkerWarning,
+};
+
+const FIRST_WORKER_NUMBER: u32 = 1;
+/// Compose keeps the containers with the lowest numbers, and must not mistake a copy for its first.
+const FIRST_COPY_NUMBER: u32 = 2;
+
+pub struct PoolMembers {
+    docker: Docker,
+    project: String,
+    settings: PoolSettings,
+    pub selector: ContainerSelector,
+    /// `None` for a Compose service.
+    pub image: Option<Arc<SharedImage>>,
+    /// The hash of the image and the settings of new workers, or Compose's hash of the service.
+    /// `None` while there is nothing to create workers from.
+    pub version: Option<String>,
+    /// The template's settings, kept in memory in case `docker container prune` deletes it.
+    template_backup: TemplateBackup,
+    cached_observation: Option<CachedObservation>,
+    /// Whether a Compose pool may still have workers from an image or from another service.
+    may_have_previous_workers: bool,
+}
+
+impl PoolMembers {
+    pub fn new(docker: &Docker, project: &str, pool: &PoolSettings) -> Self {
+        let selector = ContainerSelector::workers_of(project, pool);
+        let image = match &pool.target {
+            Target::Image(settings) => Some(docker.images.get(&settings.image)),
+            _ => None,
+        };
+        Self {
+            docker: docker.clone(),
+            project: project.into(),
+            settings: pool.clone(),
+            may_have_previous_workers: selector.is_service(),
+            selector,
+            image,
+            version: None,
+            template_backup: TemplateBackup::default(),
+            cached_observation: None,
+        }
+    }
+
+    /// Returns the pool's containers, oldest first, and updates [`version`](Self::version).
+    pub async fn observe(&mut self, steady: bool) -> Result<Vec<Container>> {
+        let observer = &self.docker.observer;
+        let mut current =
+            observer.observe_cached(&self.selector, &mut self.cached_observation, steady).await?;
+        self.version = match (&self.settings.target, &self.image) {
+            (Target::Image(settings), Some(image)) => {
+                let image_id = image.id(&self.docker.client).await?;
+                image_id.map(|image_id| container_version(settings, &image_id))
+            }
+            _ => choose_template(&mut current).map(|template| template.version.clone()),
+        };
+        let mut containers = self.previous_workers(&current).await?;
+        containers.extend(current);
+        Ok(containers)
+    }
+
+    /// The workers from when a Compose pool had an image or another service. They are replaced like
+    /// any outdated worker. No more of them are created, so the search ends with the last one.
+    async fn previous_workers(&mut self, current: &[Container]) -> Result<Vec<Container>> {
+        if !self.may_have_previous_workers {
+            return Ok(Vec::new());
+        }
+        let selector = ContainerSelector::pool(&self.project, &self.settings.name);
+        let mut previous = self.docker.observer.observe(&selector).await?;
+        previous.retain(|container| current.iter().all(|known| known.id != container.id));
+        for container in &mut previous {
+            container.from_previous_target = true;
+        }
+        self.may_have_previous_workers = !previous.is_empty();
+        Ok(previous)
+    }
+
+    /// Why there is nothing to create workers from, if that is so.
+    pub fn warnings(&self) -> Vec<WorkerWarning> {
+        match &self.settings.target {
+            Target::Compose { service } if self.version.is_none() => {
+                let project = self.project.clone();
+                vec![WorkerWarning::NoService { project, service: service.clone() }]
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Saves a Compose service's template, or restores it if it was removed by force.
+    pub async fn back_up_template(
+        &mut self,
+        containers: &[Container],
+        service_is_stopped: bool,
+    ) -> Result<()> {
+        self.template_backup
+            .update(&self.docker, &self.selector, containers, service_is_stopped)
+            .await
+    }
+
+    /// Queues the start of a new container for each weight. `containers` are the existing ones.
+    pub async fn queue_new_workers(
+        &self,
+        weights: &[u32],
+        containers: &[Container],
+        starts: &mut StartQueue,
+    ) -> Result<()> {
+        if weights.is_empty() {
+            return Ok(());
+        }
+        let Some(version) = self.version.clone() else { return Ok(()) };
+        let specs = self.specs(weights, containers).await?;
+        let taken: HashSet<_> = containers.iter().map(|container| container.number).collect();
+        let first =
+            if self.selector.is_service() { FIRST_COPY_NUMBER } else { FIRST_WORKER_NUMBER };
+        let free_numbers = (first..).filter(|number| !taken.contains(number));
+        for ((spec, &weight), number) in specs.into_iter().zip(weights).zip(free_numbers) {
+            let name = names::worker_name(&self.project, &self.settings.name, number);
+            let placeholder = Container {
+                // The container has no id before it is created.
+                id: name.clone(),
+                name,
+                number,
+                weight,
+                version: version.clone(),
+                ..Container::default()
+            };
+            let spec = spec.for_worker(&self.project, &self.settings, number, &version);
+            starts.create_and_start(placeholder, spec);
+        }
+        Ok(())
+    }
+
+    /// A spec for each weight, or none if the Compose template has just been removed.
+    async fn specs(&self, weights: &[u32], containers: &[Container]) -> Result<Vec<ContainerSpec>> {
+        if let Target::Image(settings) = &self.settings.target {
+            let specs = weights.iter().map(|&weight| ContainerSpec::from_image(settings, weight));
+            return Ok(specs.collect());
+        }
+        let template = compose::template(containers).context("nothing to copy")?;
+        let Some(mut details) = self.docker.client.inspect(&template.id).await? else {
+            return Ok(Vec::new());
+        };
+        repair_stale_image_id(&self.docker.client, &mut details).await?;
+        Ok(vec![compose::copy_spec(details)?; weights.len()])
+    }
+}
+
+/// Finds the container that a service's new workers are copied from. If that is itself a copy, it
+/// gets the role that protects it from removal.
+fn choose_template(containers: &mut [Container]) -> Option<&Container> {
+    let template = &mut containers[compose::template_index(&*containers)?];
+    if template.role == ContainerRole::Disposable {
+        template.role = ContainerRole::Template;
+    }
+    Some(template)
+}
