@@ -17,7 +17,7 @@ use crate::{
     decide::lint,
     model::{Amount, BrokerSnapshot, Count, QueueReading, Warning, is_pattern},
     sources::Prometheus,
-    workers::{Engines, discover_pools},
+    workers::{Engines, Owner, discover_pools},
 };
 
 /// How many pools are checked with their engine at a time.
@@ -74,7 +74,7 @@ impl CheckReport {
     /// Returns all pools, including those that services describe in their labels.
     async fn check_engines(&mut self, settings: &Settings) -> Result<Vec<PoolSettings>> {
         let project = project::name(settings).await?;
-        let engines = Engines::new(&project);
+        let engines = Engines::new(&Owner { project: project.clone() });
         let discovered = discover_pools(&engines, &project, settings).await;
         self.errors.extend(discovered.failures);
         if !discovered.problems.is_empty() {

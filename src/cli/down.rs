@@ -8,7 +8,7 @@ use crate::{
     broker::Broker,
     config::Flags,
     model::Count,
-    workers::{Engines, discover_pools},
+    workers::{Engines, Owner, discover_pools},
 };
 
 /// Makes the settings valid when no broker is configured. Nothing connects to it.
@@ -44,7 +44,7 @@ pub async fn run(mut args: Args) -> Result<()> {
             "queuepace is scaling project `{project}` and would start workers again: stop it first"
         );
     }
-    let engines = Engines::new(&project);
+    let engines = Engines::new(&Owner { project: project.clone() });
     let discovered =
         Spinner::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
     eprintln!(

@@ -43,7 +43,8 @@ pub async fn run(args: Args) -> Result<()> {
     let hangup = signal(SignalKind::hangup())?;
     let source = SettingsSource { file: args.flags.file()?, flags: args.flags, hangup };
     let settings = source.flags.load_with(source.file.as_ref(), |name| std::env::var(name).ok())?;
-    let project = project::name(&settings).await?;
+    let setup = project::claim(&settings, &args.state.dir(), args.dry_run).await?;
+    let project = setup.owner.project.clone();
     let access = Access::new(&settings.http, &args.state.dir())?;
     let address = settings.http.listen();
     let listener = TcpListener::bind(address).await.with_context(|| {
@@ -53,10 +54,10 @@ pub async fn run(args: Args) -> Result<()> {
     let api = format!("http://{}", listener.local_addr()?);
     tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
 
-    let folder = args.state.dir().of_project(&project, args.dry_run);
+    let folder = setup.folder.clone();
     let history = Arc::new(History::open(folder.join("history.db"), settings.history_retention));
     let options = DaemonOptions {
-        connections: Connections::new(&settings, &project)?,
+        connections: Connections::new(&settings, &setup.owner)?,
         settings,
         source: Some(source),
         project,

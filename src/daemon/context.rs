@@ -9,7 +9,7 @@ use super::election::Election;
 use crate::{
     broker::{Broker, Coordination, QueueSource},
     config::{BrokerName, Settings},
-    workers::Engines,
+    workers::{Engines, Owner},
 };
 
 /// The daemon's clients for the brokers and the engines. The fault simulation supplies its own.
@@ -23,7 +23,7 @@ pub struct Connections {
 
 impl Connections {
     /// Nothing is connected to before it is needed.
-    pub fn new(settings: &Settings, project: &str) -> Result<Self> {
+    pub fn new(settings: &Settings, owner: &Owner) -> Result<Self> {
         let default_broker = Arc::new(Broker::new(&settings.broker)?);
         let mut brokers = BTreeMap::<_, Arc<dyn QueueSource>>::new();
         for (name, broker) in settings.all_brokers() {
@@ -36,7 +36,7 @@ impl Connections {
         Ok(Self {
             brokers,
             coordination: default_broker,
-            engines: Arc::new(Engines::new(project)),
+            engines: Arc::new(Engines::new(owner)),
             wall_clock: Box::new(Utc::now),
         })
     }

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use itertools::Itertools;
 
 use super::{
-    ConsumerLookup, Discovery, DockerEngine, Engine, LeaderFence, ProgressFn, Reconciler,
+    ConsumerLookup, Discovery, DockerEngine, Engine, LeaderFence, Owner, ProgressFn, Reconciler,
     swarm::SwarmEngine,
 };
 use crate::{
@@ -24,7 +24,8 @@ pub struct Engines {
 
 impl Engines {
     /// Creates the real engines, without connecting to any of them.
-    pub fn new(project: &str) -> Self {
+    pub fn new(owner: &Owner) -> Self {
+        let project = &owner.project;
         #[cfg(feature = "kubernetes")]
         let kubernetes = super::kubernetes::KubernetesEngine::default();
         #[cfg(not(feature = "kubernetes"))]

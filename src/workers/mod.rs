@@ -12,6 +12,7 @@ mod kubernetes;
 mod labelled;
 #[cfg(any(test, not(feature = "kubernetes")))]
 mod missing;
+mod owner;
 mod reconciler;
 // Only Kubernetes uses some parts of this module.
 #[cfg_attr(not(feature = "kubernetes"), allow(dead_code, unused_imports))]
@@ -25,4 +26,5 @@ pub use engine::{Engine, ProgressFn};
 pub use engines::Engines;
 use labelled::STACK_LABEL;
 pub use labelled::{Discovery, LabelledService};
+pub use owner::Owner;
 pub use reconciler::{ConsumerLookup, LeaderFence, Reconciler};

@@ -19,6 +19,7 @@ use super::{
 use crate::{
     config::{PoolSettings, Target},
     model::WorkerWarning,
+    workers::ConsumerLookup,
 };
 
 const FIRST_WORKER_NUMBER: u32 = 1;
@@ -43,7 +44,12 @@ pub struct PoolMembers {
 }
 
 impl PoolMembers {
-    pub fn new(docker: &Docker, project: &str, pool: &PoolSettings) -> Self {
+    pub fn new(
+        docker: &Docker,
+        project: &str,
+        pool: &PoolSettings,
+        _consumers: Arc<dyn ConsumerLookup>,
+    ) -> Self {
         let selector = ContainerSelector::workers_of(project, pool);
         let image = match &pool.target {
             Target::Image(settings) => Some(docker.images.get(&settings.image)),

@@ -62,7 +62,7 @@ impl DockerReconciler {
         fence: Arc<dyn LeaderFence>,
         consumers: Arc<dyn ConsumerLookup>,
     ) -> Self {
-        let members = PoolMembers::new(docker, project, pool);
+        let members = PoolMembers::new(docker, project, pool, consumers.clone());
         let selector = &members.selector;
         let wake = docker.events.subscribe(selector);
         docker.usage_sampler.register(project, &pool.name, selector.clone());
