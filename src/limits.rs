@@ -19,6 +19,8 @@ pub const BROKER_RESPONSE: u64 = 128 * MIB;
 pub const QUERY_RESPONSE: u64 = MIB;
 /// One message with timing reports. Over ten thousand reports fit.
 pub const REPORT: u64 = MIB;
+/// The files that Compose wrote into one container, together.
+pub const GIVEN_FILES_BYTES: u64 = 16 * MIB;
 
 /// The addresses of one broker, or of one of its APIs.
 pub const ADDRESSES: usize = 32;

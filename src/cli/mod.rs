@@ -8,6 +8,7 @@ mod dashboard;
 mod down;
 mod history;
 mod output;
+mod prepare_deploy;
 mod project;
 mod run;
 mod schema;
@@ -48,6 +49,8 @@ enum Command {
     Resume(control::ResumeArgs),
     /// Set a pool's count for a while
     Scale(control::ScaleArgs),
+    /// Keep the workers of Compose services consuming through the next `docker compose up -d`
+    PrepareDeploy(prepare_deploy::Args),
     /// Drain the workers that queuepace started, and leave each service at the count it had
     Down(down::Args),
     /// Show the count that a pool's policy gives for supposed values; needs no broker
@@ -82,6 +85,7 @@ async fn execute(command: Command) -> Result<()> {
         Command::Resume(args) => control::resume(args).await,
         Command::Scale(args) => control::scale(args).await,
         Command::Completions(args) => completions::run(args, Command::command()),
+        Command::PrepareDeploy(args) => prepare_deploy::run(args).await,
         Command::Down(args) => down::run(args).await,
         Command::WhatIf(args) => what_if::run(args),
         Command::Simulate(args) => simulate::run(args).await,

@@ -37,6 +37,12 @@ pub trait Engine: Send + Sync {
     /// nothing.
     async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>>;
 
+    /// Makes a pool's workers outlast the next deploy of its service. Returns whether they needed
+    /// that, which they do not on an engine that has rolling updates of its own.
+    async fn prepare_deploy(&self, _pool: &PoolSettings, _progress: ProgressFn) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Explains why this engine can never measure `resource`. Returns `None` if it can.
     fn unsupported_resource(&self, _pool: &PoolSettings, _resource: Resource) -> Option<String> {
         None

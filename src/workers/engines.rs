@@ -100,6 +100,10 @@ impl Engines {
         self.for_pool(pool).check(pool).await
     }
 
+    pub async fn prepare_deploy(&self, pool: &PoolSettings, progress: ProgressFn) -> Result<bool> {
+        self.for_pool(pool).prepare_deploy(pool, progress).await
+    }
+
     /// Fails if the pool's engine cannot measure the pool's use of `resource`.
     pub async fn check_usage(&self, pool: &PoolSettings, resource: Resource) -> Result<()> {
         let engine = self.for_pool(pool);

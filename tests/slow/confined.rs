@@ -28,8 +28,9 @@ fn allow_list(socket: &Path) -> Arc<Mutex<Vec<String>>> {
     let (listener, refused) =
         (UnixListener::bind(socket).unwrap(), Arc::<Mutex<Vec<_>>>::default());
     let (page, engine, noted) = (page(), engine_socket(), refused.clone());
-    let is_call =
-        |code: &&str| ["GET /", "POST /", "DELETE /"].iter().any(|it| code.starts_with(it));
+    let is_call = |code: &&str| {
+        ["GET /", "HEAD /", "POST /", "PUT /", "DELETE /"].iter().any(|it| code.starts_with(it))
+    };
     let allowed = Vec::from_iter(page.split('`').filter(is_call).map(String::from));
     let pass = move |mut client: UnixStream| {
         let (mut request, mut line) = (BufReader::new(client.try_clone()?), String::new());

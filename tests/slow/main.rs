@@ -5,6 +5,7 @@ mod support;
 
 mod alone;
 mod cluster;
+mod compose_deploys;
 mod compose_v1;
 mod confined;
 mod contract;

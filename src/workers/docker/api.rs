@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use bollard::{
     auth::DockerCredentials,
+    container::PathStatResponse,
     models::{
         ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse, ContainerSummary,
         EndpointSettings, EventMessage, ImageInspect, SystemInfo,
@@ -16,6 +17,8 @@ pub type DockerResult<T> = Result<T, bollard::errors::Error>;
 /// A time on the engine's clock, which may differ from this machine's.
 pub type EngineTime = DateTime<Utc>;
 
+/// The statuses with which a proxy before the socket rejects a call that it does not allow.
+pub const FORBIDDEN: [u16; 5] = [401, 403, NOT_FOUND, 405, 501];
 /// The status of a request for an object that does not exist.
 pub const NOT_FOUND: u16 = 404;
 /// The status of a request that the container's state or a name in use does not allow.
@@ -81,6 +84,17 @@ pub trait DockerApi: Send + Sync {
 
     /// One sample of the container's counters. It can take a second.
     async fn container_stats(&self, id: &str) -> DockerResult<Option<ContainerStatsResponse>>;
+
+    /// The paths that a container has added to its image or changed in it, folders included.
+    async fn changed_paths(&self, id: &str) -> DockerResult<Vec<String>>;
+
+    async fn stat_path(&self, id: &str, path: &str) -> DockerResult<PathStatResponse>;
+
+    /// A tar archive of one of a container's files.
+    async fn download_archive(&self, id: &str, path: &str) -> DockerResult<Vec<u8>>;
+
+    /// Extracts a tar archive at the root of a container.
+    async fn upload_archive(&self, id: &str, tar: Vec<u8>) -> DockerResult<()>;
 
     /// Succeeds if the network exists.
     async fn inspect_network(&self, network: &str) -> DockerResult<()>;

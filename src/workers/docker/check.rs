@@ -1,8 +1,18 @@
 //! Checks whether a pool's workers could be started, without starting one.
 
-use anyhow::{Result, bail, ensure};
+use std::collections::BTreeSet;
 
-use super::{compose, connection::Docker, names::ContainerSelector};
+use anyhow::{Result, bail, ensure};
+use bollard::models::ContainerInspectResponse;
+
+use super::{
+    compose_file::ComposeFiles,
+    connection::Docker,
+    deploy::deploy_notice,
+    given_files::{cannot_copy, read_archive},
+    names::ContainerSelector,
+    template::{TemplateChooser, is_held_back},
+};
 use crate::{
     config::{ImageSettings, PoolSettings, Target},
     model::{Span, WorkerWarning},
@@ -10,6 +20,9 @@ use crate::{
 
 /// The arguments with which `celery` runs its scheduler.
 const CELERY_BEAT_ARGUMENTS: [&str; 5] = ["-B", "-EB", "-BE", "--beat", "beat"];
+/// The last three are Podman's.
+const NETWORK_MODES: [&str; 7] =
+    ["default", "bridge", "host", "none", "private", "pasta", "slirp4netns"];
 
 /// Fails if the workers could not start. Otherwise returns notes on settings that may cause harm.
 pub async fn check_pool(
@@ -31,22 +44,49 @@ async fn check_service(
     service: &str,
 ) -> Result<Vec<String>> {
     let containers = docker.observer.observe(&ContainerSelector::service(project, service)).await?;
-    let Some(template) = compose::template(&containers) else {
+    let template = TemplateChooser::default().choose(&docker.client, &containers).await?;
+    let held_back = containers.iter().rposition(is_held_back);
+    let Some(index) = template.or(held_back) else {
         bail!("{}", WorkerWarning::NoService { project: project.into(), service: service.into() });
     };
-    let details = docker.client.inspect(&template.id).await?;
-    let config = details.and_then(|details| details.config).unwrap_or_default();
+    let details = docker.client.inspect(&containers[index].id).await?.unwrap_or_default();
+    let config = details.config.clone().unwrap_or_default();
+    let compose_files = ComposeFiles::of_container(&config.labels.unwrap_or_default());
 
     let mut notes = Vec::new();
+    notes.extend(deploy_notice(service, &containers, template.map(|index| &containers[index])));
     notes.extend(celery_beat_note(config.entrypoint.iter().chain(&config.cmd).flatten()));
     notes.extend(grace_period_note(pool, service, config.stop_timeout));
-    if template.behind_shell {
-        notes.push(format!(
-            "`{service}` runs under a shell, which may keep the stop signal from the worker: \
-             use `exec`, or write the command as a list"
-        ));
+    notes.extend(compose_files.hooks(service).into_iter().map(|hook| {
+        format!(
+            "Compose runs the `{hook}` hook of `{service}`, and queuepace does not when it starts \
+             or stops a worker: move the hook's command into the entrypoint"
+        )
+    }));
+    if template.is_some() {
+        notes.extend(given_file_notes(docker, &details, compose_files.given_paths(service)).await);
     }
     Ok(notes)
+}
+
+/// Names the secrets and configs that copies would lack. `declared` are those of the Compose file.
+async fn given_file_notes(
+    docker: &Docker,
+    template: &ContainerInspectResponse,
+    declared: BTreeSet<String>,
+) -> Vec<String> {
+    let archive = match read_archive(&docker.client, template).await {
+        Ok(archive) => archive,
+        Err(error) => return vec![cannot_copy(&format!("{error:#}"))],
+    };
+    let missing = declared.into_iter().filter(|path| !archive.paths.contains(path));
+    let note = |path| {
+        format!(
+            "copies lack {path}, because it is empty or on a volume, or the worker has changed it: \
+             give it as a `file` in the Compose file"
+        )
+    };
+    missing.map(note).collect()
 }
 
 /// `stop_timeout` is the service's `stop_grace_period` in seconds. A negative value is unlimited.
@@ -76,9 +116,9 @@ fn grace_period_note(
 }
 
 async fn check_image(docker: &Docker, settings: &ImageSettings) -> Result<Vec<String>> {
-    for network in settings.networks.iter().filter(|name| !name.starts_with("container:")) {
+    for network in settings.networks.iter().filter(|name| !is_network_mode(name)) {
         ensure!(
-            network == "default" || docker.client.has_network(network).await?,
+            docker.client.has_network(network).await?,
             "there is no network `{network}`: create it, or choose one from `docker network ls`"
         );
     }
@@ -96,6 +136,12 @@ async fn check_image(docker: &Docker, settings: &ImageSettings) -> Result<Vec<St
     Ok(notes)
 }
 
+/// Whether a name selects a mode of networking, such as `host` or `container:NAME`. Docker lists
+/// some of these as networks, and Podman lists none.
+fn is_network_mode(name: &str) -> bool {
+    NETWORK_MODES.contains(&name) || name.contains(':')
+}
+
 fn celery_beat_note<'a>(command: impl Iterator<Item = &'a String>) -> Option<String> {
     // A shell script is a single argument, so the arguments are split further.
     let words = command.flat_map(|argument| argument.split([' ', '\n', ';', '&']));
@@ -108,4 +154,36 @@ fn celery_beat_note<'a>(command: impl Iterator<Item = &'a String>) -> Option<Str
          and at zero workers none would: run `celery beat` as a service of its own"
             .into(),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use axum::{Json, Router, routing::get};
+    use serde_json::json;
+
+    use super::*;
+    use crate::workers::docker::{http::HttpApi, tests::parse_settings};
+
+    /// The mock answers as Podman does, which has no network named `host` or `none`.
+    #[tokio::test]
+    async fn a_network_mode_needs_no_network_of_its_name() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = format!("http://{}", listener.local_addr().unwrap());
+        let image = get(async || Json(json!({ "Id": "sha256:1" })));
+        let engine = Router::new().route("/{version}/images/worker/json", image);
+        tokio::spawn(axum::serve(listener, engine).into_future());
+        let client = bollard::Docker::connect_with_http(&address, 5, bollard::API_DEFAULT_VERSION);
+        let docker = Docker::with_api(Arc::new(HttpApi::new(client.unwrap())));
+
+        for (network, passes) in [("host", true), ("none", true), ("shop_default", false)] {
+            let settings = parse_settings(format!(
+                "broker.url = 'amqp://broker'
+                pools.orders = {{ sla = '5s', docker = {{ image = 'worker', network = '{network}' }} }}"
+            ));
+            let outcome = check_pool(&docker, "shop", &settings.pools[0]).await;
+            assert_eq!(outcome.is_ok(), passes, "{network}: {outcome:?}");
+        }
+    }
 }

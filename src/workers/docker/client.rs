@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use bollard::{
+    container::PathStatResponse,
     errors::Error,
     models::{
         ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse, ContainerSummary,
@@ -16,7 +17,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     api::{ContainerProcess, DockerApi, DockerResult, EngineTime},
-    request::{call, call_if_exists, call_unless_changed, explain},
+    request::{call, call_if_allowed, call_if_exists, call_unless_changed, explain},
     signal::SIGKILL,
 };
 use crate::workers::single_flight::{LastChange, SingleFlightCache};
@@ -154,6 +155,24 @@ impl DockerClient {
         let result = request.await;
         self.containers_changed.record();
         result
+    }
+
+    /// See [`DockerApi::changed_paths`]. Returns `None` if the request is not allowed.
+    pub async fn changed_paths(&self, id: &str) -> Result<Option<Vec<String>>> {
+        call_if_allowed(self.api.changed_paths(id)).await
+    }
+
+    pub async fn stat_path(&self, id: &str, path: &str) -> Result<Option<PathStatResponse>> {
+        call_if_exists(self.api.stat_path(id, path)).await
+    }
+
+    pub async fn download_archive(&self, id: &str, path: &str) -> Result<Option<Vec<u8>>> {
+        call_if_exists(self.api.download_archive(id, path)).await
+    }
+
+    /// Returns whether the request was allowed.
+    pub async fn upload_archive(&self, id: &str, tar: Vec<u8>) -> Result<bool> {
+        Ok(call_if_allowed(self.api.upload_archive(id, tar)).await?.is_some())
     }
 
     pub async fn has_network(&self, network: &str) -> Result<bool> {

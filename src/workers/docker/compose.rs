@@ -8,23 +8,8 @@ use itertools::Itertools;
 
 use super::{
     names::{self, COMPOSE_SERVICE, is_full_id, is_short_id},
-    plan::{Container, ContainerRole},
     spec::{ContainerSpec, NetworkEndpoint},
 };
-
-/// The index of the container to copy, among a service's containers in order of creation. It is
-/// the newest that Compose created, or else the newest copy.
-pub fn template_index<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Option<usize> {
-    // Of several equal keys, `position_max_by_key` returns the last.
-    containers
-        .into_iter()
-        .position_max_by_key(|container| container.role != ContainerRole::Disposable)
-}
-
-/// The container to copy. See [`template_index`].
-pub fn template(containers: &[Container]) -> Option<&Container> {
-    template_index(containers).map(|index| &containers[index])
-}
 
 /// The spec of a container that takes the place of `template`, which has been removed.
 pub fn replacement_spec(template: ContainerInspectResponse) -> Result<ContainerSpec> {
@@ -65,7 +50,7 @@ pub fn replacement_spec(template: ContainerInspectResponse) -> Result<ContainerS
     }
     // The network that the network mode names comes first.
     networks.sort_by_key(|attachment| attachment.network != network_mode);
-    Ok(ContainerSpec { body, networks })
+    Ok(ContainerSpec { body, networks, files: None })
 }
 
 /// The spec of a container that runs beside `template`. It lacks what only one container can have:
@@ -73,7 +58,7 @@ pub fn replacement_spec(template: ContainerInspectResponse) -> Result<ContainerS
 pub fn copy_spec(template: ContainerInspectResponse) -> Result<ContainerSpec> {
     let template_name = template.name.clone().unwrap_or_default();
     let template_name = names::without_stop_mark(template_name.trim_start_matches('/'));
-    let ContainerSpec { mut body, mut networks } = replacement_spec(template)?;
+    let ContainerSpec { mut body, mut networks, files } = replacement_spec(template)?;
     let host_config = body.host_config.get_or_insert_default();
     remove_fixed_host_ports(host_config);
     unshare_anonymous_volumes(host_config, body.volumes.get_or_insert_default());
@@ -84,7 +69,7 @@ pub fn copy_spec(template: ContainerInspectResponse) -> Result<ContainerSpec> {
             aliases.retain(|alias| alias != template_name || Some(alias) == service);
         }
     }
-    Ok(ContainerSpec { body, networks })
+    Ok(ContainerSpec { body, networks, files })
 }
 
 fn remove_fixed_host_ports(host_config: &mut HostConfig) {

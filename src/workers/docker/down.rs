@@ -210,14 +210,17 @@ impl Teardown<'_> {
 
     /// The `drain_timeout` of the container's pool, or else the one that it was created with.
     fn drain_timeout(&self, container: &Container, config: ContainerConfig) -> Option<Duration> {
-        let selectors = ContainerSelector::matching(&config.labels.unwrap_or_default());
+        let labels = config.labels.unwrap_or_default();
+        let selectors = ContainerSelector::matching(&labels);
         if let Some(timeout) = selectors.iter().find_map(|it| self.drain_timeouts.get(it)) {
             return Some(*timeout);
         }
         if container.role != ContainerRole::Disposable {
             return None;
         }
-        config.stop_timeout.map(|seconds| Duration::from_secs(seconds.unsigned_abs()))
+        // The containers of 0.1 have no such label, and have it as their stop timeout.
+        let labelled = labels.get(names::DRAIN_TIMEOUT).and_then(|seconds| seconds.parse().ok());
+        labelled.or(config.stop_timeout.map(i64::unsigned_abs)).map(Duration::from_secs)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Docker as an [`Engine`], for pools that run an image or copy a Compose service.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
@@ -9,8 +9,9 @@ use tokio::sync::OnceCell;
 use tracing::info;
 
 use super::{
-    check::check_pool, compose, connection::Docker, down, names::ContainerSelector,
-    reconciler::DockerReconciler,
+    check::check_pool, connection::Docker, deploy::DeployPreparation, down,
+    inventory::ListedContainer, names::ContainerSelector, reconciler::DockerReconciler,
+    template::is_original,
 };
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
@@ -53,12 +54,22 @@ impl DockerEngine {
         let inventory = self.docker().await?.observer.inventory().await?;
         let services = inventory.in_project(&self.project).filter_map(|(selector, listed)| {
             let ContainerSelector::Service { service, .. } = selector else { return None };
-            let template = compose::template_index(listed.iter().map(|it| &it.container))?;
-            let labels = listed[template].labels.clone()?;
+            let labels = pool_labels(listed)?.clone();
             LabelledService::new(service, ServiceRef::Compose(service.clone()), labels)
         });
         Ok(services.collect())
     }
+}
+
+/// The labels that describe a service's pool: those of the version that runs, or else those of the
+/// version that Compose is holding back.
+fn pool_labels(containers: &[ListedContainer]) -> Option<&HashMap<String, String>> {
+    // Of several equal keys, `max_by_key` returns the last, which is the newest.
+    let newest =
+        containers.iter().max_by_key(|it| (it.is_released(), is_original(&it.container)))?;
+    // Compose does not remove detached copies, so their pool must last until they are replaced.
+    let detached = || containers.iter().rfind(|listed| listed.container.detached_at.is_some());
+    newest.labels.as_ref().or_else(|| detached()?.labels.as_ref())
 }
 
 #[async_trait]
@@ -83,6 +94,12 @@ impl Engine for DockerEngine {
 
     async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
         check_pool(self.docker().await?, &self.project, pool).await
+    }
+
+    async fn prepare_deploy(&self, pool: &PoolSettings, progress: ProgressFn) -> Result<bool> {
+        let selector = ContainerSelector::workers_of(&self.project, pool);
+        let docker = self.docker().await?;
+        DeployPreparation { docker, project: &self.project, pool, selector, progress }.run().await
     }
 
     async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {

@@ -6,16 +6,18 @@ use anyhow::Result;
 use async_trait::async_trait;
 use bollard::{
     auth::DockerCredentials,
+    container::PathStatResponse,
     exec::StartExecOptions,
     models::{
-        ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse, ContainerSummary,
-        EndpointSettings, EventMessage, ExecConfig, ImageInspect, NetworkConnectRequest,
-        SystemInfo,
+        ChangeType, ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse,
+        ContainerSummary, EndpointSettings, EventMessage, ExecConfig, ImageInspect,
+        NetworkConnectRequest, SystemInfo,
     },
     query_parameters::{
-        CreateContainerOptions, CreateImageOptions, EventsOptions, InspectImageOptions,
-        KillContainerOptions, ListContainersOptions, RemoveContainerOptions,
-        RenameContainerOptions, StatsOptions, StopContainerOptions, TopOptions,
+        ContainerArchiveInfoOptions, CreateContainerOptions, CreateImageOptions,
+        DownloadFromContainerOptions, EventsOptions, InspectImageOptions, KillContainerOptions,
+        ListContainersOptions, RemoveContainerOptions, RenameContainerOptions, StatsOptions,
+        StopContainerOptions, TopOptions, UploadToContainerOptions,
     },
 };
 use chrono::TimeDelta;
@@ -36,6 +38,7 @@ const IMAGE_ACTIONS: [&str; 6] = ["pull", "load", "import", "tag", "untag", "del
 const BEFORE_ALL_EVENTS: &str = "1";
 /// With this stop timeout, the engine never sends SIGKILL.
 const NO_STOP_TIMEOUT: i32 = -1;
+const DELETED: ChangeType = ChangeType::_2;
 
 pub struct HttpApi {
     client: Mutex<bollard::Docker>,
@@ -152,6 +155,30 @@ impl DockerApi for HttpApi {
     async fn container_stats(&self, id: &str) -> DockerResult<Option<ContainerStatsResponse>> {
         let options = StatsOptions { stream: false, one_shot: true };
         pin!(self.client().stats(id, Some(options))).try_next().await
+    }
+
+    async fn changed_paths(&self, id: &str) -> DockerResult<Vec<String>> {
+        let changes = self.client().container_changes(id).await?.into_iter().flatten();
+        Ok(changes.filter(|change| change.kind != DELETED).map(|change| change.path).collect())
+    }
+
+    async fn stat_path(&self, id: &str, path: &str) -> DockerResult<PathStatResponse> {
+        let options = ContainerArchiveInfoOptions { path: path.into() };
+        self.client().get_container_archive_info(id, Some(options)).await
+    }
+
+    async fn download_archive(&self, id: &str, path: &str) -> DockerResult<Vec<u8>> {
+        let options = DownloadFromContainerOptions { path: path.into() };
+        self.client()
+            .download_from_container(id, Some(options))
+            .map_ok(Vec::from)
+            .try_concat()
+            .await
+    }
+
+    async fn upload_archive(&self, id: &str, tar: Vec<u8>) -> DockerResult<()> {
+        let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+        self.client().upload_to_container(id, Some(options), bollard::body_full(tar.into())).await
     }
 
     async fn inspect_network(&self, network: &str) -> DockerResult<()> {

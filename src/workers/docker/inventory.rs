@@ -8,7 +8,10 @@ use std::{
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum, EndpointSettings};
 
 use super::{
-    names::{self, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, NUMBER, POOL, VERSION, WEIGHT},
+    names::{
+        self, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, DETACHED_AT, NUMBER, POOL, VERSION,
+        WEIGHT,
+    },
     plan::{Container, ContainerRole},
 };
 use crate::config::LABEL_PREFIX;
@@ -23,6 +26,13 @@ pub struct ListedContainer {
     pub state: Option<ContainerSummaryStateEnum>,
     /// Kept only under a Compose service, and only if the container has a `queuepace.*` label.
     pub labels: Option<HashMap<String, String>>,
+}
+
+impl ListedContainer {
+    pub fn is_released(&self) -> bool {
+        self.state != Some(ContainerSummaryStateEnum::CREATED)
+            || names::stop_mark(&self.container.name).is_some()
+    }
 }
 
 impl Inventory {
@@ -77,6 +87,7 @@ fn from_summary(summary: &ContainerSummary, labels: &HashMap<String, String>) ->
         role,
         addresses: addresses(summary),
         behind_shell: is_shell_command(summary.command.as_deref().unwrap_or_default()),
+        detached_at: label(DETACHED_AT).and_then(|time| time.parse().ok()),
         ..Container::default()
     }
 }

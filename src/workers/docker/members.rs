@@ -7,12 +7,15 @@ use anyhow::{Context, Result};
 use super::{
     compose,
     connection::Docker,
+    deploy::deploy_notice,
+    given_files::TemplateFiles,
     image::{SharedImage, repair_stale_image_id},
     names::{self, ContainerSelector},
     observe::CachedObservation,
     plan::{Container, ContainerRole},
     spec::ContainerSpec,
     start_queue::StartQueue,
+    template::{TemplateChooser, is_held_back},
     template_backup::TemplateBackup,
     version::container_version,
 };
@@ -25,6 +28,9 @@ use crate::{
 const FIRST_WORKER_NUMBER: u32 = 1;
 /// Compose keeps the containers with the lowest numbers, and must not mistake a copy for its first.
 const FIRST_COPY_NUMBER: u32 = 2;
+/// Stands for the version of a container that Compose is holding back. No template has this
+/// version, so the container is never started.
+const HELD_BACK_VERSION: &str = "held back";
 
 pub struct PoolMembers {
     docker: Docker,
@@ -36,6 +42,11 @@ pub struct PoolMembers {
     /// The hash of the image and the settings of new workers, or Compose's hash of the service.
     /// `None` while there is nothing to create workers from.
     pub version: Option<String>,
+    template_chooser: TemplateChooser,
+    /// The container that a Compose service's new workers are copied from.
+    template_id: Option<String>,
+    template_files: TemplateFiles,
+    deploy_notice: Option<String>,
     /// The template's settings, kept in memory in case `docker container prune` deletes it.
     template_backup: TemplateBackup,
     cached_observation: Option<CachedObservation>,
@@ -63,6 +74,10 @@ impl PoolMembers {
             selector,
             image,
             version: None,
+            template_chooser: TemplateChooser::default(),
+            template_id: None,
+            template_files: TemplateFiles::default(),
+            deploy_notice: None,
             template_backup: TemplateBackup::default(),
             cached_observation: None,
         }
@@ -78,11 +93,30 @@ impl PoolMembers {
                 let image_id = image.id(&self.docker.client).await?;
                 image_id.map(|image_id| container_version(settings, &image_id))
             }
-            _ => choose_template(&mut current).map(|template| template.version.clone()),
+            _ => self.choose_template(&mut current).await?,
         };
         let mut containers = self.previous_workers(&current).await?;
         containers.extend(current);
         Ok(containers)
+    }
+
+    /// Finds the container that a service's new workers are copied from, and returns its version.
+    /// If that is itself a copy, it gets the role that protects it from removal.
+    async fn choose_template(&mut self, containers: &mut [Container]) -> Result<Option<String>> {
+        let Target::Compose { service } = &self.settings.target else { return Ok(None) };
+        let index = self.template_chooser.choose(&self.docker.client, containers).await?;
+        for (position, container) in containers.iter_mut().enumerate() {
+            if is_held_back(container) {
+                container.version = HELD_BACK_VERSION.into();
+            } else if Some(position) == index && container.role == ContainerRole::Disposable {
+                container.role = ContainerRole::Template;
+            }
+        }
+        let template = index.map(|index| &containers[index]);
+        self.template_id = template.map(|template| template.id.clone());
+        self.template_files.follow(&self.docker.client, template);
+        self.deploy_notice = deploy_notice(service, containers, template);
+        Ok(template.map(|template| template.version.clone()))
     }
 
     /// The workers from when a Compose pool had an image or another service. They are replaced like
@@ -101,15 +135,18 @@ impl PoolMembers {
         Ok(previous)
     }
 
-    /// Why there is nothing to create workers from, if that is so.
+    /// Why there is nothing to create workers from, or why new workers are not as expected.
     pub fn warnings(&self) -> Vec<WorkerWarning> {
-        match &self.settings.target {
-            Target::Compose { service } if self.version.is_none() => {
-                let project = self.project.clone();
-                vec![WorkerWarning::NoService { project, service: service.clone() }]
-            }
-            _ => Vec::new(),
+        let missing_files = self.template_files.files().and_then(|files| files.warning());
+        let notices = self.deploy_notice.clone().into_iter().chain(missing_files);
+        let mut warnings = Vec::from_iter(notices.map(WorkerWarning::Notice));
+        if let ContainerSelector::Service { project, service } = self.selector.clone()
+            && self.version.is_none()
+            && self.deploy_notice.is_none()
+        {
+            warnings.push(WorkerWarning::NoService { project, service });
         }
+        warnings
     }
 
     /// Saves a Compose service's template, or restores it if it was removed by force.
@@ -118,8 +155,9 @@ impl PoolMembers {
         containers: &[Container],
         service_is_stopped: bool,
     ) -> Result<()> {
+        let files = self.template_files.files();
         self.template_backup
-            .update(&self.docker, &self.selector, containers, service_is_stopped)
+            .update(&self.docker, &self.selector, containers, service_is_stopped, files)
             .await
     }
 
@@ -134,7 +172,7 @@ impl PoolMembers {
             return Ok(());
         }
         let Some(version) = self.version.clone() else { return Ok(()) };
-        let specs = self.specs(weights, containers).await?;
+        let specs = self.specs(weights).await?;
         let taken: HashSet<_> = containers.iter().map(|container| container.number).collect();
         let first =
             if self.selector.is_service() { FIRST_COPY_NUMBER } else { FIRST_WORKER_NUMBER };
@@ -157,26 +195,17 @@ impl PoolMembers {
     }
 
     /// A spec for each weight, or none if the Compose template has just been removed.
-    async fn specs(&self, weights: &[u32], containers: &[Container]) -> Result<Vec<ContainerSpec>> {
+    async fn specs(&self, weights: &[u32]) -> Result<Vec<ContainerSpec>> {
         if let Target::Image(settings) = &self.settings.target {
             let specs = weights.iter().map(|&weight| ContainerSpec::from_image(settings, weight));
             return Ok(specs.collect());
         }
-        let template = compose::template(containers).context("nothing to copy")?;
-        let Some(mut details) = self.docker.client.inspect(&template.id).await? else {
+        let template_id = self.template_id.as_ref().context("nothing to copy")?;
+        let Some(mut details) = self.docker.client.inspect(template_id).await? else {
             return Ok(Vec::new());
         };
         repair_stale_image_id(&self.docker.client, &mut details).await?;
-        Ok(vec![compose::copy_spec(details)?; weights.len()])
+        let files = self.template_files.files();
+        Ok(vec![ContainerSpec { files, ..compose::copy_spec(details)? }; weights.len()])
     }
-}
-
-/// Finds the container that a service's new workers are copied from. If that is itself a copy, it
-/// gets the role that protects it from removal.
-fn choose_template(containers: &mut [Container]) -> Option<&Container> {
-    let template = &mut containers[compose::template_index(&*containers)?];
-    if template.role == ContainerRole::Disposable {
-        template.role = ContainerRole::Template;
-    }
-    Some(template)
 }

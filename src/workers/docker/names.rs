@@ -14,12 +14,20 @@ pub const POOL: &str = "queuepace.pool";
 pub const NUMBER: &str = "queuepace.internal.number";
 pub const VERSION: &str = "queuepace.internal.version";
 pub const WEIGHT: &str = "queuepace.internal.weight";
+/// The pool's `drain_timeout` when the container was created, in seconds.
+pub const DRAIN_TIMEOUT: &str = "queuepace.internal.drain-timeout";
+/// On a detached copy: the engine's time when the deploy was prepared.
+pub const DETACHED_AT: &str = "queuepace.internal.detached-at";
+/// The paths of the files that were written into the container before its start, as JSON.
+pub const GIVEN_FILES: &str = "queuepace.internal.files";
 
 pub const COMPOSE_PROJECT: &str = "com.docker.compose.project";
 pub const COMPOSE_SERVICE: &str = "com.docker.compose.service";
 pub const COMPOSE_NUMBER: &str = "com.docker.compose.container-number";
 pub const COMPOSE_HASH: &str = "com.docker.compose.config-hash";
-const COMPOSE_ONE_OFF: &str = "com.docker.compose.oneoff";
+pub const COMPOSE_FILES: &str = "com.docker.compose.project.config_files";
+pub const COMPOSE_FOLDER: &str = "com.docker.compose.project.working_dir";
+pub const COMPOSE_ONE_OFF: &str = "com.docker.compose.oneoff";
 
 /// A container's name is also a DNS label, which has at most 63 bytes. This limit on the readable
 /// part leaves room for the digest, the number and a stop mark.
@@ -100,10 +108,12 @@ impl ContainerSelector {
         {
             selectors.push(Self::pool(project, pool));
         }
-        // The one-off containers of `docker compose run` are not part of the service.
+        // The one-off containers of `docker compose run` are not part of the service. Detached
+        // copies are, although Compose takes them for one-off containers.
         if let Some(project) = labels.get(COMPOSE_PROJECT)
             && let Some(service) = labels.get(COMPOSE_SERVICE)
-            && labels.get(COMPOSE_ONE_OFF).is_some_and(|one_off| one_off == "False")
+            && (labels.get(COMPOSE_ONE_OFF).is_some_and(|one_off| one_off == "False")
+                || labels.contains_key(DETACHED_AT))
         {
             selectors.push(Self::service(project, service));
         }
@@ -131,6 +141,11 @@ pub fn worker_name(project: &str, pool: &str, number: u32) -> String {
     readable.truncate(MAX_READABLE_CHARS);
     let pool_digest = &digest([project, pool])[..POOL_DIGEST_DIGITS];
     format!("{readable}{pool_digest}-{number}")
+}
+
+/// The name of the first detached copy of a deploy. No numbered worker has such a name.
+pub fn detached_name(project: &str, pool: &str, detached_at: &str) -> String {
+    format!("{}{}", worker_name(project, pool, 0), run_digest(detached_at))
 }
 
 /// `name` with a mark for the run that began at `started_at`. A container that is started again

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use bollard::errors::Error;
 use tokio::time::timeout;
 
-use super::api::{CONFLICT, DockerResult, NOT_FOUND};
+use super::api::{CONFLICT, DockerResult, FORBIDDEN, NOT_FOUND};
 use crate::workers::labelled::DOCKER_TIMED_OUT;
 
 const REQUEST_DEADLINE: Duration = Duration::from_secs(30);
@@ -26,6 +26,20 @@ pub async fn call_if_exists<T>(
 ) -> Result<Option<T>> {
     match with_deadline(request).await {
         Err(Error::DockerResponseServerError { status_code: NOT_FOUND, .. }) => Ok(None),
+        result => result.map(Some).map_err(explain),
+    }
+}
+
+/// Returns `None` if a proxy before the socket does not allow the request.
+pub async fn call_if_allowed<T>(
+    request: impl Future<Output = DockerResult<T>>,
+) -> Result<Option<T>> {
+    match with_deadline(request).await {
+        Err(Error::DockerResponseServerError { status_code, .. })
+            if FORBIDDEN.contains(&status_code) =>
+        {
+            Ok(None)
+        }
         result => result.map(Some).map_err(explain),
     }
 }

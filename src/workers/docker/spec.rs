@@ -7,7 +7,8 @@ use bollard::models::{ContainerCreateBody, EndpointSettings, HostConfig, Network
 
 use super::{
     client::DockerClient,
-    names::{COMPOSE_NUMBER, NUMBER, POOL, PROJECT, VERSION, WEIGHT},
+    given_files::GivenFiles,
+    names::{COMPOSE_NUMBER, DRAIN_TIMEOUT, GIVEN_FILES, NUMBER, POOL, PROJECT, VERSION, WEIGHT},
 };
 use crate::config::{ImageSettings, PoolSettings};
 
@@ -19,6 +20,8 @@ pub struct ContainerSpec {
     pub body: ContainerCreateBody,
     /// The first is the network that the body's network mode names.
     pub networks: Vec<NetworkEndpoint>,
+    /// The files that Compose wrote into the container that this one is copied from.
+    pub files: Option<GivenFiles>,
 }
 
 #[derive(Clone)]
@@ -55,7 +58,7 @@ impl ContainerSpec {
             network: network.clone(),
             endpoint: EndpointSettings::default(),
         });
-        Self { body, networks: networks.collect() }
+        Self { body, networks: networks.collect(), files: None }
     }
 
     /// Labels the container as the worker `number` of a pool.
@@ -74,13 +77,24 @@ impl ContainerSpec {
         if let Some(compose_number) = labels.get_mut(COMPOSE_NUMBER) {
             *compose_number = number.to_string();
         }
+        let drain_seconds = pool.drain_timeout.as_secs_f64().ceil() as i64;
+        labels.insert(DRAIN_TIMEOUT.into(), drain_seconds.to_string());
         // With this timeout, a stop by Compose or by the operator also waits for the worker's job.
-        self.body.stop_timeout = Some(pool.drain_timeout.as_secs_f64().ceil() as i64);
+        // A service's `stop_grace_period` is the operator's own choice of it.
+        self.body.stop_timeout.get_or_insert(drain_seconds);
         self
     }
 
-    /// Creates the container, connects it to its networks, and returns its id.
+    /// Creates the container, connects it to its networks, writes its files, and returns its id.
     pub async fn create(mut self, client: &DockerClient, name: &str) -> Result<String> {
+        let archive = match &mut self.files {
+            Some(files) => files.archive().await?,
+            None => None,
+        };
+        if let Some(archive) = &archive {
+            let paths = serde_json::to_string(&archive.paths)?;
+            self.body.labels.get_or_insert_default().insert(GIVEN_FILES.into(), paths);
+        }
         // Engines before API 1.44 accept only one network at creation.
         let mut networks = self.networks.into_iter();
         let first = networks.next().filter(|first| first.endpoint != EndpointSettings::default());
@@ -89,6 +103,9 @@ impl ContainerSpec {
         let id = client.create(name, self.body).await?;
         for NetworkEndpoint { network, endpoint } in networks {
             client.connect_network(&network, &id, endpoint).await?;
+        }
+        if let (Some(files), Some(archive)) = (&self.files, &archive) {
+            files.write(client, &id, archive).await?;
         }
         Ok(id)
     }

@@ -12,9 +12,12 @@ use super::{
     compose,
     connection::Docker,
     drain,
+    given_files::GivenFiles,
     image::repair_stale_image_id,
     names::{self, ContainerSelector, StopMark},
-    plan::{Container, ContainerPhase, ContainerRole},
+    plan::Container,
+    spec::ContainerSpec,
+    template::{is_held_back, is_original, is_released},
 };
 
 #[derive(Default)]
@@ -35,17 +38,22 @@ impl TemplateBackup {
         selector: &ContainerSelector,
         containers: &[Container],
         service_is_stopped: bool,
+        files: Option<GivenFiles>,
     ) -> Result<()> {
-        let original = compose::template(containers)
-            .filter(|template| matches!(template.role, ContainerRole::Original { .. }));
+        let original = containers.iter().rfind(|it| is_original(it) && is_released(it));
+        let any_detached = containers.iter().any(|container| container.detached_at.is_some());
         match original {
             Some(_) if service_is_stopped => self.saved = None,
             Some(original) => self.save(&docker.client, original).await?,
+            // Compose has ended the saved version, unless that still runs in detached copies.
+            None if containers.iter().any(is_held_back) => {
+                self.saved.take_if(|_| !any_detached);
+            }
             None => {
                 if docker.events.was_just_force_removed(selector)
                     && let Some(saved) = self.saved.take()
                 {
-                    saved.restore(&docker.client).await?;
+                    saved.restore(&docker.client, files).await?;
                 }
             }
         }
@@ -53,11 +61,7 @@ impl TemplateBackup {
     }
 
     async fn save(&mut self, client: &DockerClient, original: &Container) -> Result<()> {
-        // Compose may still be connecting a container that has not started to its networks, so
-        // such a container is saved again.
-        let is_saved = self.saved.as_ref().is_some_and(|saved| {
-            saved.container.id == original.id && saved.container.phase != ContainerPhase::Created
-        });
+        let is_saved = self.saved.as_ref().is_some_and(|saved| saved.container.id == original.id);
         if !is_saved && let Some(details) = client.inspect(&original.id).await? {
             self.saved = Some(SavedTemplate { container: original.clone(), details });
         }
@@ -66,9 +70,9 @@ impl TemplateBackup {
 }
 
 impl SavedTemplate {
-    async fn restore(mut self, client: &DockerClient) -> Result<()> {
+    async fn restore(mut self, client: &DockerClient, files: Option<GivenFiles>) -> Result<()> {
         repair_stale_image_id(client, &mut self.details).await?;
-        let spec = compose::replacement_spec(self.details)?;
+        let spec = ContainerSpec { files, ..compose::replacement_spec(self.details)? };
         for attachment in &spec.networks {
             // A missing network means that `docker compose down` ran before the prune.
             if !client.has_network(&attachment.network).await? {

@@ -35,6 +35,8 @@ pub struct Container {
     /// The container is not part of the pool's Compose service. It was started while the pool had
     /// an image or another service.
     pub from_previous_target: bool,
+    /// For a copy that `docker compose up` leaves alone: when its deploy was prepared.
+    pub detached_at: Option<DateTime<Utc>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

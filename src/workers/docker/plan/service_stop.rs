@@ -14,6 +14,8 @@ const COMPOSE_COMMAND_TIME: Duration = Duration::from_secs(3);
 pub struct ServiceStopDetector {
     stopped: bool,
     command_runs_until: Option<Instant>,
+    /// Since when the service has had detached copies, but no container of Compose.
+    only_detached_since: Option<Instant>,
 }
 
 impl ServiceStopDetector {
@@ -27,7 +29,16 @@ impl ServiceStopDetector {
             self.command_runs_until = Some(now + COMPOSE_COMMAND_TIME);
         }
 
-        self.stopped = if service_started {
+        // `docker compose down` removes the service's containers, and may overlook detached copies.
+        let only_detached = containers.iter().any(|container| container.detached_at.is_some())
+            && !containers.iter().any(TrackedContainer::is_original);
+        self.only_detached_since = only_detached.then(|| self.only_detached_since.unwrap_or(now));
+        let taken_down =
+            self.only_detached_since.is_some_and(|since| now - since >= COMPOSE_COMMAND_TIME);
+
+        self.stopped = if taken_down {
+            true
+        } else if service_started {
             false
         } else if self.stopped {
             any_stopped || !containers.iter().any(TrackedContainer::is_original)

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use bollard::{
     auth::DockerCredentials,
+    container::PathStatResponse,
     errors::Error,
     models::{
         ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse, ContainerSummary,
@@ -196,6 +197,10 @@ fn ensure_reachable(host: &HostState) -> DockerResult<()> {
     }
 }
 
+fn no_file(path: &str) -> Error {
+    server_error(NOT_FOUND, format!("Could not find the file {path}"))
+}
+
 fn no_registry(image: &str) -> Error {
     server_error(NOT_FOUND, format!("pull access denied for {image}"))
 }
@@ -320,6 +325,23 @@ impl DockerApi for SimulatedApi {
         self.read_container(DockerRequest::Read, id, STATS_TIME, SimulatedContainer::stats)
             .await
             .map(Some)
+    }
+
+    /// A container has no files.
+    async fn changed_paths(&self, id: &str) -> DockerResult<Vec<String>> {
+        self.read_container(DockerRequest::Read, id, READ_TIME, |_| Vec::new()).await
+    }
+
+    async fn stat_path(&self, _id: &str, path: &str) -> DockerResult<PathStatResponse> {
+        self.read(|_| Err(no_file(path))).await
+    }
+
+    async fn download_archive(&self, _id: &str, path: &str) -> DockerResult<Vec<u8>> {
+        self.read(|_| Err(no_file(path))).await
+    }
+
+    async fn upload_archive(&self, id: &str, _tar: Vec<u8>) -> DockerResult<()> {
+        self.read_container(DockerRequest::Read, id, CHANGE_TIME, |_| ()).await
     }
 
     /// Every network exists.

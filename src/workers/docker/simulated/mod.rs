@@ -11,6 +11,7 @@
 mod api;
 mod container;
 mod host;
+mod operator;
 
 pub use api::{DockerRequest, RequestHook, SimulatedApi};
 pub use host::{EngineHealth, ProcessEvent, SimulatedHost};

@@ -10,13 +10,15 @@ use super::harness::{AMPLE_MEMORY, ReconcilerHarness, parse_settings};
 use crate::{
     config::Target,
     workers::docker::{
-        names::{self, StopMark, WEIGHT},
+        names::{self, DRAIN_TIMEOUT, GIVEN_FILES, StopMark, WEIGHT},
         simulated::SimulatedHost,
     },
 };
 
 /// The real engine copied this label from the images. queuepace does not set it.
 const IMAGE_LABEL: &str = "packed-from-host";
+/// 0.1 did not set these labels, and ignores them.
+const NEWER_LABELS: [&str; 2] = [DRAIN_TIMEOUT, GIVEN_FILES];
 
 #[derive(Deserialize)]
 struct ContainerFixtures {
@@ -91,7 +93,11 @@ async fn workers_get_the_names_labels_and_versions_that_0_1_gave_them() {
         let created = harness.host.containers().into_iter().map(|container| RecordedContainer {
             image_id: container.image_id,
             name: container.name,
-            labels: container.labels,
+            labels: container
+                .labels
+                .into_iter()
+                .filter(|(key, _)| !NEWER_LABELS.contains(&key.as_str()))
+                .collect(),
         });
         assert_eq!(created.collect_vec(), expected, "pool {}", first.pool);
     }

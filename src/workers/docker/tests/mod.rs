@@ -1,5 +1,8 @@
 //! The real Docker reconciler on the simulated engine, with a paused clock.
 
 mod compatibility;
+mod compose;
 mod harness;
 mod reconciler;
+
+pub(super) use harness::parse_settings;

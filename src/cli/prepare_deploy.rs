@@ -1,0 +1,111 @@
+//! `queuepace prepare-deploy` keeps a Compose service's workers consuming through a deploy.
+
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+use itertools::Itertools;
+use serde_json::json;
+
+use super::{client::DaemonFlags, output::Output, project, spinner::Spinner};
+use crate::{
+    broker::Broker,
+    config::{Flags, Invalid, PoolSettings, Settings, Target},
+    model::Status,
+    workers::{Engines, Owner, discover_pools},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The pools or services that will be deployed [default: all pools of Compose services]
+    #[arg(value_name = "POOL")]
+    pools: Vec<String>,
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    remote: DaemonFlags,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let settings = args.flags.load()?;
+    let project = Spinner::during("asking the engine", project::name(&settings)).await?;
+    let engines = Engines::new(&Owner { project: project.clone() });
+    let discovered =
+        Spinner::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
+    if !discovered.failures.is_empty() {
+        bail!(discovered.failures.join("\nerror: "));
+    }
+    let pools = select(&discovered.pools, &args.pools, &project)?;
+    let status = args.remote.client(Some(settings.http.listen())).status().await.ok();
+    let status = status.filter(|status| status.project == project && !status.dry_run);
+    ensure_scaled(&settings, &project, status.as_ref(), &pools).await?;
+
+    let progress = |line| eprintln!("{line}");
+    let outcomes = join_all(pools.iter().map(|pool| engines.prepare_deploy(pool, progress))).await;
+    let mut prepared = Vec::new();
+    let mut errors = Vec::new();
+    for (pool, outcome) in pools.iter().zip(outcomes) {
+        match outcome {
+            Ok(true) => prepared.push(&pool.name),
+            Ok(false) => progress(format!("pool `{}`: its service does not run", pool.name)),
+            Err(error) => errors.push(format!("pool `{}`: {error:#}", pool.name)),
+        }
+    }
+    if !errors.is_empty() {
+        bail!(errors.join("\nerror: "));
+    }
+    let text = |_: &_| "ready: run `docker compose up -d`".to_owned();
+    args.output.print(&json!({ "project": project, "prepared": prepared }), text)
+}
+
+/// The Compose pools that `names` select, or all of them if there is no name.
+fn select<'a>(
+    pools: &'a [PoolSettings],
+    names: &[String],
+    project: &str,
+) -> Result<Vec<&'a PoolSettings>, Invalid> {
+    let mut pools =
+        pools.iter().filter(|pool| matches!(pool.target, Target::Compose { .. })).collect_vec();
+    if pools.is_empty() {
+        return Err(Invalid(format!(
+            "project `{project}` has no pool of a Compose service: check --project. Other pools \
+             need no preparation"
+        )));
+    }
+    let has_name = |pool: &PoolSettings, name: &String| {
+        pool.name == *name || matches!(&pool.target, Target::Compose { service } if service == name)
+    };
+    if let Some(unknown) = names.iter().find(|name| !pools.iter().any(|it| has_name(it, name))) {
+        let known = pools.iter().map(|pool| format!("`{}`", pool.name)).join(", ");
+        return Err(Invalid(format!(
+            "`{unknown}` is no pool of a Compose service: choose from {known}"
+        )));
+    }
+    pools.retain(|pool| names.is_empty() || names.iter().any(|name| has_name(pool, name)));
+    Ok(pools)
+}
+
+/// The leader replaces the workers. `status` is that of an instance on this host, if one answers.
+async fn ensure_scaled(
+    settings: &Settings,
+    project: &str,
+    status: Option<&Status>,
+    pools: &[&PoolSettings],
+) -> Result<()> {
+    let Some(status) = status else {
+        let broker = Broker::new(&settings.broker)?;
+        if !Spinner::during("asking the broker", broker.has_leader(project)).await {
+            bail!(
+                "no queuepace is scaling project `{project}`, so nothing would replace its \
+                 workers: start `queuepace run`, or run `docker compose up -d` without preparing it"
+            );
+        }
+        return Ok(());
+    };
+    let paused =
+        status.pools.iter().filter(|it| it.hold.is_some_and(|hold| hold.workers.is_none()));
+    match paused.map(|it| &it.name).find(|name| pools.iter().any(|pool| pool.name == **name)) {
+        Some(name) => bail!("pool `{name}` is paused: run `queuepace resume {name}` first"),
+        None => Ok(()),
+    }
+}
