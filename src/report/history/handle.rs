@@ -15,12 +15,12 @@ use tokio::sync::{Semaphore, watch};
 
 use super::{
     read::HistoryReader,
-    writer::{HistoryWriter, WriterCommand},
+    writer::{HistoryWriter, MAX_QUEUED_RECORDS, WriterCommand},
 };
 use crate::model::HistoryRecord;
 
-/// Further records are dropped while this many are waiting to be written.
-const MAX_QUEUED_RECORDS: usize = 8192;
+/// A disk that hangs delays the start and the exit of queuepace by no more than these.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_CONCURRENT_READERS: usize = 4;
 
@@ -37,12 +37,18 @@ impl History {
     pub fn open(path: PathBuf, retention: Duration) -> Self {
         let (commands, command_receiver) = mpsc::sync_channel(MAX_QUEUED_RECORDS);
         let history = Self::new(path, retention, commands);
-        let writer = HistoryWriter::open(
+        let mut writer = HistoryWriter::new(
             history.path.clone(),
             history.retention.subscribe(),
             history.problem.clone(),
         );
-        thread::spawn(move || writer.run(&command_receiver));
+        let (on_opened, opened) = mpsc::channel::<()>();
+        thread::spawn(move || {
+            writer.open();
+            drop(on_opened);
+            writer.run(&command_receiver);
+        });
+        opened.recv_timeout(OPEN_TIMEOUT).ok();
         history
     }
 

@@ -31,6 +31,11 @@ const MERGED_COLUMNS: &str = "sum(watched_ms), sum(worker_ms), sum(arrived), sum
     max(limit_ms), max(backlog), max(running), max(desired)";
 /// Beyond this number, the oldest events are deleted before their retention ends.
 const MAX_EVENTS: u32 = 250_000;
+/// How long a write waits for readers to finish. New readers wait meanwhile, so it is short.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
+/// A transaction keeps this many changed pages in memory. Writing them before the commit costs a
+/// sync each time, and locks out the readers for longer.
+const MAX_DIRTY_PAGES: u32 = 2048;
 
 pub struct Store {
     database: Connection,
@@ -48,12 +53,11 @@ impl Store {
             })?;
         lock.try_lock().ok().context("another queuepace of this project is writing it")?;
         let mut database = format::connect(path, OpenFlags::default())?;
-        // With these settings a power failure may lose the last seconds, but cannot corrupt the
-        // file.
-        database.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; \
-             PRAGMA journal_size_limit = 4194304;",
-        )?;
+        database.busy_timeout(BUSY_TIMEOUT)?;
+        // SQLite maps the index of a write-ahead log into memory, so truncating that file would end
+        // the process with SIGBUS. A rollback journal is only read and written.
+        database.execute_batch("PRAGMA journal_mode = DELETE; PRAGMA synchronous = NORMAL;")?;
+        database.pragma_update(None, "cache_spill", MAX_DIRTY_PAGES)?;
         format::migrate(&mut database)?;
         Ok(Self { database, merged_until: 0, _lock: lock })
     }
@@ -109,6 +113,13 @@ impl Store {
             "DELETE FROM events WHERE at_us IN (SELECT at_us FROM events ORDER BY at_us \
              LIMIT max(0, (SELECT count(*) FROM events) - ?))",
             [MAX_EVENTS],
+        )?;
+        transaction.execute(
+            "DELETE FROM pools WHERE NOT EXISTS (SELECT * FROM learned WHERE pool = id) \
+             AND NOT EXISTS (SELECT * FROM series WHERE pool = id) \
+             AND NOT EXISTS (SELECT * FROM arrivals WHERE pool = id) \
+             AND NOT EXISTS (SELECT * FROM events WHERE pool = id)",
+            [],
         )?;
         transaction.commit()?;
         self.merged_until = now;
@@ -166,4 +177,24 @@ fn write_point(database: &Connection, pool: i64, point: &SeriesPoint) -> Result<
         point.desired,
     ])?;
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_is_forgotten_with_its_last_record() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut store = Store::open(&folder.path().join("history.db")).unwrap();
+        let learned =
+            |pool: &str, at| HistoryRecord::Learned { pool: pool.into(), at, json: "{}".into() };
+        store.write(&[learned("removed", 1000), learned("kept", 9000)]).unwrap();
+
+        store.compact(10_000, Duration::from_hours(1)).unwrap();
+
+        let names = "SELECT group_concat(name) FROM pools";
+        let names: String = store.database.query_row(names, [], |row| row.get(0)).unwrap();
+        assert_eq!(names, "kept");
+    }
 }
