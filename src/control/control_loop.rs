@@ -15,6 +15,7 @@ use super::{
     rule_metrics::{MeasuredPool, MetricSources, RuleQueues},
     shared_limit::SharedLimit,
     status::pool_status,
+    unclaimed::UnclaimedCheckpoints,
     warnings::ActiveWarnings,
 };
 use crate::{
@@ -66,8 +67,8 @@ pub struct ControlLoop {
     alerts: Alerts,
     /// The warnings that belong to no pool and no broker.
     warnings: ActiveWarnings,
-    /// The checkpoints of pools that have not been configured yet.
-    unclaimed_checkpoints: BTreeMap<String, PoolCheckpoint>,
+    unclaimed_checkpoints: UnclaimedCheckpoints,
+    last_tick: Now,
     alerts_evaluated_at: Time,
     checkpointed_at: Time,
     output: OutputBuffer,
@@ -87,7 +88,8 @@ impl ControlLoop {
             overrides,
             alerts: Alerts::new(saved.firing_alerts),
             warnings: ActiveWarnings::default(),
-            unclaimed_checkpoints: saved.checkpoints,
+            unclaimed_checkpoints: UnclaimedCheckpoints::new(now.time, saved.checkpoints),
+            last_tick: now,
             alerts_evaluated_at: now.time,
             checkpointed_at: now.time,
             output: OutputBuffer::default(),
@@ -98,19 +100,22 @@ impl ControlLoop {
         self.project = project;
     }
 
-    /// A pool that keeps its name and its queues also keeps what it has learned.
+    /// A pool that keeps its name and its queues also keeps what it has learned, even if it is
+    /// removed for a while.
     pub fn set_pools(&mut self, pools: &[PoolSettings]) {
         let mut previous: BTreeMap<_, _> =
             self.pools.drain(..).map(|pool| (pool.name.clone(), pool)).collect();
+        let mut replaced = Vec::new();
         for settings in pools {
             let pool = match previous.remove(settings.name.as_str()) {
                 Some(mut pool) if pool.settings.has_same_queues(settings) => {
                     pool.reconfigure(settings.clone());
                     pool
                 }
-                _ => {
+                with_other_queues => {
+                    replaced.extend(with_other_queues);
                     let mut pool = Pool::new(settings.clone());
-                    if let Some(checkpoint) = self.unclaimed_checkpoints.remove(&settings.name) {
+                    if let Some(checkpoint) = self.unclaimed_checkpoints.take(settings) {
                         pool.restore(checkpoint);
                     }
                     pool
@@ -118,12 +123,18 @@ impl ControlLoop {
             };
             self.pools.push(pool);
         }
+        for removed in previous.into_values().chain(replaced) {
+            let checkpoint = removed.checkpoint();
+            self.output.record(learned_record(self.last_tick, &removed.name, &checkpoint));
+            self.unclaimed_checkpoints.insert(self.last_tick.time, &removed.name, checkpoint);
+        }
         self.pools.sort_by(|a, b| a.name.cmp(&b.name));
         self.rule_queues.configure(pools);
     }
 
     /// Takes the pools of one broker from its latest poll to their desired states.
     pub fn tick(&mut self, now: Now, inputs: &Inputs) -> Outputs {
+        self.last_tick = now;
         self.update_role(now, inputs.election);
         let health = self.brokers.entry(inputs.broker.clone()).or_default();
         health.update(now, inputs.update, &mut self.output);
@@ -154,6 +165,23 @@ impl ControlLoop {
         }
         if now.time - self.checkpointed_at >= CHECKPOINT_INTERVAL {
             self.record_checkpoints(now);
+            self.evict_removed_pools(now);
+        }
+    }
+
+    fn evict_removed_pools(&mut self, now: Now) {
+        self.unclaimed_checkpoints.evict(now.time);
+        for name in self.overrides.abandoned(now.time, |name| find(&self.pools, name).is_some()) {
+            if self.overrides.get(&name).is_none() {
+                self.overrides.remove(&name);
+                self.output.mark_state_changed();
+            } else if !self.election.is_standby() {
+                // A standby leaves this to the leader, which may still have the pool.
+                self.overrides.set(now, &name, None);
+                let text = "resumed, as the pool has been gone for a week";
+                self.output.emit(now, EventKind::Operator, Some(&name), text);
+                self.output.mark_state_changed();
+            }
         }
     }
 
@@ -267,11 +295,7 @@ impl ControlLoop {
     fn record_checkpoints(&mut self, now: Now) {
         self.checkpointed_at = now.time;
         for pool in &self.pools {
-            self.output.record(HistoryRecord::Learned {
-                pool: pool.settings.name.clone(),
-                at: now.wall.timestamp(),
-                json: pool.checkpoint().to_json(),
-            });
+            self.output.record(learned_record(now, &pool.name, &pool.checkpoint()));
         }
     }
 
@@ -316,7 +340,11 @@ impl ControlLoop {
     }
 
     /// Takes over the operator actions that another instance knows and this one does not.
-    pub fn merge_overrides(&mut self, now: Now, table: OverrideTable) -> Outputs {
+    pub fn merge_overrides(&mut self, now: Now, mut table: OverrideTable) -> Outputs {
+        // Otherwise two instances would hand each other the entries that they have evicted.
+        table.retain(|name, entry| {
+            entry.value.is_some() || self.has_pool(name) || self.overrides().contains_key(name)
+        });
         for name in self.overrides.merge(now, table) {
             self.announce_override(now, &name);
             self.output.mark_state_changed();
@@ -326,7 +354,9 @@ impl ControlLoop {
 
     /// Ends the override of a removed pool, so that a later pool of that name does not inherit it.
     pub fn forget_override(&mut self, now: Now, pool: &str) -> Outputs {
-        self.overrides.set(now, pool, None);
+        if self.overrides.get(pool).is_some() {
+            self.overrides.set(now, pool, None);
+        }
         self.output.mark_state_changed();
         self.output.take()
     }
@@ -359,6 +389,10 @@ impl ControlLoop {
 
     pub fn overrides(&self) -> &OverrideTable {
         self.overrides.table()
+    }
+
+    pub fn is_paused(&self, pool: &str) -> bool {
+        self.overrides.get(pool).is_some_and(|value| value.workers.is_none())
     }
 
     pub fn firing_alerts(&self) -> Vec<AlertKey> {
@@ -429,6 +463,14 @@ impl ControlLoop {
             decisions_only: self.project.decisions_only,
             role: self.election.role,
         }
+    }
+}
+
+fn learned_record(now: Now, pool: &str, checkpoint: &PoolCheckpoint) -> HistoryRecord {
+    HistoryRecord::Learned {
+        pool: pool.into(),
+        at: now.wall.timestamp(),
+        json: checkpoint.to_json(),
     }
 }
 

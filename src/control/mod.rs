@@ -26,6 +26,7 @@ mod scale_event;
 mod scaler;
 mod shared_limit;
 mod status;
+mod unclaimed;
 mod warnings;
 mod what_if;
 
@@ -36,6 +37,7 @@ pub use inputs::{BrokerUpdate, ElectionStatus, EngineStatus, Inputs, NonBrokerMe
 pub use outputs::{DesiredStateUpdate, Outputs};
 pub use overrides::OverrideTable;
 pub use scaler::PoolScaler;
+pub use unclaimed::MAX_CHECKPOINT_AGE;
 pub use what_if::what_if;
 
 #[cfg(test)]

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Now, Override, Time};
+use crate::model::{Now, Override, Seconds, Time};
+
+/// How long an entry outlasts its pool. A service that is removed and created again is still paused.
+const ABANDONED_AFTER: Seconds = 7.0 * 86_400.0;
 
 /// The latest operator action on each pool, by the pool's name.
 ///
@@ -29,6 +32,8 @@ pub(super) struct Overrides {
     /// When each override with an end expires. This is monotonic time, so that a jump of the wall
     /// clock does not move it.
     expiries: BTreeMap<String, Time>,
+    /// Since when each entry has been unchanged and without a pool.
+    without_pool_since: BTreeMap<String, Time>,
 }
 
 impl Overrides {
@@ -75,7 +80,27 @@ impl Overrides {
         pools
     }
 
+    /// The entries whose pools have been gone for a long time.
+    pub fn abandoned(&mut self, now: Time, has_pool: impl Fn(&str) -> bool) -> Vec<String> {
+        self.without_pool_since.retain(|pool, _| !has_pool(pool));
+        let mut abandoned = Vec::new();
+        for pool in self.table.keys().filter(|pool| !has_pool(pool)) {
+            if now - *self.without_pool_since.entry(pool.clone()).or_insert(now) >= ABANDONED_AFTER
+            {
+                abandoned.push(pool.clone());
+            }
+        }
+        abandoned
+    }
+
+    pub fn remove(&mut self, pool: &str) {
+        self.table.remove(pool);
+        self.expiries.remove(pool);
+        self.without_pool_since.remove(pool);
+    }
+
     fn insert(&mut self, now: Now, pool: String, entry: OverrideEntry) {
+        self.without_pool_since.remove(&pool);
         if let Some(until) = entry.value.and_then(|value| value.until) {
             self.expiries.insert(pool.clone(), now.time + (until - now.wall).as_seconds_f64());
         } else {

@@ -6,6 +6,7 @@ mod checkpoints;
 mod driver;
 mod operators;
 mod policy;
+mod removed_pools;
 mod rules;
 mod scaling;
 mod simulation;
