@@ -23,6 +23,7 @@ mod net;
 mod report;
 mod simulate;
 mod sources;
+mod supervisor;
 #[cfg(test)]
 mod testing;
 mod workers;

@@ -16,7 +16,7 @@ use super::{
     coordination::{LeaderLock, LockOutcome, publish_to_peers, receive_from_peers},
     readings::{poll_queues, read_queues_once},
     stats::{StatsCache, StatsPoller},
-    timing::subscribe,
+    timing::{subscribe, subscription_queue_name},
     traits::{Coordination, QueueSource},
     watch_set::WatchSet,
 };
@@ -86,7 +86,8 @@ impl Broker {
         let (stats, mut notes) = self.stats_poller.fetch_once(&watch_set.queues).await;
         let mut snapshot = read_queues_once(&amqp, watch_set, &stats).await?;
         for source in watch_set.timing_sources.keys().cloned() {
-            let Err(error) = subscribe(&amqp.connection, &source).await else { continue };
+            let queue = subscription_queue_name();
+            let Err(error) = subscribe(&amqp.connection, &source, &queue).await else { continue };
             if source == TimingSource::Reports {
                 // Workers' reports are optional: they are subscribed to without being configured.
                 notes.push(error.to_string());
@@ -193,6 +194,13 @@ impl Coordination for Broker {
                 leader_lock.try_acquire(project, self.stats_poller.management()).await
             }
             _ => LockOutcome::Unreachable,
+        }
+    }
+
+    async fn release_lock(&self) {
+        let state = self.connection_state.borrow().clone();
+        if let ConnectionState::Connected { leader_lock, .. } = state {
+            leader_lock.release().await;
         }
     }
 

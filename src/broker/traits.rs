@@ -29,6 +29,9 @@ pub trait Coordination: Send + Sync {
     /// [`QueueSource::poll`] maintains.
     async fn try_lock(&self, project: &str) -> LockOutcome;
 
+    /// Gives up the leader lock. If that fails, this instance still holds it.
+    async fn release_lock(&self);
+
     /// Broadcasts each `outgoing` message to all instances of the project, this one included, and
     /// forwards their broadcasts to `incoming`. Delivery is not guaranteed.
     async fn gossip(

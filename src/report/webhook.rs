@@ -13,6 +13,7 @@ use crate::{
     config::{Webhook, WebhookFormat},
     model::{Event, EventKind},
     net::{HttpClient, Route, explain_tls_error},
+    supervisor::Supervisor,
 };
 
 /// Beyond this many undelivered events, the oldest are dropped, scale events first.
@@ -88,15 +89,23 @@ async fn deliver(
     events: watch::Sender<VecDeque<Event>>,
     problem: watch::Sender<Option<String>>,
 ) {
+    let supervisor = Supervisor::new("the delivery to a webhook");
     let route =
         webhook.url.expose().parse().map_or(Route::ProxyFromEnvironment, |url| Route::to(&url));
     let client = HttpClient::new(&webhook.tls, route, REQUEST_TIMEOUT);
     let mut waiting = events.subscribe();
     while let Ok(event) = waiting.wait_for(|all| !all.is_empty()).await.map(|all| all[0].clone()) {
-        let body = body(webhook.form, &project, &event);
         let mut pauses = RETRIES.build();
         loop {
-            let failure = post(&client, &webhook, &body).await.err();
+            let attempt =
+                async { post(&client, &webhook, &body(webhook.form, &project, &event)).await };
+            let failure = match supervisor.attempt(attempt).await {
+                Some(outcome) => outcome.err(),
+                None => Some(DeliveryFailure {
+                    cause: "cannot be called without a crash (see the log)".into(),
+                    retryable: true,
+                }),
+            };
             let again = failure.as_ref().is_some_and(|failure| failure.retryable);
             problem.send_replace(failure.map(|failure| failure.cause));
             let Some(pause) = pauses.next().filter(|_| again) else { break };

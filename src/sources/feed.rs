@@ -8,7 +8,7 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::model::Latest;
+use crate::{model::Latest, supervisor::Supervisor};
 
 /// How long the first value may take, and how late a polled one may be, before it is an error.
 const GRACE_PERIOD: Duration = Duration::from_secs(10);
@@ -40,15 +40,19 @@ impl<T: Clone + Send + Sync + 'static> Feed<T> {
     }
 
     /// A feed that calls `fetch` at every `interval`, until it is dropped.
-    pub fn polled<F>(interval: Duration, fetch: impl Fn() -> F + Send + 'static) -> Self
+    pub fn polled<F>(interval: Duration, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<T, String>> + Send,
     {
         let feed = Self::pushed("its source does not answer in time: check its load".into());
         let entry = feed.entry.clone();
         let poller = tokio::spawn(async move {
+            let supervisor = Supervisor::new("the task that reads a metric");
             loop {
-                let value = fetch().await.map(Some);
+                let value = match supervisor.attempt(async { fetch().await }).await {
+                    Some(outcome) => outcome.map(Some),
+                    None => Err(supervisor.problem().unwrap_or_default()),
+                };
                 entry.send_replace(FeedEntry::new(value, interval + GRACE_PERIOD));
                 sleep(interval).await;
             }
@@ -74,7 +78,26 @@ impl<T: Clone + Send + Sync + 'static> Feed<T> {
 
 #[cfg(test)]
 mod tests {
+    use std::{
+        panic::panic_any,
+        sync::atomic::{AtomicBool, Ordering::SeqCst},
+    };
+
     use super::*;
+    use crate::supervisor::InjectedPanic;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_source_that_panics_is_reported_and_polled_again() {
+        let has_panicked = AtomicBool::new(false);
+        let feed = Feed::polled(Duration::from_secs(5), move || {
+            let has_panicked = has_panicked.swap(true, SeqCst);
+            async move { if has_panicked { Ok(7) } else { panic_any(InjectedPanic) } }
+        });
+        sleep(Duration::from_secs(2)).await;
+        assert!(feed.latest().unwrap_err().contains("has crashed"));
+        sleep(Duration::from_secs(5)).await;
+        assert_eq!(feed.latest(), Ok(Some(7)));
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_pushed_value_is_awaited_then_known_and_then_expired() {

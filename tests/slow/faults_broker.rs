@@ -2,6 +2,9 @@
 
 use std::thread::sleep;
 
+use reqwest::Method;
+use serde_json::{Value, json};
+
 use crate::support::*;
 
 const MAX: usize = 4;
@@ -143,4 +146,49 @@ fn the_prometheus_plugin_is_down_slow_and_talks_nonsense() {
 #[test]
 fn both_apis_are_down_slow_and_talk_nonsense() {
     each_way(&[1, 2]);
+}
+
+#[test]
+fn reports_are_picked_up_once_their_permission_is_granted() {
+    let rig = Rig::new();
+    let (queue, user) = (rig.queue("orders"), &rig.project);
+    rig.broker.put(&format!("users/{user}"), json!({ "password": PASSWORD, "tags": "monitoring" }));
+    let grant_read = |pattern: &str| {
+        let permissions = json!({ "configure": ".*", "write": ".*", "read": pattern });
+        rig.broker.put(&format!("permissions/{}/{user}", rig.escaped_vhost()), permissions);
+    };
+    grant_read("^orders$");
+    let url = rig.url().replacen(USER, user, 1);
+    let queuepace = rig.run(&queue, &format!("--sla 5s --broker {url}"));
+    eventually("the log says why", || queuepace.log().contains("cannot be received"));
+    sleep(secs(7));
+
+    grant_read(".*");
+
+    eventually("reports are taken in", || {
+        let now = chrono::Utc::now().timestamp_millis();
+        let report = json!({ "sent": now - 2000, "finished": now }).to_string();
+        queue.publish("amq.topic", "queuepace.report.orders", report.as_bytes(), <_>::default());
+        queuepace.pool().critical_time.unwrap().source.as_deref() == Some("reported")
+    });
+    let path = format!("queues/{}", rig.escaped_vhost());
+    let queues = rig.broker.api(Method::GET, &path, Value::Null).unwrap();
+    let names = queues.as_array().unwrap().iter().map(|queue| queue["name"].as_str().unwrap());
+    assert_eq!(names.filter(|name| name.starts_with("queuepace.tap.")).count(), 1, "{queues}");
+}
+
+#[test]
+fn a_queue_whose_name_leaves_no_room_for_a_delay_queue_is_scaled() {
+    let rig = Rig::new();
+    let (queue, long_name) = (rig.queue("orders"), "q".repeat(253));
+    queue.declare(&long_name, "classic");
+    let pool = rig.pool(&queue, &format!("queue = ['orders', '{long_name}']\nsla = '5s'"), "");
+    let queuepace = rig.run_file(&format!("management_url = 'off'\n{pool}"));
+    queuepace.until_idle();
+
+    throughout(secs(5), "the queues are read", || queuepace.pool().backlog == Some(0.0));
+    queue.send(1, ms(10));
+
+    queue.all_done_once();
+    assert!(!queuepace.log().contains("panicked"));
 }

@@ -41,9 +41,14 @@ pub struct LeaderLock {
 
 #[derive(Default)]
 struct LockClientState {
-    /// The channel of the last attempt, if that attempt succeeded. A failed declare closes it.
-    channel: Option<Channel>,
+    /// `None` unless the last attempt succeeded. A failed declare closes the channel.
+    held: Option<HeldLock>,
     access_refused_at: Option<Instant>,
+}
+
+struct HeldLock {
+    channel: Channel,
+    queue: String,
 }
 
 impl LeaderLock {
@@ -69,6 +74,15 @@ impl LeaderLock {
         LockOutcome::Unknown
     }
 
+    /// Deletes the lock queue, if this connection holds it.
+    pub async fn release(&self) {
+        let mut state = self.state.lock().await;
+        if let Some(HeldLock { channel, queue }) = state.held.take() {
+            let delete = channel.queue_delete(queue.into(), Default::default());
+            drop(timeout(REQUEST_TIMEOUT, delete).await);
+        }
+    }
+
     /// The same declare acquires and confirms the lock, so a lock queue that an operator has
     /// deleted is created again.
     async fn declare_lock_queue(&self, queue: &str) -> LockOutcome {
@@ -76,7 +90,7 @@ impl LeaderLock {
         if state.access_refused_at.is_some_and(|at| at.elapsed() < ACCESS_REFUSED_RETRY_DELAY) {
             return LockOutcome::Forbidden;
         }
-        let open_channel = state.channel.take();
+        let open_channel = state.held.take().map(|held| held.channel);
         let declare = async {
             let channel = match open_channel {
                 Some(channel) => channel,
@@ -87,7 +101,7 @@ impl LeaderLock {
         };
         match timeout(REQUEST_TIMEOUT, declare).await {
             Ok(Ok(channel)) => {
-                state.channel = Some(channel);
+                state.held = Some(HeldLock { channel, queue: queue.into() });
                 LockOutcome::Acquired
             }
             Ok(Err(error)) => match reply_code(&error) {

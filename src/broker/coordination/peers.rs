@@ -36,8 +36,11 @@ pub async fn receive_from_peers(
     project: &str,
     incoming: &mpsc::Sender<Vec<u8>>,
 ) {
+    // Retries use the same name, because a queue that was declared and could not be consumed from
+    // stays until the connection closes.
+    let queue = unique_queue_name("peer");
     loop {
-        let delay = match consume(connection, user_id(settings), project, incoming).await {
+        let delay = match consume(connection, &queue, user_id(settings), project, incoming).await {
             Err(error) if reply_code(&error) == Some(ACCESS_REFUSED) => ACCESS_REFUSED_RETRY_DELAY,
             _ => RESUBSCRIBE_DELAY,
         };
@@ -47,13 +50,14 @@ pub async fn receive_from_peers(
 
 async fn consume(
     connection: &Connection,
+    queue: &str,
     expected_user: Option<ShortString>,
     project: &str,
     incoming: &mpsc::Sender<Vec<u8>>,
 ) -> lapin::Result<()> {
     let channel = connection.create_channel().await?;
     let exchange = ShortString::from(exchange_name(project).as_str());
-    let queue = ShortString::from(unique_queue_name("peer").as_str());
+    let queue = ShortString::from(queue);
     let no_arguments = FieldTable::default;
 
     let auto_delete = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };

@@ -10,7 +10,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, try_join_all},
 };
-use lapin::{Channel, options::QueueDeclareOptions};
+use lapin::{Channel, options::QueueDeclareOptions, types::ShortString};
 use tokio::time::{Instant, timeout};
 
 use crate::{
@@ -205,12 +205,17 @@ async fn passive_declare(
     open_channel: Option<Channel>,
     queue: String,
 ) -> lapin::Result<DeclareResponse> {
+    // No queue has a name that AMQP cannot carry, such as the delay queue of a very long name.
+    let Ok(name) = ShortString::try_new(queue.as_str()) else {
+        let missing = QueueFault::Missing { queue, vhost: amqp.vhost.to_string() };
+        return Ok(DeclareResponse { depth: Err(missing), channel: open_channel });
+    };
     let channel = match open_channel {
         Some(channel) => channel,
         None => amqp.connection.create_channel().await?,
     };
     let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    match channel.queue_declare(queue.as_str().into(), passive, Default::default()).await {
+    match channel.queue_declare(name, passive, Default::default()).await {
         Ok(declared) => {
             let reading = QueueReading {
                 ready: declared.message_count().into(),

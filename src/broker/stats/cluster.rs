@@ -15,7 +15,7 @@ use tokio::time::Instant;
 /// How often the list of nodes is refreshed while all of them are running.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 /// The broker logs each unauthorized request, so retries are infrequent.
-const UNAUTHORIZED_RETRY_DELAY: Duration = Duration::from_mins(10);
+const UNAUTHORIZED_RETRY_DELAY: Duration = Duration::from_mins(1);
 
 /// Shared by the clients of both HTTP APIs, either of which can update it.
 #[derive(Clone, Default)]

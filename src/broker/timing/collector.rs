@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard},
+    mem,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -17,15 +18,19 @@ use super::{
     celery::CeleryTracker,
     parse::unix_seconds,
     report_buffer::ReportBuffer,
-    subscription::{prefetch_count, subscribe},
+    subscription::{prefetch_count, subscribe, subscription_queue_name},
     worker_reports,
 };
 use crate::{
     broker::watch_set::QueueSelector,
     model::{BrokerSnapshot, TimingSource, TimingWarning, Warning},
+    supervisor::Supervisor,
 };
 
 const RESUBSCRIBE_DELAY: Duration = Duration::from_secs(5);
+/// A user may lack the permission for the optional reports for good, and the broker logs each
+/// rejection. So the delay between those attempts doubles, up to this.
+const MAX_OPTIONAL_RESUBSCRIBE_DELAY: Duration = Duration::from_secs(30);
 /// Deliveries are acked in batches, this many times for each prefetch window.
 const ACKS_PER_PREFETCH_WINDOW: u16 = 4;
 /// An incomplete batch is acked after this long without a delivery, because the broker closes a
@@ -101,8 +106,12 @@ impl TimingCollector {
 
 impl TimingConsumer {
     fn spawn(connection: Arc<Connection>, source: TimingSource) -> Self {
-        let state = Arc::default();
-        let task = tokio::spawn(consume_with_retries(connection, source, Arc::clone(&state)));
+        let state = Arc::<Mutex<TimingSourceState>>::default();
+        let task_state = state.clone();
+        let task = tokio::spawn(async move {
+            let supervisor = Supervisor::new("the consumer of timing reports");
+            supervisor.run(|| consume_with_retries(&connection, &source, &task_state)).await;
+        });
         Self { state, _task: AbortOnDropHandle::new(task) }
     }
 }
@@ -123,29 +132,45 @@ impl TimingSourceState {
     }
 }
 
+/// A panic of the consumer must not spread to the queue readings, which take this lock too.
 fn lock(state: &Mutex<TimingSourceState>) -> MutexGuard<'_, TimingSourceState> {
-    state.lock().expect("no holder of the lock panics")
+    state.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn consume_with_retries(
-    connection: Arc<Connection>,
-    source: TimingSource,
-    state: Arc<Mutex<TimingSourceState>>,
+    connection: &Connection,
+    source: &TimingSource,
+    state: &Mutex<TimingSourceState>,
 ) {
+    // This may be a restart after a panic, which has missed events too.
+    lock(state).celery = CeleryTracker::default();
+    let queue = subscription_queue_name();
+    let mut delay = RESUBSCRIBE_DELAY;
+    let mut reports_were_rejected = false;
     loop {
-        match subscribe(&connection, &source).await {
+        match subscribe(connection, source, &queue).await {
             // The channel is kept until the consumer ends, because closing it deletes the queue.
             Ok((_channel, consumer)) => {
-                lock(&state).subscribe_error = None;
-                drop(consume(consumer, &source, &state).await);
+                if mem::take(&mut reports_were_rejected) {
+                    tracing::info!("workers' reports can be received now");
+                }
+                delay = RESUBSCRIBE_DELAY;
+                lock(state).subscribe_error = None;
+                drop(consume(consumer, source, state).await);
                 // Events are missed until the next subscription, so the tracked tasks are invalid.
-                lock(&state).celery = CeleryTracker::default();
+                lock(state).celery = CeleryTracker::default();
             }
-            // Workers' reports are optional, so there is no warning. `queuepace check` shows it.
-            Err(_) if source == TimingSource::Reports => return,
-            Err(error) => lock(&state).subscribe_error = Some(error.to_string()),
+            // Workers' reports are optional, so their absence is no warning.
+            Err(error) if *source == TimingSource::Reports => {
+                if mem::replace(&mut reports_were_rejected, true) {
+                    delay = (2 * delay).min(MAX_OPTIONAL_RESUBSCRIBE_DELAY);
+                } else {
+                    tracing::info!("{error}");
+                }
+            }
+            Err(error) => lock(state).subscribe_error = Some(error.to_string()),
         }
-        sleep(RESUBSCRIBE_DELAY).await;
+        sleep(delay).await;
     }
 }
 

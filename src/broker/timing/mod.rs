@@ -18,4 +18,4 @@ mod subscription;
 mod worker_reports;
 
 pub use collector::TimingCollector;
-pub use subscription::subscribe;
+pub use subscription::{subscribe, subscription_queue_name};

@@ -62,21 +62,29 @@ impl<'a> SourceBinding<'a> {
     }
 }
 
+/// A name for the queue of a subscription. Retries must use the same one, because a queue that was
+/// declared and could not be consumed from stays until the connection closes.
+pub fn subscription_queue_name() -> String {
+    unique_queue_name("tap")
+}
+
 /// The subscription lasts until the channel is dropped. An error names the permission or the
 /// exchange that is missing.
 pub async fn subscribe(
     connection: &Connection,
     source: &TimingSource,
+    queue: &str,
 ) -> Result<(Channel, Consumer)> {
     let binding = SourceBinding::of(source);
     let prefetch = prefetch_count(source);
     let subscribing = async {
-        match bind_and_consume(connection, &binding, prefetch).await {
+        match bind_and_consume(connection, queue, &binding, prefetch).await {
             Err(error)
                 if *source == TimingSource::Celery && reply_code(&error) == Some(NOT_FOUND) =>
             {
                 declare_celery_exchange(connection).await?;
-                bind_and_consume(connection, &binding, prefetch).await
+                // The broker is still deleting the queue of the first attempt.
+                bind_and_consume(connection, &subscription_queue_name(), &binding, prefetch).await
             }
             result => result,
         }
@@ -102,11 +110,12 @@ async fn declare_celery_exchange(connection: &Connection) -> lapin::Result<()> {
 
 async fn bind_and_consume(
     connection: &Connection,
+    queue: &str,
     binding: &SourceBinding<'_>,
     prefetch: u16,
 ) -> lapin::Result<(Channel, Consumer)> {
     let channel = connection.create_channel().await?;
-    let queue = ShortString::from(unique_queue_name("tap").as_str());
+    let queue = ShortString::from(queue);
     declare_temporary_queue(&channel, queue.as_str(), &QUEUE_LIMITS).await?;
     channel.basic_qos(prefetch, Default::default()).await?;
     let consumer = channel

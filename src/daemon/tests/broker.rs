@@ -109,6 +109,13 @@ impl Coordination for SimulatedBrokerClient {
         if leader == *instance { LockOutcome::Acquired } else { LockOutcome::HeldByOther }
     }
 
+    async fn release_lock(&self) {
+        if self.connection_is_open().await {
+            let InstanceProcess { world, instance, .. } = &self.process;
+            world.lock().leader.take_if(|leader| leader == instance);
+        }
+    }
+
     async fn gossip(
         &self,
         _: &str,
