@@ -5,12 +5,13 @@ use std::{
     fs,
     io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::removed_pools::KnownPool;
 use crate::{
@@ -19,6 +20,10 @@ use crate::{
 };
 
 const FORMAT: u32 = 1;
+/// A save writes `state.NUMBER.new` first.
+const TEMPORARY_EXTENSION: &str = "new";
+/// How long the warning about an unreadable file is shown. The log and the history keep it.
+const LOAD_WARNING_TIME: Duration = Duration::from_hours(1);
 
 /// A change of its serialized form is a new format, which needs a migration.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -41,6 +46,17 @@ struct VersionedState {
     state: StoredState,
 }
 
+/// All that can be read of a file of any format.
+#[derive(Deserialize)]
+struct FormatOnly {
+    format: u32,
+}
+
+enum ReadError {
+    NewerFormat,
+    Unreadable { cause: String },
+}
+
 #[derive(Clone)]
 pub(super) struct StateFile {
     /// Locked during a write.
@@ -49,18 +65,33 @@ pub(super) struct StateFile {
     latest: watch::Sender<StoredState>,
     /// Why the last write failed, if it did.
     problem: watch::Sender<Option<String>>,
+    /// Why this run began without its state, if it did.
+    load_warning: Option<String>,
+    opened_at: Instant,
 }
 
 impl StateFile {
-    /// A file that cannot be read is an error, because a pause in it must not end unnoticed.
+    /// A file that cannot be read is moved aside, and the state begins empty. Only a file of a
+    /// later format is an error, because that release can still use it.
     pub fn open(path: PathBuf) -> Result<(Self, StoredState)> {
-        let state = read(&path).with_context(|| {
-            format!("cannot read {} (without it, pauses and overrides end)", path.display())
-        })?;
+        remove_temporary_files(&path);
+        let (state, load_warning) = match read(&path) {
+            Ok(state) => (state, None),
+            Err(ReadError::Unreadable { cause }) => {
+                (StoredState::default(), Some(set_aside(&path, &cause)))
+            }
+            Err(ReadError::NewerFormat) => bail!(
+                "{} is from a newer queuepace: upgrade, or move it away, which ends its pauses and \
+                 overrides",
+                path.display()
+            ),
+        };
         let file = Self {
             path: Arc::new(Mutex::new(path)),
             latest: watch::Sender::new(state.clone()),
             problem: watch::Sender::new(None),
+            load_warning,
+            opened_at: Instant::now(),
         };
         Ok((file, state))
     }
@@ -80,7 +111,7 @@ impl StateFile {
 
     /// Threads may get here out of order, so each writes the latest state and not its own.
     fn write_latest(&self) -> Option<String> {
-        let path = self.path.lock().expect("a write does not panic");
+        let path = self.path.lock().unwrap_or_else(PoisonError::into_inner);
         let state = self.latest.borrow().clone();
         let problem = write(&path, state).err().map(|error| {
             format!(
@@ -100,28 +131,80 @@ impl StateFile {
     pub fn problem(&self) -> Option<String> {
         self.problem.borrow().clone()
     }
+
+    pub fn load_warning(&self) -> Option<String> {
+        self.load_warning.clone().filter(|_| self.opened_at.elapsed() < LOAD_WARNING_TIME)
+    }
 }
 
-fn read(path: &Path) -> Result<StoredState> {
+fn read(path: &Path) -> Result<StoredState, ReadError> {
     let bytes = match fs::read(path) {
+        Ok(bytes) => bytes,
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             return Ok(StoredState::default());
         }
-        result => result?,
+        Err(error) => return Err(ReadError::Unreadable { cause: error.to_string() }),
     };
-    let file: VersionedState = serde_json::from_slice(&bytes).context("fix it or move it away")?;
-    ensure!(file.format <= FORMAT, "it is from a newer queuepace: upgrade, or move it away");
-    Ok(file.state)
+    if serde_json::from_slice(&bytes).is_ok_and(|FormatOnly { format }| format > FORMAT) {
+        return Err(ReadError::NewerFormat);
+    }
+    match serde_json::from_slice::<VersionedState>(&bytes) {
+        Ok(file) => Ok(file.state),
+        Err(_) if bytes.is_empty() => Err(ReadError::Unreadable { cause: "it is empty".into() }),
+        Err(error) => Err(ReadError::Unreadable { cause: error.to_string() }),
+    }
 }
 
-/// Writes a temporary file and renames it, so that a crash leaves the old state or the new.
+/// Renames an unreadable file, so that the next save does not replace it. Returns the warning.
+fn set_aside(path: &Path, cause: &str) -> String {
+    let mut kept = path.with_added_extension("damaged");
+    for number in 2.. {
+        if !kept.exists() {
+            break;
+        }
+        kept = path.with_added_extension(format!("damaged-{number}"));
+    }
+    let whereabouts = match fs::rename(path, &kept) {
+        Ok(()) => format!("The file is kept as {}", kept.display()),
+        Err(error) => format!("The file cannot be moved aside either ({error})"),
+    };
+    format!(
+        "{} could not be read ({cause}), so its pauses and overrides have ended: set them again. \
+         {whereabouts}",
+        path.display()
+    )
+}
+
+/// Removes what a process that was killed during a save has left behind.
+fn remove_temporary_files(path: &Path) {
+    let Some(Ok(entries)) = path.parent().map(fs::read_dir) else { return };
+    for file in entries.flatten().map(|entry| entry.path()) {
+        let is_temporary = file.file_prefix() == path.file_prefix()
+            && file.extension().is_some_and(|extension| extension == TEMPORARY_EXTENSION);
+        if is_temporary {
+            _ = fs::remove_file(file);
+        }
+    }
+}
+
 fn write(path: &Path, state: StoredState) -> io::Result<()> {
+    let json = serde_json::to_vec_pretty(&VersionedState { format: FORMAT, state })?;
+    match replace(path, &json) {
+        // An instance that shares the folder has just started, and removed the temporary file.
+        Err(error) if error.kind() == ErrorKind::NotFound => replace(path, &json),
+        outcome => outcome,
+    }
+}
+
+/// Writes a temporary file and renames it, so that a crash leaves the old content or the new.
+fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     if let Some(folder) = path.parent() {
         fs::create_dir_all(folder)?;
     }
-    let temporary = path.with_extension(format!("{}.new", std::process::id()));
+    // Instances in different containers may share both the folder and their process id.
+    let temporary = path.with_extension(format!("{}.{TEMPORARY_EXTENSION}", rand::random::<u32>()));
     let result = fs::File::create(&temporary).and_then(|mut file| {
-        file.write_all(&serde_json::to_vec_pretty(&VersionedState { format: FORMAT, state })?)?;
+        file.write_all(content)?;
         file.sync_all()?;
         fs::rename(&temporary, path)
     });
@@ -133,6 +216,8 @@ fn write(path: &Path, state: StoredState) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use itertools::Itertools;
+
     use super::*;
     use crate::{
         config::ServiceRef,
@@ -173,12 +258,48 @@ mod tests {
         assert_eq!(fs::read_to_string(path).unwrap(), WRITTEN_BY_0_1);
     }
 
+    fn names_in(folder: &Path) -> Vec<String> {
+        let names = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+        names.map(|name| name.into_string().unwrap()).sorted().collect()
+    }
+
     #[test]
-    fn a_damaged_file_and_one_of_a_later_format_are_errors() {
-        for (text, remedy) in [("{", "fix it"), (r#"{"format": 2}"#, "upgrade")] {
-            let (_folder, path) = file_with(text);
-            let error = StateFile::open(path).err().unwrap();
-            assert!(format!("{error:#}").contains(remedy), "{error:#}");
+    fn each_damaged_file_is_kept_and_the_state_begins_empty_with_a_warning() {
+        let (folder, path) = file_with("");
+        for (text, kept) in [
+            ("", "state.json.damaged"),
+            (&WRITTEN_BY_0_1[..500], "state.json.damaged-2"),
+            ("\0\0\0\0", "state.json.damaged-3"),
+            (r#"{"format": 1, "holds": []}"#, "state.json.damaged-4"),
+        ] {
+            fs::write(&path, text).unwrap();
+            let (file, state) = StateFile::open(path.clone()).unwrap();
+            assert!(state == StoredState::default());
+            assert!(file.load_warning().unwrap().ends_with(kept));
+
+            file.save_blocking(state);
+            assert_eq!(fs::read_to_string(folder.path().join(kept)).unwrap(), text);
+            assert_eq!(StateFile::open(path.clone()).unwrap().0.load_warning(), None);
         }
+    }
+
+    #[test]
+    fn a_file_of_a_later_format_is_an_error_and_stays() {
+        let (folder, path) = file_with(r#"{"format": 2, "holds": []}"#);
+        let error = StateFile::open(path).err().unwrap();
+        assert!(error.to_string().contains("upgrade"), "{error}");
+        assert_eq!(names_in(folder.path()), ["state.json"]);
+    }
+
+    #[test]
+    fn what_a_kill_during_a_save_left_is_removed_at_the_next_start() {
+        let (folder, path) = file_with(WRITTEN_BY_0_1);
+        for name in ["state.4711.new", "state.1.new", "notes.new", "state.json.bak"] {
+            fs::write(folder.path().join(name), "{").unwrap();
+        }
+        let (file, state) = StateFile::open(path).unwrap();
+        assert!(state.overrides.contains_key("mail"));
+        file.save_blocking(state);
+        assert_eq!(names_in(folder.path()), ["notes.new", "state.json", "state.json.bak"]);
     }
 }
