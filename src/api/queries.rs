@@ -53,7 +53,9 @@ pub struct EventQuery {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct SinceQuery {
+struct SeriesQuery {
+    /// Takes precedence over the name in the path: see `pool_path`.
+    pool: Option<String>,
     since: Option<String>,
 }
 
@@ -83,11 +85,12 @@ fn parse_optional_time(
     time.map_err(|remedy| (StatusCode::BAD_REQUEST, remedy + "\n"))
 }
 
-impl SinceQuery {
+impl SeriesQuery {
     /// The time from `since` until now, in seconds since the Unix epoch.
-    fn range(self) -> Result<Range<i64>, (StatusCode, String)> {
+    fn range(&self) -> Result<Range<i64>, (StatusCode, String)> {
         let now = Utc::now();
-        let since = parse_optional_time(self.since, now)?.unwrap_or(now - DEFAULT_SERIES_LENGTH);
+        let since =
+            parse_optional_time(self.since.clone(), now)?.unwrap_or(now - DEFAULT_SERIES_LENGTH);
         Ok(since.timestamp().max(0)..now.timestamp())
     }
 }
@@ -122,10 +125,11 @@ async fn events(
 
 async fn series(
     State(history): State<Arc<History>>,
-    Path(pool): Path<String>,
-    Query(since): Query<SinceQuery>,
+    Path(in_path): Path<String>,
+    Query(query): Query<SeriesQuery>,
 ) -> JsonResult<PoolSeries> {
-    let time = since.range()?;
+    let time = query.range()?;
+    let pool = query.pool.unwrap_or(in_path);
     read(&history, move |reader| reader.series(&pool, time.start, time.end, SERIES_POINTS)).await
 }
 
@@ -148,10 +152,11 @@ async fn overview(
 
 async fn arrivals(
     State(history): State<Arc<History>>,
-    Path(pool): Path<String>,
-    Query(since): Query<SinceQuery>,
+    Path(in_path): Path<String>,
+    Query(query): Query<SeriesQuery>,
 ) -> JsonResult<ArrivalsResponse> {
-    let since = since.range()?.start;
+    let since = query.range()?.start;
+    let pool = query.pool.unwrap_or(in_path);
     read(&history, move |reader| Ok(ArrivalsResponse { arrivals: reader.arrivals(&pool, since)? }))
         .await
 }

@@ -12,6 +12,10 @@ pub enum Request {
     Status {
         reply: oneshot::Sender<Status>,
     },
+    /// Whether every task that scaling needs is making progress.
+    Health {
+        reply: oneshot::Sender<bool>,
+    },
     Admission {
         pool: String,
         /// `None` if there is no such pool.

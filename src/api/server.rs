@@ -1,10 +1,10 @@
 //! The HTTP API.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
-    extract::{self, DefaultBodyLimit, Path, State},
+    extract::{self, DefaultBodyLimit, Path, Query, State},
     http::{HeaderValue, StatusCode},
     middleware::{Next, from_fn_with_state, map_response},
     response::{IntoResponse, Response},
@@ -15,12 +15,14 @@ use serde::Deserialize;
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
+    time::timeout,
 };
 
 use super::{
     access::Access,
-    dashboard,
+    connections, dashboard,
     overrides::{OverrideAction, OverrideRequest},
+    pool_path::PoolQuery,
     queries,
     request::Request,
 };
@@ -29,18 +31,22 @@ use crate::{
     model::{Admission, OverrideError, Status},
     report::{History, prometheus},
     sources::{Push, PushError},
+    supervisor::Supervisor,
 };
 
 const MAX_RETRY_AFTER_SECONDS: f64 = 3600.0;
+/// An event loop that has not responded by then is stuck. Health probes usually wait longer.
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
 
 type DaemonSender = mpsc::Sender<Request>;
 
+/// Serves the API and the dashboard until it is dropped.
 pub async fn serve(
     listener: TcpListener,
     access: Access,
     history: Arc<History>,
     daemon: DaemonSender,
-) -> std::io::Result<()> {
+) {
     let routes = Router::new()
         .route("/api/v1/pools", get(pools))
         .route("/api/v1/pools/{name}/admission", get(admission))
@@ -57,7 +63,7 @@ pub async fn serve(
         .merge(dashboard::routes())
         .layer(map_response(add_security_headers))
         .with_state(daemon);
-    axum::serve(listener, routes).await
+    Supervisor::new("the HTTP server").run(|| connections::accept(&listener, &routes)).await;
 }
 
 /// Tells browsers to run only the dashboard's own files, and to let no other origin embed or read
@@ -117,8 +123,10 @@ async fn pools(State(daemon): State<DaemonSender>) -> Result<Json<Status>, Statu
 
 async fn admission(
     State(daemon): State<DaemonSender>,
-    Path(pool): Path<String>,
+    Path(in_path): Path<String>,
+    Query(query): Query<PoolQuery>,
 ) -> Result<Response, StatusCode> {
+    let pool = query.pool.unwrap_or(in_path);
     let admission = ask_daemon(&daemon, |reply| Request::Admission { pool, reply }).await?;
     Ok(match admission.ok_or(StatusCode::NOT_FOUND)? {
         Admission::Open => "a message that is sent now can be finished in time\n".into_response(),
@@ -145,8 +153,10 @@ struct OverridePath {
 async fn set_override(
     State(daemon): State<DaemonSender>,
     Path(OverridePath { name, action }): Path<OverridePath>,
+    Query(query): Query<PoolQuery>,
     body: String,
 ) -> Result<Response, StatusCode> {
+    let name = query.pool.or(name);
     let body = if body.trim().is_empty() { "{}" } else { &body };
     let request = serde_json::from_str::<OverrideRequest>(body)
         .map_err(|error| format!("the body is wrong: {error}"));
@@ -184,7 +194,35 @@ async fn push(
     Ok((status, format!("{error}\n")).into_response())
 }
 
-/// Succeeds if the daemon's loop responds. A lost broker is not a reason to restart queuepace.
-async fn health(State(daemon): State<DaemonSender>) -> Result<&'static str, StatusCode> {
-    ask_daemon(&daemon, |reply| Request::Status { reply }).await.map(|_| "ok\n")
+/// Fails if a restart of queuepace may help, which it does not for a lost broker or engine. The
+/// response needs no token, so it names no pool.
+async fn health(State(daemon): State<DaemonSender>) -> (StatusCode, &'static str) {
+    match timeout(HEALTH_TIMEOUT, ask_daemon(&daemon, |reply| Request::Health { reply })).await {
+        Ok(Ok(true)) => (StatusCode::OK, "ok\n"),
+        _ => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "a task that scales the pools is stuck: see `queuepace status`, and restart queuepace\n",
+        ),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_health_check_fails_if_the_daemon_says_so_or_does_not_respond() {
+        for (answer, expected) in [(Some(true), 200), (Some(false), 503), (None, 503)] {
+            let (daemon, mut requests) = mpsc::channel(1);
+            let respond = async {
+                if let Some(is_healthy) = answer
+                    && let Some(Request::Health { reply }) = requests.recv().await
+                {
+                    reply.send(is_healthy).unwrap();
+                }
+            };
+            let ((status, _), ()) = tokio::join!(health(State(daemon)), respond);
+            assert_eq!(status, expected, "{answer:?}");
+        }
+    }
 }

@@ -11,7 +11,7 @@ use super::spinner::Spinner;
 use crate::{
     api::{
         ArrivalsResponse, EventQuery, EventsResponse, OverrideAction, OverrideRequest,
-        OverrideResults, StateDir,
+        OverrideResults, POOL_PLACEHOLDER, StateDir, fits_in_path,
     },
     config::{Invalid, Secret, secret_from_flag},
     model::{Status, variant_name},
@@ -95,15 +95,15 @@ impl DaemonFlags {
 
 impl DaemonClient {
     pub async fn status(&self) -> Result<Status> {
-        self.send(Method::GET, &["pools"], &()).await
+        self.send(Method::GET, self.url_of(&["pools"])?, &()).await
     }
 
     pub async fn events(&self, query: &EventQuery) -> Result<EventsResponse> {
-        self.send(Method::GET, &["history"], query).await
+        self.send(Method::GET, self.url_of(&["history"])?, query).await
     }
 
     pub async fn arrivals(&self, pool: &str, since: &str) -> Result<ArrivalsResponse> {
-        self.send(Method::GET, &["pools", pool, "arrivals"], &[("since", since)]).await
+        self.send(Method::GET, self.url_of_pool(pool, "arrivals")?, &[("since", since)]).await
     }
 
     /// Pauses, resumes or scales a pool, or all pools if `pool` is `None`.
@@ -113,19 +113,34 @@ impl DaemonClient {
         action: OverrideAction,
         request: &OverrideRequest,
     ) -> Result<OverrideResults> {
+        let action = variant_name(action);
         let Some(pool) = pool else {
-            return self.send(Method::POST, &["pools", &variant_name(action)], request).await;
+            return self.send(Method::POST, self.url_of(&["pools", &action])?, request).await;
         };
-        let receipt =
-            self.send(Method::POST, &["pools", pool, &variant_name(action)], request).await?;
+        let receipt = self.send(Method::POST, self.url_of_pool(pool, &action)?, request).await?;
         Ok(OverrideResults { pools: vec![receipt] })
+    }
+
+    fn url_of(&self, path: &[&str]) -> Result<url::Url> {
+        let mut url = self.url.join("api/v1")?;
+        url.path_segments_mut().ok().context("begin --url with http://")?.extend(path);
+        Ok(url)
+    }
+
+    fn url_of_pool(&self, pool: &str, endpoint: &str) -> Result<url::Url> {
+        if fits_in_path(pool) {
+            return self.url_of(&["pools", pool, endpoint]);
+        }
+        let mut url = self.url_of(&["pools", POOL_PLACEHOLDER, endpoint])?;
+        url.query_pairs_mut().append_pair("pool", pool);
+        Ok(url)
     }
 
     /// `values` are the query of a GET, and the body of anything else.
     async fn send<T: DeserializeOwned>(
         &self,
         method: Method,
-        path: &[&str],
+        url: url::Url,
         values: &impl Serialize,
     ) -> Result<T> {
         let _wait = Spinner::show("asking the running queuepace");
@@ -137,8 +152,6 @@ impl DaemonClient {
         if Route::to(&self.url) == Route::Direct {
             client = client.no_proxy();
         }
-        let mut url = self.url.join("api/v1")?;
-        url.path_segments_mut().ok().context("begin --url with http://")?.extend(path);
         let request = client.build()?.request(method.clone(), url);
         let mut request =
             if method.is_safe() { request.query(values) } else { request.json(values) };

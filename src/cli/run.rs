@@ -1,4 +1,4 @@
-use std::{io::IsTerminal, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -6,14 +6,16 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
 };
-use tracing_subscriber::EnvFilter;
 
 use super::{client::StateFlags, project};
 use crate::{
     api::{self, Access},
     config::Flags,
     daemon::{self, Connections, DaemonOptions, SettingsSource},
-    report::History,
+    report::{
+        History,
+        log::{self, LogFormat},
+    },
 };
 
 /// How many API requests may wait for the event loop.
@@ -33,12 +35,6 @@ pub struct Args {
     state: StateFlags,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
-}
-
 pub async fn run(args: Args) -> Result<()> {
     let hangup = signal(SignalKind::hangup())?;
     let source = SettingsSource { file: args.flags.file()?, flags: args.flags, hangup };
@@ -50,7 +46,10 @@ pub async fn run(args: Args) -> Result<()> {
     let listener = TcpListener::bind(address).await.with_context(|| {
         format!("cannot listen on {address} (if another queuepace does, pass --listen to this one)")
     })?;
-    start_log(args.log_format);
+    // A log or a history that outgrows `ulimit -f` must fail like one on a full disk. Without a
+    // handler, this signal would end the process.
+    let _file_too_large = signal(SignalKind::from_raw(libc::SIGXFSZ))?;
+    let _log = log::start(args.log_format);
     let api = format!("http://{}", listener.local_addr()?);
     tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
 
@@ -69,24 +68,11 @@ pub async fn run(args: Args) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         outcome = daemon::run(options, requests) => outcome?,
-        outcome = api::serve(listener, access, history.clone(), request_sender) => outcome?,
+        () = api::serve(listener, access, history.clone(), request_sender) => {}
         outcome = tokio::signal::ctrl_c() => outcome?,
         _ = terminate.recv() => {}
     }
     history.close();
     tracing::info!("stopped; the workers keep running until `queuepace down` drains them");
     Ok(())
-}
-
-fn start_log(format: LogFormat) {
-    // Only our own lines: the libraries' would show requests, with workers' environments in them.
-    let level = std::env::var("QUEUEPACE_LOG").unwrap_or("info".into());
-    let log = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(format!("queuepace={level}")))
-        .with_target(false)
-        .with_writer(std::io::stderr);
-    match format {
-        LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
-        LogFormat::Json => log.json().flatten_event(true).init(),
-    }
 }

@@ -4,6 +4,7 @@
 //! only when the leader has left its heartbeat unanswered: see `gossip`.
 
 use std::{
+    mem,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
@@ -21,6 +22,8 @@ pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) const PEER_TIMEOUT: Duration = Duration::from_secs(20);
 /// A standby tries for the lock once the leader has not replied for one and a half heartbeats.
 const LEADER_TIMEOUT: Duration = Duration::from_millis(750);
+/// A standby waits this much longer if another one is better able to act.
+const BETTER_STANDBY_HEAD_START: Duration = Duration::from_secs(4);
 /// The pause after an inconclusive attempt, since the caller would ask again at once.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -37,6 +40,9 @@ struct ElectionState {
     role: Option<Role>,
     /// When the leader last replied, or else when this instance became a standby.
     leader_heard_at: Instant,
+    /// A standby is better able to act than this instance.
+    is_outranked: bool,
+    step_down_requested: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -50,7 +56,12 @@ impl Election {
         Self {
             coordination,
             project: project.into(),
-            state: Mutex::new(ElectionState { role: None, leader_heard_at: Instant::now() }),
+            state: Mutex::new(ElectionState {
+                role: None,
+                leader_heard_at: Instant::now(),
+                is_outranked: false,
+                step_down_requested: false,
+            }),
             last_attempt: tokio::sync::Mutex::default(),
         }
     }
@@ -77,6 +88,15 @@ impl Election {
         self.state().leader_heard_at = Instant::now();
     }
 
+    pub fn set_outranked(&self, is_outranked: bool) {
+        self.state().is_outranked = is_outranked;
+    }
+
+    /// The lock is released within a heartbeat.
+    pub fn request_step_down(&self) {
+        self.state().step_down_requested = true;
+    }
+
     /// Without a broker there is no lock to hold, and a pool should still get its minimum.
     pub async fn may_start_or_remove(&self) -> bool {
         use LockOutcome::{Acquired, Forbidden, Unreachable};
@@ -90,12 +110,30 @@ impl Election {
     /// Takes part in the election until it is dropped.
     pub async fn run(&self) {
         loop {
-            let leader_is_alive = self.state().leader_heard_at.elapsed() < LEADER_TIMEOUT;
-            if !(self.is_standby() && leader_is_alive) {
+            if mem::take(&mut self.state().step_down_requested) {
+                self.step_down().await;
+            } else if !self.is_standby() || self.lock_may_be_free() {
                 self.try_lock().await;
             }
             sleep(HEARTBEAT_INTERVAL).await;
         }
+    }
+
+    fn lock_may_be_free(&self) -> bool {
+        let state = self.state();
+        let head_start =
+            if state.is_outranked { BETTER_STANDBY_HEAD_START } else { Duration::ZERO };
+        state.leader_heard_at.elapsed() >= LEADER_TIMEOUT + head_start
+    }
+
+    /// If no standby takes the lock, this instance takes it again like any other standby.
+    async fn step_down(&self) {
+        let mut last_attempt = self.last_attempt.lock().await;
+        let outcome = LockOutcome::HeldByOther;
+        self.update_role(outcome);
+        self.coordination.release_lock().await;
+        // Callers that have been waiting share this outcome, and so do not take the lock back.
+        *last_attempt = Some(LockAttempt { sent_at: Instant::now(), outcome });
     }
 
     /// The state of the lock right now. `None` unless this instance is active before and after.

@@ -1,160 +1,90 @@
 //! Feeds the control loop with what the background tasks report, and carries out its outputs.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::{Context, Result};
-use chrono::{TimeDelta, Utc};
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    task::JoinSet,
     time::{Instant, MissedTickBehavior, interval},
 };
 
 use super::{
-    context::{Connections, TaskContext},
-    discovery::{PoolsUpdate, watch_pools},
-    election::Election,
+    context::TaskContext,
+    discovery::PoolsUpdate,
     gossip::{Gossip, PeerUpdate},
+    handover::{Abilities, Ability, Handover},
     metric_feeds::MetricFeeds,
+    peers::Peers,
     pollers::{PollResult, Pollers},
     reconcilers::Reconcilers,
-    reload::SettingsSource,
     removed_pools::{DrainEvent, RemovedPools},
     state_file::{StateFile, StoredState},
+    tasks::BackgroundTasks,
 };
 use crate::{
     api::{OverrideResult, OverrideResults, Request},
-    config::{PoolSettings, Settings},
+    config::{BrokerName, PoolSettings, Settings},
     control::{
         ControlLoop, ElectionStatus, Inputs, Outputs, PoolCheckpoint, ProjectSettings, SavedState,
     },
-    model::{EventKind, Now, Override, OverrideError, Status, Time, Warning},
-    report::{History, Reporter, UndeliveredEvents},
+    model::{EventKind, Now, Override, OverrideError, Role, Status, Time, Warning},
+    report::{Reporter, UndeliveredEvents, log},
+    supervisor::Supervisor,
 };
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a failed write of the state file is tried again.
 const SAVE_RETRY_INTERVAL: Duration = Duration::from_mins(1);
-/// What was learned longer ago may be about other workers and other traffic.
-const MAX_CHECKPOINT_AGE: TimeDelta = TimeDelta::days(1);
 
-pub struct DaemonOptions {
-    pub settings: Settings,
-    /// `None` if the settings are never reloaded.
-    pub source: Option<SettingsSource>,
-    pub project: String,
-    pub dry_run: bool,
-    /// The project's part of the state folder.
-    pub folder: PathBuf,
-    pub history: Arc<History>,
-    pub connections: Connections,
+pub(super) struct Daemon {
+    pub control: ControlLoop,
+    pub context: Arc<TaskContext>,
+    pub started_at: Instant,
+    pub settings: watch::Sender<Arc<Settings>>,
+    /// Those of the settings, and those that have been discovered.
+    pub pools: Vec<PoolSettings>,
+    /// Supervises the event loop itself.
+    pub supervisor: Supervisor,
+    pub tasks: BackgroundTasks,
+    pub pollers: Pollers,
+    pub reconcilers: Reconcilers,
+    pub metric_feeds: MetricFeeds,
+    pub removed_pools: RemovedPools,
+    pub gossip: Gossip,
+    pub peers: Peers,
+    pub handover: Handover,
+    pub reporter: Reporter,
+    pub state_file: StateFile,
+    pub faults: KnownFaults,
 }
 
-struct Daemon {
-    control: ControlLoop,
-    context: Arc<TaskContext>,
-    started_at: Instant,
-    settings: watch::Sender<Arc<Settings>>,
-    pollers: Pollers,
-    reconcilers: Reconcilers,
-    metric_feeds: MetricFeeds,
-    removed_pools: RemovedPools,
-    gossip: Gossip,
-    reporter: Reporter,
-    state_file: StateFile,
-    /// What is wrong with the services' labels, or with the search for them.
-    discovery_problems: Vec<String>,
+/// The faults that the background tasks have reported, for as long as they last.
+#[derive(Default)]
+pub(super) struct KnownFaults {
+    /// What is wrong with the services' labels.
+    labels: Vec<String>,
+    /// Why an engine could not be searched for them.
+    discovery: Vec<String>,
     /// Why the settings file was last rejected, until it is accepted again.
-    reload_error: Option<String>,
+    reload: Option<String>,
     pool_unknown_to_leader: Option<String>,
+    lost_brokers: BTreeSet<BrokerName>,
 }
 
-/// Scales the pools and answers `requests` until it is dropped. That leaves the workers running.
-pub async fn run(options: DaemonOptions, mut requests: mpsc::Receiver<Request>) -> Result<()> {
-    let DaemonOptions { settings, source, project, dry_run, folder, history, connections } =
-        options;
-    let (state_file, stored) = StateFile::open(folder.join("state.json"))?;
-    let saved = SavedState {
-        overrides: stored.overrides,
-        firing_alerts: stored.firing_alerts,
-        checkpoints: load_checkpoints(&history).await,
-    };
-    let election = Election::new(connections.coordination.clone(), &project);
-    let context = Arc::new(TaskContext { project, dry_run, connections, election });
-    let start = Now { time: Time::START, wall: (context.connections.wall_clock)() };
-
-    let (poll_sender, mut polls) = mpsc::channel(1);
-    let (peer_sender, mut peer_updates) = mpsc::channel(1);
-    let (pools_sender, mut pools_updates) = mpsc::channel(1);
-    let (reload_sender, mut reloads) = mpsc::channel(1);
-    let (drain_sender, mut drain_events) = mpsc::unbounded_channel();
-    let mut tasks = JoinSet::new();
-    let (gossip, gossip_task) = Gossip::new(context.clone(), peer_sender);
-    let file = source.as_ref().and_then(SettingsSource::path);
-    let settings = Arc::new(settings);
-    let mut daemon = Daemon {
-        control: ControlLoop::new(start, project_settings(&context, &settings), saved),
-        context: context.clone(),
-        started_at: Instant::now(),
-        settings: watch::Sender::new(settings.clone()),
-        pollers: Pollers::start(&context.connections.brokers, poll_sender, &mut tasks),
-        reconcilers: Reconcilers::new(context.clone()),
-        metric_feeds: MetricFeeds::new(context.clone()),
-        removed_pools: RemovedPools::new(context.clone(), file, stored.known_pools, drain_sender),
-        gossip,
-        reporter: Reporter::new(&context.project, history),
-        state_file,
-        discovery_problems: Vec::new(),
-        reload_error: None,
-        pool_unknown_to_leader: None,
-    };
-    daemon.gossip.share_overrides(daemon.control.overrides());
-    daemon.configure_reporter(stored.undelivered);
-    daemon.configure_pools(&settings.pools);
-
-    tasks.spawn(watch_pools(context.clone(), daemon.settings.subscribe(), pools_sender));
-    if let Some(source) = source {
-        tasks.spawn(source.watch(daemon.settings.subscribe(), reload_sender));
-    }
-    if !dry_run {
-        tasks.spawn(gossip_task.run());
-        tasks.spawn(async move { context.election.run().await });
-    }
-
-    let [mut housekeeping, mut save_retry] =
-        [HOUSEKEEPING_INTERVAL, SAVE_RETRY_INTERVAL].map(|period| {
-            let mut timer = interval(period);
-            timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            timer
-        });
-    loop {
-        tokio::select! {
-            biased;
-            // Without one of its tasks the daemon would scale wrongly, and nobody would notice.
-            Some(Err(panic)) = tasks.join_next() => return Err(panic).context("a task has failed"),
-            Some(update) = peer_updates.recv() => daemon.on_peer_update(update),
-            Some(outcome) = reloads.recv() => daemon.on_reload(outcome),
-            Some(update) = pools_updates.recv() => daemon.on_pools_update(update),
-            Some(DrainEvent { pool, text }) = drain_events.recv() => {
-                daemon.add_settings_event(Some(&pool), &text);
-            }
-            _ = housekeeping.tick() => daemon.housekeeping(),
-            _ = save_retry.tick(), if daemon.state_file.problem().is_some() => daemon.save_state(),
-            Some(result) = polls.recv() => daemon.on_poll(result),
-            Some(request) = requests.recv() => daemon.on_request(request),
-        }
-    }
+/// Everything that the event loop waits for.
+pub(super) struct Inbox {
+    pub polls: mpsc::Receiver<PollResult>,
+    pub peer_updates: mpsc::Receiver<PeerUpdate>,
+    pub pools_updates: mpsc::Receiver<PoolsUpdate>,
+    pub reloads: mpsc::Receiver<Result<Settings, String>>,
+    pub drain_events: mpsc::UnboundedReceiver<DrainEvent>,
+    pub requests: mpsc::Receiver<Request>,
 }
 
-/// If the history cannot be read, the pools learn from scratch.
-async fn load_checkpoints(history: &History) -> BTreeMap<String, PoolCheckpoint> {
-    let since = (Utc::now() - MAX_CHECKPOINT_AGE).timestamp();
-    let stored = history.read(move |reader| reader.learned::<serde_json::Value>(since)).await;
-    let parse = |(pool, json)| Some((pool, PoolCheckpoint::from_json(json)?));
-    stored.unwrap_or_default().into_iter().filter_map(parse).collect()
-}
-
-fn project_settings(context: &TaskContext, settings: &Settings) -> ProjectSettings {
+pub(super) fn project_settings(context: &TaskContext, settings: &Settings) -> ProjectSettings {
     ProjectSettings {
         name: context.project.clone(),
         dry_run: context.dry_run,
@@ -165,6 +95,43 @@ fn project_settings(context: &TaskContext, settings: &Settings) -> ProjectSettin
 }
 
 impl Daemon {
+    /// Runs until it is dropped.
+    pub async fn handle_events(&mut self, inbox: &mut Inbox) {
+        let [mut housekeeping, mut save_retry] =
+            [HOUSEKEEPING_INTERVAL, SAVE_RETRY_INTERVAL].map(|period| {
+                let mut timer = interval(period);
+                timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+                timer
+            });
+        loop {
+            tokio::select! {
+                biased;
+                Some(update) = inbox.peer_updates.recv() => self.on_peer_update(update),
+                Some(outcome) = inbox.reloads.recv() => self.on_reload(outcome),
+                Some(update) = inbox.pools_updates.recv() => self.on_pools_update(update),
+                Some(DrainEvent { pool, text }) = inbox.drain_events.recv() => {
+                    self.add_event(EventKind::Settings, Some(&pool), &text);
+                }
+                _ = housekeeping.tick() => self.housekeeping(),
+                _ = save_retry.tick(), if self.state_file.problem().is_some() => self.save_state(),
+                Some(result) = inbox.polls.recv() => self.on_poll(result),
+                Some(request) = inbox.requests.recv() => self.on_request(request),
+            }
+        }
+    }
+
+    /// Replaces the control loop after a panic, which may have left it half updated.
+    pub fn restart_control_loop(&mut self, checkpoints: BTreeMap<String, PoolCheckpoint>) {
+        let saved = SavedState {
+            overrides: self.control.overrides().clone(),
+            firing_alerts: self.control.firing_alerts(),
+            checkpoints,
+        };
+        let project = project_settings(&self.context, &self.settings.borrow());
+        self.control = ControlLoop::new(self.now(), project, saved);
+        self.control.set_pools(&self.pools);
+    }
+
     fn now(&self) -> Now {
         Now {
             time: Time::START + self.started_at.elapsed().as_secs_f64(),
@@ -174,11 +141,18 @@ impl Daemon {
 
     /// Runs one tick of the control loop.
     fn on_poll(&mut self, PollResult { broker, update }: PollResult) {
+        if update.snapshot().is_some() {
+            self.faults.lost_brokers.remove(&broker);
+        } else {
+            self.faults.lost_brokers.insert(broker.clone());
+        }
+        let mut engines = self.reconcilers.statuses(&broker);
+        self.peers.add_remote_workers(&mut engines);
         let is_scaled = |pool: &str| self.control.has_pool(pool);
         let inputs = Inputs {
             broker: &broker,
             update: &update,
-            engines: &self.reconcilers.statuses(&broker),
+            engines: &engines,
             non_broker_metrics: &self.metric_feeds.latest(),
             election: &self.election_status(),
             removed_pool_workers: &self.removed_pools.remaining_workers(is_scaled),
@@ -186,11 +160,18 @@ impl Daemon {
         };
         let outputs = self.control.tick(self.now(), &inputs);
         self.carry_out(outputs);
+        // Once for all brokers is enough.
+        if broker.is_none() {
+            self.share_report();
+        }
     }
 
     fn carry_out(&mut self, outputs: Outputs) {
         for update in &outputs.desired_states {
-            self.reconcilers.set_desired_state(update);
+            let local = self.reconcilers.workers(&update.pool);
+            let is_paused = self.control.is_paused(&update.pool);
+            let instructions = self.peers.instructions(update, local.as_deref(), is_paused);
+            self.reconcilers.instruct(&update.pool, instructions);
         }
         self.reporter.report(&outputs.events, outputs.notify, outputs.records);
         // The state is saved last, so that an alert is never saved as firing without its event
@@ -205,7 +186,7 @@ impl Daemon {
         ElectionStatus {
             role: self.context.election.role(),
             leader_silent: self.context.election.leader_silent(),
-            pool_unknown_to_leader: self.pool_unknown_to_leader.clone(),
+            pool_unknown_to_leader: self.faults.pool_unknown_to_leader.clone(),
         }
     }
 
@@ -213,13 +194,17 @@ impl Daemon {
         // A standby writes no history, so it does not matter whether it could.
         let history =
             self.reporter.history.problem().filter(|_| !self.context.election.is_standby());
-        let own = (self.reload_error.clone().into_iter())
+        let own = (self.faults.reload.clone().into_iter())
             .chain(history)
             .chain(self.reporter.webhook_problems())
             .chain(self.state_file.problem())
+            .chain(self.state_file.load_warning())
+            .chain(log::problem())
+            .chain(self.supervisor.problem())
+            .chain(self.tasks.problems())
             .chain(self.removed_pools.problems());
-        let labels = self.discovery_problems.iter().cloned().map(Warning::Labels);
-        labels.chain(own.map(Warning::Instance)).collect()
+        let labels = self.faults.labels.iter().chain(&self.faults.discovery).cloned();
+        labels.map(Warning::Labels).chain(own.map(Warning::Instance)).collect()
     }
 
     fn on_request(&mut self, request: Request) {
@@ -228,6 +213,11 @@ impl Daemon {
                 let status = self.control.status(self.now(), self.removed_pools.draining());
                 // The control loop learns of a new role only in its next tick.
                 _ = reply.send(Status { role: self.context.election.role(), ..status });
+            }
+            Request::Health { reply } => {
+                let is_stuck =
+                    self.tasks.essential_task_is_crash_looping() || self.reconcilers.any_is_stuck();
+                _ = reply.send(!is_stuck);
             }
             Request::Admission { pool, reply } => _ = reply.send(self.control.admission(&pool)),
             Request::SetOverride { pool, value, reply } => self.set_override(pool, value, reply),
@@ -271,7 +261,51 @@ impl Daemon {
                 self.carry_out(outputs);
             }
             PeerUpdate::Push(push) => _ = self.metric_feeds.custom.push(push),
-            PeerUpdate::PoolUnknownToLeader(pool) => self.pool_unknown_to_leader = pool,
+            PeerUpdate::PoolUnknownToLeader(pool) => self.faults.pool_unknown_to_leader = pool,
+            PeerUpdate::Report(report) => self.peers.receive(report),
+        }
+    }
+
+    fn abilities(&self) -> Abilities {
+        // The default broker has the leader lock.
+        let cannot_lead = self.faults.lost_brokers.contains(&None)
+            || self.tasks.essential_task_is_crash_looping();
+        let ability = |pool: &PoolSettings| {
+            let on_engine = self.reconcilers.ability(&pool.name);
+            if cannot_lead {
+                Ability::Unable
+            } else if self.faults.lost_brokers.contains(&pool.broker) {
+                on_engine.min(Ability::Limited)
+            } else {
+                on_engine
+            }
+        };
+        self.pools.iter().map(|pool| (pool.name.clone(), ability(pool))).collect()
+    }
+
+    fn share_report(&self) {
+        let is_needed = match self.context.election.role() {
+            Some(Role::Standby) => true,
+            Some(Role::Leader) => self.peers.any(),
+            _ => false,
+        };
+        let report = is_needed.then(|| self.peers.own_report(&self.reconcilers, self.abilities()));
+        self.gossip.share_report(report);
+    }
+
+    fn give_way_to_better_standby(&mut self) {
+        let election = &self.context.election;
+        let mut better = Vec::new();
+        if self.peers.any() {
+            better =
+                self.peers.better_standbys(&self.abilities(), !self.faults.discovery.is_empty());
+        }
+        election.set_outranked(!better.is_empty());
+        let is_leader = election.role() == Some(Role::Leader);
+        if self.handover.is_due(if is_leader { &better } else { &[] }) {
+            election.request_step_down();
+            let text = "this instance steps down, as it cannot scale a pool that a standby can";
+            self.add_event(EventKind::Leader, None, text);
         }
     }
 
@@ -279,13 +313,13 @@ impl Daemon {
     fn on_reload(&mut self, outcome: Result<Settings, String>) {
         match outcome {
             Ok(settings) => {
-                self.reload_error = None;
+                self.faults.reload = None;
                 self.control.set_project_settings(project_settings(&self.context, &settings));
                 self.settings.send_replace(Arc::new(settings));
                 self.configure_reporter(self.reporter.undelivered());
-                self.add_settings_event(None, "the settings are reloaded");
+                self.add_event(EventKind::Settings, None, "the settings are reloaded");
             }
-            Err(cause) => self.reload_error = Some(format!("the old settings stay: {cause}")),
+            Err(cause) => self.faults.reload = Some(format!("the old settings stay: {cause}")),
         }
     }
 
@@ -295,10 +329,12 @@ impl Daemon {
             self.save_state();
         }
         self.configure_pools(&discovered.pools);
-        self.discovery_problems = [discovered.problems, discovered.failures].concat();
+        self.faults.labels = discovered.problems;
+        self.faults.discovery = discovered.failures;
     }
 
-    fn configure_pools(&mut self, pools: &[PoolSettings]) {
+    pub fn configure_pools(&mut self, pools: &[PoolSettings]) {
+        self.pools = pools.into();
         self.control.set_pools(pools);
         for name in self.reconcilers.configure(pools) {
             if !self.removed_pools.known().contains_key(&name) {
@@ -310,7 +346,7 @@ impl Daemon {
         self.pollers.configure(pools);
     }
 
-    fn configure_reporter(&mut self, undelivered: UndeliveredEvents) {
+    pub fn configure_reporter(&mut self, undelivered: UndeliveredEvents) {
         let settings = self.settings.borrow();
         self.reporter.history.set_retention(settings.history_retention);
         // A dry run must not page anyone.
@@ -318,8 +354,8 @@ impl Daemon {
         self.reporter.set_webhooks(webhooks, undelivered);
     }
 
-    fn add_settings_event(&mut self, pool: Option<&str>, text: &str) {
-        let outputs = self.control.add_event(self.now(), EventKind::Settings, pool, text);
+    fn add_event(&mut self, kind: EventKind, pool: Option<&str>, text: &str) {
+        let outputs = self.control.add_event(self.now(), kind, pool, text);
         self.carry_out(outputs);
     }
 
@@ -331,6 +367,9 @@ impl Daemon {
         if self.has_unsaved_events() {
             self.save_state();
         }
+        self.peers.evict(|pool| self.control.has_pool(pool));
+        self.give_way_to_better_standby();
+        self.share_report();
     }
 
     fn has_unsaved_events(&self) -> bool {

@@ -1,10 +1,10 @@
-//! The messages between the instances of a project: heartbeats, overrides and pushed metrics.
+//! The messages between the instances of a project: heartbeats, overrides, pushed metrics and reports.
 //!
 //! A standby sends heartbeats, and the leader replies. An instance that is alone publishes nothing.
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use tokio::{
     sync::{mpsc, watch},
     time::{Instant, MissedTickBehavior, interval},
@@ -13,13 +13,16 @@ use tokio::{
 use super::{
     context::TaskContext,
     election::{HEARTBEAT_INTERVAL, PEER_TIMEOUT},
+    instance_report::InstanceReport,
+    peers::PeerReport,
 };
 use crate::{control::OverrideTable, model::Role, sources::Push};
 
 /// Messages beyond this many are dropped while they wait. The next one repeats the whole state.
 const BUFFERED_MESSAGES: usize = 64;
 
-/// Instances of different releases exchange this during an upgrade, so its form must not change.
+/// Instances of different releases exchange this during an upgrade, so only optional fields may be
+/// added.
 #[derive(Serialize, Deserialize)]
 struct PeerMessage {
     /// A random number, by which an instance recognises its own messages.
@@ -31,18 +34,29 @@ struct PeerMessage {
     overrides: OverrideTable,
     pools: BTreeSet<String>,
     push: Option<Push>,
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "if_readable")]
+    report: Option<InstanceReport>,
+}
+
+/// A report that this release cannot read must not cost the rest of its message.
+fn if_readable<'de, D: Deserializer<'de>>(report: D) -> Result<Option<InstanceReport>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(report)?).ok())
 }
 
 /// What another instance has told this one.
 pub(super) enum PeerUpdate {
     Overrides(OverrideTable),
     Push(Push),
+    Report(PeerReport),
     /// One of this instance's pools that the leader does not have, if there is any.
     PoolUnknownToLeader(Option<String>),
 }
 
 /// The event loop's handle for what the other instances are told.
 pub(super) struct Gossip {
+    /// This instance's id in its messages.
+    pub id: u64,
+    report: watch::Sender<Option<InstanceReport>>,
     overrides: watch::Sender<OverrideTable>,
     pools: watch::Sender<BTreeSet<String>>,
     pushes: mpsc::Sender<Push>,
@@ -52,6 +66,7 @@ pub(super) struct Gossip {
 pub(super) struct GossipTask {
     context: Arc<TaskContext>,
     id: u64,
+    report: watch::Receiver<Option<InstanceReport>>,
     overrides: watch::Receiver<OverrideTable>,
     pools: watch::Receiver<BTreeSet<String>>,
     pushes: mpsc::Receiver<Push>,
@@ -64,13 +79,16 @@ impl Gossip {
     pub fn new(context: Arc<TaskContext>, updates: mpsc::Sender<PeerUpdate>) -> (Self, GossipTask) {
         let (push_sender, push_receiver) = mpsc::channel(BUFFERED_MESSAGES);
         let handle = Self {
+            id: rand::random(),
+            report: watch::Sender::default(),
             overrides: watch::Sender::default(),
             pools: watch::Sender::default(),
             pushes: push_sender,
         };
         let task = GossipTask {
             context,
-            id: rand::random(),
+            id: handle.id,
+            report: handle.report.subscribe(),
             overrides: handle.overrides.subscribe(),
             pools: handle.pools.subscribe(),
             pushes: push_receiver,
@@ -91,6 +109,10 @@ impl Gossip {
         self.pools.send_replace(names.into_iter().collect());
     }
 
+    pub fn share_report(&self, report: Option<InstanceReport>) {
+        self.report.send_replace(report);
+    }
+
     pub fn share_push(&self, push: Push) {
         _ = self.pushes.try_send(push);
     }
@@ -98,7 +120,7 @@ impl Gossip {
 
 impl GossipTask {
     /// Runs until it is dropped.
-    pub async fn run(mut self) {
+    pub async fn run(&mut self) {
         let (outgoing, to_broker) = mpsc::channel(BUFFERED_MESSAGES);
         let (from_broker, incoming) = mpsc::channel(BUFFERED_MESSAGES);
         let context = self.context.clone();
@@ -151,6 +173,10 @@ impl GossipTask {
                 updates.push(PeerUpdate::PoolUnknownToLeader(unknown));
             }
         }
+        if let Some(report) = message.report {
+            let PeerMessage { sender, is_leader, pools, .. } = message;
+            updates.push(PeerUpdate::Report(PeerReport { sender, is_leader, pools, report }));
+        }
         for update in updates {
             _ = self.updates.send(update).await;
         }
@@ -164,6 +190,7 @@ impl GossipTask {
             overrides: self.overrides.borrow().clone(),
             pools: self.pools.borrow().clone(),
             push,
+            report: self.report.borrow().clone(),
         }
     }
 
@@ -196,5 +223,17 @@ mod tests {
         assert_eq!(messages[2].overrides["exports"].value.unwrap().workers, Some(12));
         let push = Push { name: "orders_per_hour".into(), value: 1200.5, expires: None };
         assert_eq!(messages[3].push, Some(push));
+    }
+
+    #[test]
+    fn a_report_is_read_and_one_of_a_later_release_does_not_cost_the_message() {
+        let report_in = |report: &str| {
+            let text =
+                format!(r#"{{"from":1,"leads":false,"holds":{{}},"pools":[],"report":{report}}}"#);
+            serde_json::from_str::<PeerMessage>(&text).unwrap().report
+        };
+        let report = report_in(r#"{"engine": "e", "impaired": {"a": "unable"}, "later": 1}"#);
+        assert_eq!(report.unwrap().engine.as_deref(), Some("e"));
+        assert_eq!(report_in(r#"{"impaired": {"a": "later"}}"#), None);
     }
 }

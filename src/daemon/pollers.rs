@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{
     sync::{mpsc, watch},
-    task::JoinSet,
     time::timeout,
 };
 
+use super::tasks::{BackgroundTasks, Importance};
 use crate::{
     broker::{QueueSource, WatchSet},
     config::{BrokerName, PoolSettings},
@@ -31,13 +31,16 @@ impl Pollers {
     pub fn start(
         brokers: &BTreeMap<BrokerName, Arc<dyn QueueSource>>,
         results: mpsc::Sender<PollResult>,
-        tasks: &mut JoinSet<()>,
+        tasks: &mut BackgroundTasks,
     ) -> Self {
         let mut watch_sets = BTreeMap::new();
         for (name, source) in brokers {
-            let watch_set = watch::Sender::default();
-            tasks.spawn(poll(name.clone(), source.clone(), watch_set.subscribe(), results.clone()));
-            watch_sets.insert(name.clone(), watch_set);
+            let (sender, watch_set) = watch::channel(WatchSet::default());
+            watch_sets.insert(name.clone(), sender);
+            let (name, source, results) = (name.clone(), source.clone(), results.clone());
+            tasks.spawn("the task that polls a broker", Importance::Essential, move || {
+                poll(name.clone(), source.clone(), watch_set.clone(), results.clone())
+            });
         }
         Self(watch_sets)
     }

@@ -1,35 +1,31 @@
-//! One task for each pool, which observes its workers and drives them to the desired state.
+//! The event loop's side of the pools' tasks (`reconciler_task`): starts and instructs them, and
+//! reads their progress.
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use anyhow::Result;
-use async_trait::async_trait;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, timeout},
-};
+use tokio::{sync::watch, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::context::TaskContext;
+use super::{
+    context::TaskContext,
+    handover::Ability,
+    instance_report::REPORT_LIFETIME,
+    reconciler_task::{ReconcilerProgress, ReconcilerTask},
+};
 use crate::{
     config::{BrokerName, PoolSettings},
-    control::{DesiredStateUpdate, EngineStatus},
-    model::{Consumer, DesiredState, ObservedWorkers, QueueActivity},
-    workers::{ConsumerLookup, LeaderFence, Reconciler},
+    control::EngineStatus,
+    model::{DesiredState, ObservedWorkers, QueueActivity},
+    supervisor::Supervisor,
 };
 
-const CONNECT_RETRY: Duration = Duration::from_secs(1);
-/// Which workers are idle is only a hint, and not worth a long wait.
-const CONSUMER_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// An engine counts as unresponsive once a pass of the reconciler has taken this long.
 const SLOW_PASS: Duration = Duration::from_secs(3);
+/// Every request to an engine has a deadline, so even with a hung engine a pass ends within this.
+const STUCK_AFTER: Duration = Duration::from_mins(5);
+/// A pool is still reported for this long after its last worker. The leader then goes on giving it
+/// orders, under which a standby removes the containers that have exited.
+const REPORT_EMPTY_POOL_FOR: Duration = Duration::from_secs(30);
 
 pub(super) struct Reconcilers {
     context: Arc<TaskContext>,
@@ -37,22 +33,51 @@ pub(super) struct Reconcilers {
     tasks: BTreeMap<String, ReconcilerHandle>,
 }
 
-struct ReconcilerHandle {
-    settings: PoolSettings,
-    /// While this is `None`, the workers are only observed.
-    desired: watch::Sender<Option<DesiredState>>,
-    activity: watch::Sender<Option<QueueActivity>>,
-    progress: watch::Receiver<ReconcilerProgress>,
-    _task: AbortOnDropHandle<()>,
+/// What a pool's task is told. All of it concerns only the workers on this instance's engine.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Instructions {
+    /// While both this and `order` are `None`, the workers are only observed.
+    pub desired: Option<DesiredState>,
+    pub order: Option<StandbyOrder>,
+    pub activity: Option<QueueActivity>,
 }
 
-#[derive(Default)]
-struct ReconcilerProgress {
-    /// The last observation that succeeded.
-    workers: Option<Arc<ObservedWorkers>>,
-    error: Option<String>,
-    /// When the pass that is under way began.
-    pass_began_at: Option<Instant>,
+/// The leader's order to this standby, under which it may stop workers and starts none.
+#[derive(Clone, Copy)]
+pub(super) struct StandbyOrder {
+    pub desired: DesiredState,
+    /// When this standby made the report that the order answers.
+    pub reported_at: Instant,
+}
+
+impl StandbyOrder {
+    pub fn is_current(&self) -> bool {
+        self.reported_at.elapsed() < REPORT_LIFETIME
+    }
+}
+
+impl Instructions {
+    /// The activity changes with every reading, but it counts as changed only if a consumer has
+    /// come or gone, or messages have begun to wait.
+    pub fn activity_has_changed(&self, previous: Option<QueueActivity>) -> bool {
+        let summary = |it: Option<QueueActivity>| it.map(|it| (it.consumers, it.ready > 0));
+        summary(self.activity) != summary(previous)
+    }
+
+    fn call_for_a_pass(&self, previous: &Self) -> bool {
+        let ordered = |it: &Self| it.order.map(|order| order.desired);
+        self.desired != previous.desired
+            || ordered(self) != ordered(previous)
+            || self.activity_has_changed(previous.activity)
+    }
+}
+
+struct ReconcilerHandle {
+    settings: PoolSettings,
+    instructions: watch::Sender<Instructions>,
+    progress: watch::Receiver<ReconcilerProgress>,
+    supervisor: Supervisor,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Reconcilers {
@@ -78,18 +103,36 @@ impl Reconcilers {
         previous.into_keys().collect()
     }
 
-    pub fn set_desired_state(&self, update: &DesiredStateUpdate) {
-        let Some(handle) = self.tasks.get(&*update.pool) else { return };
-        // The activity changes with every reading, but the task is woken only if a consumer has
-        // come or gone, or messages have begun to wait.
-        handle.activity.send_if_modified(|activity| {
-            let summary = |it: Option<QueueActivity>| it.map(|it| (it.consumers, it.ready > 0));
-            let previous = std::mem::replace(activity, update.activity);
-            summary(previous) != summary(update.activity)
+    pub fn instruct(&self, pool: &str, instructions: Instructions) {
+        let Some(handle) = self.tasks.get(pool) else { return };
+        handle.instructions.send_if_modified(|current| {
+            let previous = std::mem::replace(current, instructions);
+            instructions.call_for_a_pass(&previous)
         });
-        if *handle.desired.borrow() != update.desired {
-            handle.desired.send_replace(update.desired);
-        }
+    }
+
+    /// The last observation of a pool's workers that succeeded.
+    pub fn workers(&self, pool: &str) -> Option<Arc<ObservedWorkers>> {
+        self.tasks.get(pool)?.progress.borrow().workers.clone()
+    }
+
+    /// The current observations of the pools that have workers, or have just had some.
+    pub fn workers_to_report(&self) -> impl Iterator<Item = (&str, Arc<ObservedWorkers>)> {
+        self.tasks.iter().filter_map(|(pool, handle)| {
+            let progress = handle.progress.borrow();
+            let has_workers = progress.had_workers_at?.elapsed() < REPORT_EMPTY_POOL_FOR;
+            let is_current = handle.ability() != Ability::Unable;
+            (has_workers && is_current).then_some((pool.as_str(), progress.workers.clone()?))
+        })
+    }
+
+    /// How well this instance can act on a pool, going by its engine.
+    pub fn ability(&self, pool: &str) -> Ability {
+        self.tasks.get(pool).map_or(Ability::Unable, ReconcilerHandle::ability)
+    }
+
+    pub fn any_is_stuck(&self) -> bool {
+        self.tasks.values().any(ReconcilerHandle::is_stuck)
     }
 
     /// What the engines show of the pools of one broker, by the name of the pool.
@@ -107,138 +150,46 @@ fn has_same_workers(old: &PoolSettings, new: &PoolSettings) -> bool {
 
 impl ReconcilerHandle {
     fn spawn(settings: PoolSettings, context: Arc<TaskContext>) -> Self {
-        let desired = watch::Sender::new(None);
-        let activity = watch::Sender::new(None);
-        let (progress_sender, progress) = watch::channel(ReconcilerProgress::default());
-        let task = Arc::new(ReconcilerTask {
-            context,
-            settings: settings.clone(),
-            desired: desired.subscribe(),
-            activity: activity.subscribe(),
-            progress: progress_sender,
-            planned_count: AtomicU32::new(0),
-        });
-        Self {
-            settings,
-            desired,
-            activity,
-            progress,
-            _task: AbortOnDropHandle::new(tokio::spawn(task.run())),
-        }
+        let instructions = watch::Sender::default();
+        let (task, progress) =
+            ReconcilerTask::new(context, settings.clone(), instructions.subscribe());
+        let supervisor = Supervisor::new("the task that starts and stops the pool's workers");
+        let task = AbortOnDropHandle::new(tokio::spawn(task.run(supervisor.clone())));
+        Self { settings, instructions, progress, supervisor, _task: task }
     }
 
     fn status(&self) -> EngineStatus {
+        let hang = self.hangs().then(|| {
+            "the task that starts and stops the pool's workers is stuck: restart queuepace".into()
+        });
         let progress = self.progress.borrow();
         EngineStatus {
             workers: progress.workers.clone(),
-            error: progress.error.clone(),
-            unresponsive: progress.pass_began_at.is_some_and(|at| at.elapsed() > SLOW_PASS),
-        }
-    }
-}
-
-struct ReconcilerTask {
-    context: Arc<TaskContext>,
-    settings: PoolSettings,
-    desired: watch::Receiver<Option<DesiredState>>,
-    activity: watch::Receiver<Option<QueueActivity>>,
-    progress: watch::Sender<ReconcilerProgress>,
-    /// The desired count for which the queued starts were planned. The fence rejects those starts
-    /// once the desired count is lower.
-    planned_count: AtomicU32,
-}
-
-impl ReconcilerTask {
-    async fn run(self: Arc<Self>) {
-        let mut reconciler = self.connect().await;
-        let mut desired_updates = self.desired.clone();
-        let mut activity_updates = self.activity.clone();
-        let mut last_count = None;
-        loop {
-            activity_updates.mark_unchanged();
-            self.progress.send_modify(|progress| progress.pass_began_at = Some(Instant::now()));
-            let observed = reconciler.observe().await;
-            // The desired state is read after the observation, which may have taken long.
-            let desired = *desired_updates.borrow_and_update();
-            let desired = desired.filter(|_| self.context.election.is_active());
-            let outcome = match observed {
-                Ok(observed) => self.reconcile(&mut *reconciler, observed, desired).await,
-                Err(error) => Err(error),
-            };
-            self.progress.send_modify(|progress| {
-                progress.error = outcome.err().map(|error| format!("{error:#}"));
-                progress.pass_began_at = None;
-            });
-
-            let count = desired.map(|desired| desired.count);
-            if count != last_count {
-                // Observe again at once, so that the workers that were just requested show.
-                last_count = count;
-                continue;
-            }
-            tokio::select! {
-                biased;
-                () = reconciler.changed() => {}
-                Ok(()) = desired_updates.changed() => {}
-                Ok(()) = activity_updates.changed() => {}
-            }
+            error: self.supervisor.problem().or(hang).or(progress.error.clone()),
+            unresponsive: self.pass_is_slow(),
         }
     }
 
-    /// Tries until the pool's engine can be reached.
-    async fn connect(self: &Arc<Self>) -> Box<dyn Reconciler> {
-        let engines = &self.context.connections.engines;
-        loop {
-            match engines.reconciler(&self.settings, self.clone(), self.clone()).await {
-                Ok(reconciler) => return reconciler,
-                Err(error) => {
-                    self.progress
-                        .send_modify(|progress| progress.error = Some(format!("{error:#}")));
-                }
-            }
-            sleep(CONNECT_RETRY).await;
+    fn ability(&self) -> Ability {
+        let progress = self.progress.borrow();
+        if !progress.sees_workers || self.pass_is_slow() || self.is_stuck() {
+            Ability::Unable
+        } else if progress.starts_are_rejected {
+            Ability::Limited
+        } else {
+            Ability::Full
         }
     }
 
-    async fn reconcile(
-        &self,
-        reconciler: &mut dyn Reconciler,
-        observed: ObservedWorkers,
-        desired: Option<DesiredState>,
-    ) -> Result<()> {
-        self.progress.send_modify(|progress| progress.workers = Some(Arc::new(observed)));
-        let Some(desired) = desired else { return Ok(()) };
-        self.planned_count.fetch_max(desired.count, SeqCst);
-        let outcome = reconciler.reconcile(desired).await;
-        // The reconciler has now cancelled any queued start above the desired count.
-        self.planned_count.store(desired.count, SeqCst);
-        outcome
-    }
-}
-
-#[async_trait]
-impl ConsumerLookup for ReconcilerTask {
-    fn activity(&self) -> Option<QueueActivity> {
-        *self.activity.borrow()
+    fn pass_is_slow(&self) -> bool {
+        self.progress.borrow().pass_began_at.is_some_and(|at| at.elapsed() > SLOW_PASS)
     }
 
-    async fn consumers(&self) -> Option<Vec<Consumer>> {
-        let broker = &self.context.connections.brokers[&self.settings.broker];
-        timeout(CONSUMER_LOOKUP_TIMEOUT, broker.consumers(&self.settings.queues)).await.ok()?.ok()
-    }
-}
-
-/// While the engine hangs, the reconciler does not see a pause or a lower count. So the fence also
-/// checks that the action is still wanted.
-#[async_trait]
-impl LeaderFence for ReconcilerTask {
-    async fn may_start_or_remove(&self) -> bool {
-        let still_wanted = |desired: DesiredState| desired.count >= self.planned_count.load(SeqCst);
-        self.context.election.may_start_or_remove().await
-            && self.desired.borrow().is_some_and(still_wanted)
+    fn hangs(&self) -> bool {
+        self.progress.borrow().pass_ended_at.elapsed() >= STUCK_AFTER
     }
 
-    async fn may_stop_or_rename(&self) -> bool {
-        self.context.election.may_stop_or_rename().await && self.desired.borrow().is_some()
+    fn is_stuck(&self) -> bool {
+        self.hangs() || self.supervisor.is_crash_looping()
     }
 }

@@ -13,6 +13,8 @@ use crate::config::{File, Flags, Invalid, Settings};
 
 /// Polling also sees a file that is replaced, or mounted into a container.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const CRASHED: &str =
+    "reading the settings file has crashed. This is a bug in queuepace: see the log";
 
 /// Where the settings came from, and the signal to read them again.
 pub struct SettingsSource {
@@ -28,11 +30,11 @@ impl SettingsSource {
 
     /// Sends the new settings after each change, or why they are rejected.
     pub(super) async fn watch(
-        mut self,
-        current: watch::Receiver<Arc<Settings>>,
-        reloads: mpsc::Sender<Result<Settings, String>>,
+        &mut self,
+        current: &watch::Receiver<Arc<Settings>>,
+        reloads: &mpsc::Sender<Result<Settings, String>>,
     ) {
-        let Some(file) = self.file else {
+        let Some(file) = self.file.clone() else {
             while self.hangup.recv().await.is_some() {
                 tracing::info!("there is no settings file to read again");
             }
@@ -44,8 +46,8 @@ impl SettingsSource {
         loop {
             let signalled = timeout(POLL_INTERVAL, self.hangup.recv()).await.is_ok();
             let path = path.clone();
-            let Ok(read) = spawn_blocking(move || File::read(&path)).await else { return };
-            let read = read.map_err(|Invalid(problem)| problem);
+            let read = move || File::read(&path).map_err(|Invalid(problem)| problem);
+            let read = spawn_blocking(read).await.unwrap_or_else(|_| Err(CRASHED.into()));
             // A half-written file may be valid and lack pools, so it must read the same twice.
             let is_stable = read == last_read;
             last_read = read.clone();
@@ -55,9 +57,8 @@ impl SettingsSource {
             last_loaded = read.clone();
             let flags = self.flags.clone();
             let old = current.borrow().clone();
-            let Ok(outcome) = spawn_blocking(move || load(&flags, &read?, &old)).await else {
-                return;
-            };
+            let outcome = spawn_blocking(move || load(&flags, &read?, &old)).await;
+            let outcome = outcome.unwrap_or_else(|_| Err(CRASHED.into()));
             if reloads.send(outcome).await.is_err() {
                 return;
             }

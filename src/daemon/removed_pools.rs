@@ -13,6 +13,7 @@ use super::context::TaskContext;
 use crate::{
     config::{PoolSettings, ServiceRef},
     model::Count,
+    supervisor::Supervisor,
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
@@ -45,6 +46,7 @@ pub(super) struct RemovedPools {
 
 struct DrainHandle {
     task: AbortOnDropHandle<()>,
+    supervisor: Supervisor,
     progress: watch::Receiver<DrainProgress>,
 }
 
@@ -104,8 +106,9 @@ impl RemovedPools {
                     progress: progress_sender,
                     events: self.events.clone(),
                 };
-                let task = AbortOnDropHandle::new(tokio::spawn(task.run()));
-                self.drains.insert(name.clone(), DrainHandle { task, progress });
+                let supervisor = Supervisor::new(format!("the drain of the removed pool `{name}`"));
+                let task = AbortOnDropHandle::new(tokio::spawn(task.run(supervisor.clone())));
+                self.drains.insert(name.clone(), DrainHandle { task, supervisor, progress });
             }
         }
     }
@@ -134,7 +137,10 @@ impl RemovedPools {
     }
 
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        self.drains.values().filter_map(|drain| drain.progress.borrow().error.clone())
+        let problem = |drain: &DrainHandle| {
+            drain.supervisor.problem().or(drain.progress.borrow().error.clone())
+        };
+        self.drains.values().filter_map(problem)
     }
 }
 
@@ -147,10 +153,10 @@ struct DrainTask {
 }
 
 impl DrainTask {
-    async fn run(self) {
+    async fn run(self, supervisor: Supervisor) {
         tokio::select! {
-            () = self.drain() => {}
-            () = self.keep_counting() => {}
+            () = supervisor.run(|| self.drain()) => {}
+            () = supervisor.run(|| self.keep_counting()) => {}
         }
     }
 

@@ -1,6 +1,7 @@
 //! Where events and figures go: the log, the history, webhooks and Prometheus.
 
 pub mod history;
+pub mod log;
 pub mod prometheus;
 mod reporter;
 mod webhook;

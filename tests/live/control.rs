@@ -83,3 +83,25 @@ fn a_removed_pool_is_drained_even_if_queuepace_is_killed_or_was_down() {
     assert_eq!(queues.each_ref().map(Queue::consumers), [0, 0, 1]);
     eventually("the others are forgotten", || queuepace.status()["removed"][0].is_null());
 }
+
+#[test]
+fn a_pool_whose_name_a_url_would_change_is_paused_alone() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let pool = rig.pool(&queue, "queue = 'orders'\nsla = '5s'", "");
+    let pools = [".", "..", "orders"].map(|name| pool.replacen("orders", name, 1));
+    let queuepace = rig.run_file(&pools.concat());
+    let paused = || {
+        let pools = queuepace.status()["pools"].take();
+        Vec::from_iter(pools.as_array().unwrap().iter().map(|pool| !pool["hold"].is_null()))
+    };
+
+    for unknown in ["''", "'ord\ters'"] {
+        assert_eq!(rig.tell(&queuepace, &format!("pause {unknown}")).code, Some(2));
+    }
+    rig.ask(&queuepace, "pause ..");
+    assert_eq!(paused(), [false, true, false]);
+    rig.ask(&queuepace, "pause .");
+    rig.ask(&queuepace, "resume ..");
+    assert_eq!(paused(), [true, false, false]);
+}

@@ -1,5 +1,7 @@
 //! The leader fails while a pool is at work, and a standby takes over.
 
+use std::time::Instant;
+
 use serde_json::Value;
 
 use crate::support::*;
@@ -7,8 +9,13 @@ use crate::support::*;
 const MAX: usize = 4;
 
 fn start(rig: &Rig, state: &str, role: &str) -> Daemon {
+    start_on(rig, None, state, role)
+}
+
+/// `engine` is a value for `DOCKER_HOST`.
+fn start_on(rig: &Rig, engine: Option<&str>, state: &str, role: &str) -> Daemon {
     let mut command = rig.command("run");
-    command.args(["--state-dir", state]);
+    command.args(["--state-dir", state]).envs(engine.map(|engine| ("DOCKER_HOST", engine)));
     let queuepace = rig.start(command);
     queuepace.until_role(role);
     queuepace
@@ -63,4 +70,73 @@ fn an_alarm_of_the_broker_costs_the_leader_neither_its_lock_nor_its_readings() {
     docker(&["exec", broker, "rabbitmqctl", "set_vm_memory_high_watermark", "0.6"]);
     eventually("the resume gets through", || standby.status()["pools"][0]["hold"] == Value::Null);
     queue.all_done_once();
+}
+
+#[test]
+fn the_workers_move_to_the_engine_of_a_new_leader_within_max() {
+    let rig = Rig::new();
+    let (queue, other_engine) = (rig.queue("orders"), SecondEngine::start(&rig));
+    let checker = Checker::start(&rig, &queue, MAX);
+    let settings = |min| {
+        let keys = format!("min = {min}\n{}", Checker::keys(MAX));
+        rig.write_settings(&rig.pool(&queue, &keys, "network = 'host'"))
+    };
+    settings(MAX);
+    let mut first = start(&rig, "first", "leader");
+    let second = start_on(&rig, Some(&other_engine.address), "second", "standby");
+
+    let _restarted = checker.under_load(|| {
+        second.until("the standby sees the workers", |pool| pool.workers.running == MAX as u32);
+        first.stop("TERM");
+        second.until_role("leader");
+        throughout(secs(6), "the pool is at max", || other_engine.running() == 0);
+
+        let (restarted, began) = (start(&rig, "first", "standby"), Instant::now());
+        eventually("the workers have moved", || {
+            // One host only gains workers and the other only loses them, so in this order no
+            // worker is counted that has been replaced.
+            let (new, old) = (other_engine.running(), rig.workers().len());
+            assert!(new + old <= MAX, "{new} and {old} workers run");
+            assert!(queue.consumers() as usize >= MAX - 1, "more than one worker is missing");
+            new == MAX
+        });
+        eprintln!("the workers moved in {:.1?}", began.elapsed());
+        restarted
+    });
+
+    settings(0);
+    checker.settle();
+    eventually("no worker runs", || other_engine.running() == 0);
+    eventually("the standby has cleaned up", || checker.containers().is_empty());
+    checker.check();
+    assert_eq!(checker.with_event("start").len(), MAX, "the standby has started a worker");
+}
+
+#[test]
+fn a_leader_without_its_engine_gives_way_only_to_a_standby_that_has_one() {
+    let (rig, other_folder) = (Rig::new(), Rig::new());
+    let queue = rig.queue("orders");
+    let engines = [Proxy::of_engine(&rig), Proxy::of_engine(&other_folder)];
+    let checker = Checker::start(&rig, &queue, MAX);
+    rig.write_settings(&rig.pool(&queue, &Checker::keys(MAX), ""));
+    let first = start_on(&rig, Some(&engines[0].address), "first", "leader");
+    let second = start_on(&rig, Some(&engines[1].address), "second", "standby");
+    first.until_idle();
+
+    engines.iter().for_each(|engine| engine.fail(Fault::Gone));
+    checker.send(10, ms(100));
+    throughout(secs(20), "the leader stays", || first.status()["role"] == "leader");
+    assert!(first.get("/healthz").is_some());
+    engines[1].clear_fault();
+    let began = Instant::now();
+    second.until_role("leader");
+    eprintln!("the standby took over in {:.1?}", began.elapsed());
+    checker.settle();
+    assert!(first.log().contains("steps down") && first.status()["role"] == "standby");
+
+    // An engine that hangs is lost too.
+    engines[0].clear_fault();
+    engines[1].fail(Fault::Hang);
+    first.until_role("leader");
+    checker.finish();
 }

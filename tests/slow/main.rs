@@ -10,6 +10,7 @@ mod compose_v1;
 mod confined;
 mod contract;
 mod faults_broker;
+mod faults_daemon;
 mod faults_engine;
 mod faults_leader;
 mod faults_workers;

@@ -19,6 +19,7 @@ mod proxy;
 mod queue;
 mod rig;
 pub mod scenarios;
+mod second_engine;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -39,6 +40,7 @@ pub use pki::Pki;
 pub use proxy::{Fault, Proxy};
 pub use queue::{Queue, Record, percentile};
 pub use rig::Rig;
+pub use second_engine::SecondEngine;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 

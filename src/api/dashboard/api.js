@@ -34,9 +34,10 @@ async function request(path, options) {
   return response.json();
 }
 
-export const get = (path, query = {}) => request(`${path}?${new URLSearchParams(query)}`);
+export const get = (path, query = {}) => request(`${path}${path.includes("?") ? "&" : "?"}${new URLSearchParams(query)}`);
 
-export const ofPool = (pool, part) => `pools/${encodeURIComponent(pool)}/${part}`;
+/** The name goes in the query, because the browser would resolve `.` and `..` in the path. */
+export const ofPool = (pool, part) => `pools/-/${part}?${new URLSearchParams({ pool })}`;
 
 /** Asks for the token until it is right. Gives nothing if the person gives up. */
 export async function post(path, body) {
