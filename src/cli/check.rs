@@ -8,8 +8,9 @@ use futures_util::{StreamExt, stream};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{output::Output, project, spinner::Spinner};
+use super::{client::StateFlags, output::Output, project, spinner::Spinner};
 use crate::{
+    api::StateDir,
     broker::{Broker, WatchSet},
     config::{
         self, CustomMetric, CustomMetrics, Flags, Invalid, MetricSource, PoolSettings, Settings,
@@ -17,7 +18,7 @@ use crate::{
     decide::lint,
     model::{Amount, BrokerSnapshot, Count, QueueReading, Warning, is_pattern},
     sources::Prometheus,
-    workers::{Engines, Owner, discover_pools},
+    workers::{Engines, discover_pools},
 };
 
 /// How many pools are checked with their engine at a time.
@@ -30,6 +31,8 @@ pub struct Args {
     offline: bool,
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    state: StateFlags,
     #[command(flatten)]
     output: Output,
 }
@@ -46,7 +49,9 @@ pub async fn run(args: Args) -> Result<()> {
     let mut report = CheckReport::default();
     let mut pools = settings.pools.clone();
     if !args.offline {
-        pools = Spinner::during("asking the engine", report.check_engines(&settings)).await?;
+        let state = args.state.dir();
+        pools =
+            Spinner::during("asking the engine", report.check_engines(&settings, &state)).await?;
         for (name, broker) in settings.all_brokers() {
             let _wait = Spinner::show(format!("asking the broker at {}", broker.amqp));
             let pools = pools.iter().filter(|pool| pool.broker == name).cloned().collect_vec();
@@ -72,10 +77,14 @@ fn about_pool(pool: &PoolSettings, message: impl Display) -> String {
 
 impl CheckReport {
     /// Returns all pools, including those that services describe in their labels.
-    async fn check_engines(&mut self, settings: &Settings) -> Result<Vec<PoolSettings>> {
-        let project = project::name(settings).await?;
-        let engines = Engines::new(&Owner { project: project.clone() });
-        let discovered = discover_pools(&engines, &project, settings).await;
+    async fn check_engines(
+        &mut self,
+        settings: &Settings,
+        state: &StateDir,
+    ) -> Result<Vec<PoolSettings>> {
+        let owner = project::find(settings, state).await?;
+        let engines = Engines::new(&owner);
+        let discovered = discover_pools(&engines, owner.stack(), settings).await;
         self.errors.extend(discovered.failures);
         if !discovered.problems.is_empty() {
             bail!(Invalid(discovered.problems.join("\nerror: ")));

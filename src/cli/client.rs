@@ -78,6 +78,10 @@ pub struct DaemonClient {
 }
 
 impl DaemonFlags {
+    pub fn state_dir(&self) -> StateDir {
+        self.state.dir()
+    }
+
     /// `listen` is the daemon's address according to its settings, if the caller has loaded them.
     pub fn client(&self, listen: Option<SocketAddr>) -> DaemonClient {
         let listen = listen.or_else(|| std::env::var("QUEUEPACE_LISTEN").ok()?.parse().ok());

@@ -5,10 +5,10 @@ use serde_json::json;
 
 use super::{client::DaemonFlags, output::Output, project, spinner::Spinner};
 use crate::{
-    broker::Broker,
-    config::Flags,
-    model::Count,
-    workers::{Engines, Owner, discover_pools},
+    broker::{Broker, QueueSource},
+    config::{Flags, PoolSettings, Settings},
+    model::{Consumer, Count},
+    workers::{Engines, discover_pools},
 };
 
 /// Makes the settings valid when no broker is configured. Nothing connects to it.
@@ -31,9 +31,16 @@ pub async fn run(mut args: Args) -> Result<()> {
         args.flags.broker.url.get_or_insert_with(|| PLACEHOLDER_BROKER_URL.into());
     }
     let settings = args.flags.load()?;
-    let project = Spinner::during("asking the engine", project::name(&settings)).await?;
+    let owner = if has_broker {
+        let state = args.remote.state_dir();
+        Spinner::during("asking the engine", project::find(&settings, &state)).await?
+    } else {
+        Spinner::during("asking the engine", project::find_by_name(&settings)).await?
+    };
+    let project = owner.project().to_owned();
     let local_status = args.remote.client(Some(settings.http.listen())).status().await;
-    let mut is_being_scaled = local_status.is_ok_and(|status| status.project == project);
+    let may_be_own = !project::only_a_namesake_runs(&owner, &args.remote.state_dir());
+    let mut is_being_scaled = may_be_own && local_status.is_ok_and(|it| it.project == project);
     if !is_being_scaled && has_broker {
         // An instance on another host holds the project's leader lock.
         let broker = Broker::new(&settings.broker)?;
@@ -44,9 +51,14 @@ pub async fn run(mut args: Args) -> Result<()> {
             "queuepace is scaling project `{project}` and would start workers again: stop it first"
         );
     }
-    let engines = Engines::new(&Owner { project: project.clone() });
+    let engines = Engines::new(&owner);
     let discovered =
         Spinner::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
+    for pool in &discovered.pools {
+        // An engine that fails here fails again in the drain, which reports it.
+        let consumers = async { consumers_of(pool, Some(&settings).filter(|_| has_broker)?).await };
+        engines.adopt(pool, Box::pin(consumers)).await.ok();
+    }
     eprintln!(
         "draining project `{project}`: each worker gets its stop signal, and should finish what \
          it holds. Press Ctrl-C to stop waiting: then queuepace kills none"
@@ -58,4 +70,9 @@ pub async fn run(mut args: Args) -> Result<()> {
     }
     let text = |_: &_| format!("drained {}", Count(drained, "worker"));
     args.output.print(&json!({ "project": project, "drained": drained }), text)
+}
+
+async fn consumers_of(pool: &PoolSettings, settings: &Settings) -> Option<Vec<Consumer>> {
+    let (_, broker) = settings.all_brokers().find(|(name, _)| *name == pool.broker)?;
+    Broker::new(broker).ok()?.consumers(&pool.queues).await.ok()
 }

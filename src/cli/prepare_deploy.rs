@@ -10,7 +10,7 @@ use crate::{
     broker::Broker,
     config::{Flags, Invalid, PoolSettings, Settings, Target},
     model::Status,
-    workers::{Engines, Owner, discover_pools},
+    workers::{Engines, discover_pools},
 };
 
 #[derive(clap::Args)]
@@ -28,8 +28,10 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let settings = args.flags.load()?;
-    let project = Spinner::during("asking the engine", project::name(&settings)).await?;
-    let engines = Engines::new(&Owner { project: project.clone() });
+    let state = args.remote.state_dir();
+    let owner = Spinner::during("asking the engine", project::find(&settings, &state)).await?;
+    let project = owner.project().to_owned();
+    let engines = Engines::new(&owner);
     let discovered =
         Spinner::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
     if !discovered.failures.is_empty() {
@@ -38,6 +40,7 @@ pub async fn run(args: Args) -> Result<()> {
     let pools = select(&discovered.pools, &args.pools, &project)?;
     let status = args.remote.client(Some(settings.http.listen())).status().await.ok();
     let status = status.filter(|status| status.project == project && !status.dry_run);
+    let status = status.filter(|_| !project::only_a_namesake_runs(&owner, &state));
     ensure_scaled(&settings, &project, status.as_ref(), &pools).await?;
 
     let progress = |line| eprintln!("{line}");

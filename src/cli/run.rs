@@ -40,7 +40,7 @@ pub async fn run(args: Args) -> Result<()> {
     let source = SettingsSource { file: args.flags.file()?, flags: args.flags, hangup };
     let settings = source.flags.load_with(source.file.as_ref(), |name| std::env::var(name).ok())?;
     let setup = project::claim(&settings, &args.state.dir(), args.dry_run).await?;
-    let project = setup.owner.project.clone();
+    let project = setup.owner.project().to_owned();
     let access = Access::new(&settings.http, &args.state.dir())?;
     let address = settings.http.listen();
     let listener = TcpListener::bind(address).await.with_context(|| {

@@ -191,6 +191,7 @@ impl Flags {
                 }
             })?;
         settings.fallback_project = Some(compose_project_of(file.folder()));
+        settings.file = Some(file.path().into());
         Ok(settings.with_secret_files(&secrets))
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    path::Path,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
@@ -27,6 +27,8 @@ pub struct Settings {
     pub project: Option<String>,
     /// The project's name if the user gave none and queuepace runs outside Compose.
     pub fallback_project: Option<String>,
+    /// The settings file, if there is one.
+    pub file: Option<PathBuf>,
     /// The Kubernetes namespace in which to discover annotated workloads.
     pub namespace: Option<String>,
     /// The default broker. It holds the leader lock, and the queues of pools that name no other.
@@ -147,6 +149,7 @@ impl Settings {
                 .within("namespace")?,
             project: keys.project,
             fallback_project: None,
+            file: None,
             pools: pools.collect::<Result<_, _>>()?,
             broker: keys.broker.check(folder).within("broker")?,
             brokers: brokers.collect::<Result<_, _>>()?,

@@ -4,15 +4,19 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
+use futures_util::future::BoxFuture;
 
 use super::{ConsumerLookup, Discovery, LeaderFence, Reconciler};
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
-    model::{Resource, ResourceUsage},
+    model::{Consumer, Resource, ResourceUsage},
 };
 
 /// Receives each line of progress that a drain has for the user.
 pub type ProgressFn = fn(String);
+
+/// Lists the consumers of a pool's queues, if the broker can. It costs a request only if awaited.
+pub type ConsumerList<'a> = BoxFuture<'a, Option<Vec<Consumer>>>;
 
 /// A system that runs the workers of one project.
 ///
@@ -67,6 +71,12 @@ pub trait Engine: Send + Sync {
 
     /// Returns the total weight of the workers that a removed pool still has.
     async fn remaining(&self, pool: &str, service: Option<&ServiceRef>) -> Result<u32>;
+
+    /// Finds out which of a pool's workers are this setup's, where their labels leave that open.
+    /// A reconciler does this itself.
+    async fn adopt(&self, _pool: &PoolSettings, _consumers: ConsumerList<'_>) -> Result<()> {
+        Ok(())
+    }
 
     /// Releases everything that the project has on this engine. `pools` holds the pools of all
     /// engines.

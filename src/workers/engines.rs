@@ -7,8 +7,8 @@ use futures_util::future::join_all;
 use itertools::Itertools;
 
 use super::{
-    ConsumerLookup, Discovery, DockerEngine, Engine, LeaderFence, Owner, ProgressFn, Reconciler,
-    swarm::SwarmEngine,
+    ConsumerList, ConsumerLookup, Discovery, DockerEngine, Engine, LeaderFence, Owner, ProgressFn,
+    Reconciler, swarm::SwarmEngine,
 };
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
@@ -25,12 +25,11 @@ pub struct Engines {
 impl Engines {
     /// Creates the real engines, without connecting to any of them.
     pub fn new(owner: &Owner) -> Self {
-        let project = &owner.project;
         #[cfg(feature = "kubernetes")]
         let kubernetes = super::kubernetes::KubernetesEngine::default();
         #[cfg(not(feature = "kubernetes"))]
         let kubernetes = super::missing::MissingEngine;
-        Self::from_parts(DockerEngine::new(project), SwarmEngine::new(project), kubernetes)
+        Self::from_parts(DockerEngine::new(owner), SwarmEngine::new(owner.stack()), kubernetes)
     }
 
     pub fn from_parts(
@@ -111,6 +110,10 @@ impl Engines {
             bail!(reason);
         }
         engine.check_usage(pool, resource).await
+    }
+
+    pub async fn adopt(&self, pool: &PoolSettings, consumers: ConsumerList<'_>) -> Result<()> {
+        self.for_pool(pool).adopt(pool, consumers).await
     }
 
     /// Releases the whole project, and returns how many workers were drained.

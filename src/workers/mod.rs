@@ -7,6 +7,7 @@ mod discovery;
 pub(crate) mod docker;
 mod engine;
 mod engines;
+mod fingerprint;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod labelled;
@@ -21,10 +22,11 @@ mod single_flight;
 mod swarm;
 
 pub use discovery::{DiscoveredPools, discover_pools};
-pub use docker::{Docker, DockerEngine};
-pub use engine::{Engine, ProgressFn};
+pub use docker::{Docker, DockerEngine, FoundOwner};
+pub use engine::{ConsumerList, Engine, ProgressFn};
 pub use engines::Engines;
+pub use fingerprint::Fingerprint;
 use labelled::STACK_LABEL;
 pub use labelled::{Discovery, LabelledService};
-pub use owner::Owner;
+pub use owner::{Heritage, Identity, Owner};
 pub use reconciler::{ConsumerLookup, LeaderFence, Reconciler};

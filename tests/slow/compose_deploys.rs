@@ -152,7 +152,9 @@ for path in sorted(glob.glob('/run/secrets/*') + glob.glob('/etc/app/*')):
     print(path, stat.st_uid, stat.st_gid, oct(stat.st_mode), open(path).read())";
 /// Writes a file of its own, and consumes until its stop signal.
 const THEN_CONSUME: &str = "
-import pika, signal, sys
+import signal, sys
+sys.path.append('/packages')
+import pika
 open('/etc/app/pid', 'w').write('1')
 sys.stdout.flush()
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -23,15 +23,21 @@ fn engine_socket() -> String {
     host.trim_start_matches("unix://").into()
 }
 
-/// A socket that passes on only the documented calls, and the calls that it has refused.
-fn allow_list(socket: &Path) -> Arc<Mutex<Vec<String>>> {
+/// A socket that passes on only the documented calls that end in none of `except`, and the calls
+/// that it has refused.
+fn allow_list(socket: &Path, except: &[&str]) -> Arc<Mutex<Vec<String>>> {
     let (listener, refused) =
         (UnixListener::bind(socket).unwrap(), Arc::<Mutex<Vec<_>>>::default());
     let (page, engine, noted) = (page(), engine_socket(), refused.clone());
     let is_call = |code: &&str| {
         ["GET /", "HEAD /", "POST /", "PUT /", "DELETE /"].iter().any(|it| code.starts_with(it))
     };
-    let allowed = Vec::from_iter(page.split('`').filter(is_call).map(String::from));
+    let allowed = Vec::from_iter(
+        page.split('`')
+            .filter(is_call)
+            .filter(|call| !except.iter().any(|end| call.ends_with(end)))
+            .map(String::from),
+    );
     let pass = move |mut client: UnixStream| {
         let (mut request, mut line) = (BufReader::new(client.try_clone()?), String::new());
         request.read_line(&mut line)?;
@@ -78,7 +84,7 @@ fn the_image_scales_as_an_ordinary_user_with_the_least_permissions_and_keeps_its
     rig.broker.put(&format!("permissions/{}/{user}", rig.vhost), least);
 
     let socket = rig.folder().join("engine.sock");
-    let refused = allow_list(&socket);
+    let refused = allow_list(&socket, &[]);
     fs::set_permissions(&socket, PermissionsExt::from_mode(0o660)).unwrap();
     let group = fs::metadata(&socket).unwrap().gid();
     rig.write("password", &format!("{AWKWARD}\n"));
@@ -146,4 +152,21 @@ fn the_image_scales_as_an_ordinary_user_with_the_least_permissions_and_keeps_its
     assert!(events.as_array().unwrap().iter().any(|event| event["to"] == 2), "{events}");
     ask(&format!("pause --token {}", link.split_once("#token=").unwrap().1));
     assert_eq!(*refused.lock().unwrap(), [""; 0]);
+}
+
+#[test]
+fn a_service_is_scaled_with_a_warning_where_its_files_may_not_be_read() {
+    let rig = Rig::new();
+    let queue = rig.queue("orders");
+    let _compose = compose_service::up(&rig, "v5", &queue, compose_service::on_one_network());
+    let socket = rig.folder().join("engine.sock");
+    allow_list(&socket, &["/changes", "/archive"]);
+    rig.write_settings("[pools.orders]\nsla = '60s'\nmin = 2\ncompose.service = 'worker'");
+    let mut command = rig.command("run");
+    command.env("DOCKER_HOST", format!("unix://{}", socket.display()));
+
+    let queuepace = rig.start(command);
+
+    eventually("two work", || queue.consumers() == 2);
+    queuepace.until("it warns", |pool| pool.warns("forbids GET /containers/*/changes"));
 }

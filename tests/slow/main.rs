@@ -18,6 +18,7 @@ mod faults_workers;
 mod kubernetes;
 mod leftovers;
 mod limits;
+mod ownership;
 mod swarm;
 mod tls;
 mod upgrade;

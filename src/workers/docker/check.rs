@@ -25,24 +25,16 @@ const NETWORK_MODES: [&str; 7] =
     ["default", "bridge", "host", "none", "private", "pasta", "slirp4netns"];
 
 /// Fails if the workers could not start. Otherwise returns notes on settings that may cause harm.
-pub async fn check_pool(
-    docker: &Docker,
-    project: &str,
-    pool: &PoolSettings,
-) -> Result<Vec<String>> {
+pub async fn check_pool(docker: &Docker, pool: &PoolSettings) -> Result<Vec<String>> {
     match &pool.target {
         Target::Image(settings) => check_image(docker, settings).await,
-        Target::Compose { service } => check_service(docker, project, pool, service).await,
+        Target::Compose { service } => check_service(docker, pool, service).await,
         _ => bail!("its workers are on a cluster"),
     }
 }
 
-async fn check_service(
-    docker: &Docker,
-    project: &str,
-    pool: &PoolSettings,
-    service: &str,
-) -> Result<Vec<String>> {
+async fn check_service(docker: &Docker, pool: &PoolSettings, service: &str) -> Result<Vec<String>> {
+    let project = docker.ownership.owner.stack();
     let containers = docker.observer.observe(&ContainerSelector::service(project, service)).await?;
     let template = TemplateChooser::default().choose(&docker.client, &containers).await?;
     let held_back = containers.iter().rposition(is_held_back);
@@ -164,7 +156,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::workers::docker::{http::HttpApi, tests::parse_settings};
+    use crate::workers::{
+        Owner,
+        docker::{http::HttpApi, tests::parse_settings},
+    };
 
     /// The mock answers as Podman does, which has no network named `host` or `none`.
     #[tokio::test]
@@ -175,14 +170,15 @@ mod tests {
         let engine = Router::new().route("/{version}/images/worker/json", image);
         tokio::spawn(axum::serve(listener, engine).into_future());
         let client = bollard::Docker::connect_with_http(&address, 5, bollard::API_DEFAULT_VERSION);
-        let docker = Docker::with_api(Arc::new(HttpApi::new(client.unwrap())));
+        let docker =
+            Docker::with_api(Arc::new(HttpApi::new(client.unwrap())), Owner::named("shop"));
 
         for (network, passes) in [("host", true), ("none", true), ("shop_default", false)] {
             let settings = parse_settings(format!(
                 "broker.url = 'amqp://broker'
                 pools.orders = {{ sla = '5s', docker = {{ image = 'worker', network = '{network}' }} }}"
             ));
-            let outcome = check_pool(&docker, "shop", &settings.pools[0]).await;
+            let outcome = check_pool(&docker, &settings.pools[0]).await;
             assert_eq!(outcome.is_ok(), passes, "{network}: {outcome:?}");
         }
     }

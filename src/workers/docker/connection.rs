@@ -13,9 +13,10 @@ use super::{
     image::SharedImages,
     names::{COMPOSE_PROJECT, is_full_id},
     observe::ContainerObserver,
+    ownership::{FoundOwner, Ownership, find_owners},
     usage::UsageSampler,
 };
-use crate::model::ResourceUsage;
+use crate::{config::PoolSettings, model::ResourceUsage, workers::Owner};
 
 /// More starts at once take as long in total, and delay the first container.
 const MAX_PARALLEL_STARTS: usize = 4;
@@ -26,6 +27,7 @@ pub struct Docker {
     pub(super) client: DockerClient,
     pub(super) events: Arc<EventMonitor>,
     pub(super) observer: Arc<ContainerObserver>,
+    pub(super) ownership: Arc<Ownership>,
     pub(super) images: Arc<SharedImages>,
     pub(super) start_slots: Arc<Semaphore>,
     pub(super) usage_sampler: Arc<UsageSampler>,
@@ -33,15 +35,21 @@ pub struct Docker {
 
 impl Docker {
     /// Finds the engine as the Docker CLI does: by `DOCKER_HOST`, or else by the current context.
-    pub async fn connect() -> Result<Self> {
-        Ok(Self::with_api(Arc::new(HttpApi::connect().await?)))
+    pub async fn connect(owner: Owner) -> Result<Self> {
+        Ok(Self::with_api(Arc::new(HttpApi::connect().await?), owner))
     }
 
-    pub(super) fn with_api(api: Arc<dyn DockerApi>) -> Self {
+    pub(super) fn with_api(api: Arc<dyn DockerApi>, owner: Owner) -> Self {
+        let ownership = Arc::new(Ownership::new(owner));
         let client = DockerClient::new(api);
         let events = Arc::new(EventMonitor::start(client.clone()));
         Self {
-            observer: Arc::new(ContainerObserver::new(client.clone(), events.clone())),
+            observer: Arc::new(ContainerObserver::new(
+                client.clone(),
+                events.clone(),
+                ownership.clone(),
+            )),
+            ownership,
             client,
             events,
             images: Arc::default(),
@@ -55,6 +63,11 @@ impl Docker {
     /// The call can take a second.
     pub async fn usage(&self, project: &str, pool: &str) -> Result<Vec<ResourceUsage>> {
         self.usage_sampler.sample(&self.client, &self.observer, project, pool).await
+    }
+
+    /// The setups that have containers on the engine. `pools` are those of this instance.
+    pub async fn find_owners(&self, pools: &[PoolSettings]) -> Result<Vec<FoundOwner>> {
+        Ok(find_owners(&*self.observer.inventory().await?, pools))
     }
 
     /// The Compose project or the Swarm stack of the container that queuepace runs in.

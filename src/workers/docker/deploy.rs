@@ -67,7 +67,6 @@ pub fn deploy_notice(
 
 pub struct DeployPreparation<'a> {
     pub docker: &'a Docker,
-    pub project: &'a str,
     pub pool: &'a PoolSettings,
     pub selector: ContainerSelector,
     pub progress: ProgressFn,
@@ -111,11 +110,12 @@ impl DeployPreparation<'_> {
             Some(_) => template.version.clone(),
             None => names::digest([DETACHED_AT, &template.version]),
         };
+        let owner = &self.docker.ownership.owner.identity;
         let spec = ContainerSpec { files: files.files(), ..compose::copy_spec(details)? };
-        let mut spec = spec.for_worker(self.project, self.pool, 0, &version);
+        let mut spec = spec.for_worker(owner, self.pool, 0, &version);
 
         let now = client.engine_time().await?.to_rfc3339_opts(SecondsFormat::Nanos, true);
-        let name = names::detached_name(self.project, &self.pool.name, &now);
+        let name = names::detached_name(&owner.project, &self.pool.name, &now);
         let labels = spec.body.labels.get_or_insert_default();
         labels.insert(COMPOSE_ONE_OFF.into(), "True".into());
         labels.insert(DETACHED_AT.into(), now);

@@ -1,6 +1,9 @@
 //! Removes queuepace's workers, and restores the Compose containers that it stopped.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
 use anyhow::Result;
 use bollard::models::{ContainerConfig, ContainerInspectResponse};
@@ -16,7 +19,11 @@ use super::{
     plan::{Container, ContainerPhase, ContainerRole, StoppedBy},
     signal_route::SignalRoute,
 };
-use crate::{config::PoolSettings, model::Span, workers::ProgressFn};
+use crate::{
+    config::PoolSettings,
+    model::{Count, Span},
+    workers::ProgressFn,
+};
 
 /// `down` does not know which workers consume. A worker without a signal handler is assumed to be
 /// starting until it is this old.
@@ -28,44 +35,59 @@ const HANDLER_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// stopped. Returns how many workers were drained.
 pub async fn release_project(
     docker: &Docker,
-    project: &str,
     pools: &[PoolSettings],
     progress: ProgressFn,
 ) -> Result<u32> {
     docker.events.catch_up().await?;
-    let mut workers = Vec::new();
-    let mut service_containers = Vec::new();
-    for (selector, listed) in docker.observer.inventory().await?.in_project(project) {
-        let containers = docker.observer.with_states(listed).await?;
-        if selector.is_service() {
-            service_containers.extend(containers);
-        } else {
-            workers.extend(containers);
+    let ownership = &docker.ownership;
+    let drain_timeouts: BTreeMap<_, _> =
+        pools.iter().map(|pool| (ownership.selector(pool), pool.drain_timeout)).collect();
+    let inventory = docker.observer.inventory().await?;
+    let mut own_workers = Vec::new();
+    let mut other_workers = HashSet::new();
+    for (selector, listed) in ownership.projects().flat_map(|it| inventory.in_project(it)) {
+        if !selector.is_service() {
+            let own = ownership.select(&inventory, selector);
+            other_workers
+                .extend(listed.iter().filter(|it| !own.contains(it)).map(|it| &it.container.id));
+            own_workers.extend(own);
         }
     }
-    let drain_timeouts = pools
-        .iter()
-        .map(|pool| (ContainerSelector::workers_of(project, pool), pool.drain_timeout))
-        .collect();
+    let mut service_containers = Vec::new();
+    for (selector, listed) in inventory.in_project(ownership.owner.stack()) {
+        let is_scaled_by_other = listed.iter().any(|it| other_workers.contains(&it.container.id))
+            || ownership.is_foreign_service(&inventory, listed);
+        if selector.is_service() && (drain_timeouts.contains_key(selector) || !is_scaled_by_other) {
+            service_containers.extend(docker.observer.with_states(listed).await?);
+        }
+    }
+    if !other_workers.is_empty() {
+        progress(format!(
+            "leaving {} of another setup that is also named `{}`",
+            Count(other_workers.len() as u32, "container"),
+            ownership.owner.project(),
+        ));
+    }
+    let workers = docker.observer.with_states(&own_workers).await?;
     Teardown { docker, drain_timeouts, progress }.run(&workers, &service_containers).await
 }
 
 /// Does the same as [`release_project`] for one pool, whose settings have been removed.
 pub async fn release_pool(
     docker: &Docker,
-    project: &str,
     pool: &str,
     service: Option<&str>,
     drain_timeout: Duration,
     progress: ProgressFn,
 ) -> Result<u32> {
     docker.events.catch_up().await?;
-    let pool_selector = ContainerSelector::pool(project, pool);
+    let owner = &docker.ownership.owner;
+    let pool_selector = ContainerSelector::pool(owner.project(), pool);
     let workers = docker.observer.observe(&pool_selector).await?;
     let mut drain_timeouts = BTreeMap::from([(pool_selector, drain_timeout)]);
     let mut service_containers = Vec::new();
     if let Some(service) = service {
-        let service_selector = ContainerSelector::service(project, service);
+        let service_selector = ContainerSelector::service(owner.stack(), service);
         service_containers = docker.observer.observe(&service_selector).await?;
         drain_timeouts.insert(service_selector, drain_timeout);
     }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use async_trait::async_trait;
-use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::sync::OnceCell;
 use tracing::info;
 
@@ -17,7 +17,8 @@ use crate::{
     config::{PoolSettings, ServiceRef, Settings},
     model::ResourceUsage,
     workers::{
-        ConsumerLookup, Discovery, Engine, LabelledService, LeaderFence, ProgressFn, Reconciler,
+        ConsumerList, ConsumerLookup, Discovery, Engine, LabelledService, LeaderFence, Owner,
+        ProgressFn, Reconciler,
         labelled::{DOCKER_TIMED_OUT, ServiceSearch},
     },
 };
@@ -32,8 +33,10 @@ pub struct DockerEngine {
 }
 
 impl DockerEngine {
-    pub fn new(project: &str) -> Self {
-        Self::with_connect(project, Box::new(|| Box::pin(Docker::connect())))
+    pub fn new(owner: &Owner) -> Self {
+        let connecting_owner = owner.clone();
+        let connect = move || Docker::connect(connecting_owner.clone()).boxed();
+        Self::with_connect(owner.project(), Box::new(connect))
     }
 
     /// `connect` is called on first use, and again until it succeeds.
@@ -51,12 +54,17 @@ impl DockerEngine {
         if !settings.uses_docker() {
             return Ok(Vec::new());
         }
-        let inventory = self.docker().await?.observer.inventory().await?;
-        let services = inventory.in_project(&self.project).filter_map(|(selector, listed)| {
-            let ContainerSelector::Service { service, .. } = selector else { return None };
-            let labels = pool_labels(listed)?.clone();
-            LabelledService::new(service, ServiceRef::Compose(service.clone()), labels)
-        });
+        let Docker { observer, ownership, .. } = self.docker().await?;
+        let inventory = observer.inventory().await?;
+        let services =
+            inventory.in_project(ownership.owner.stack()).filter_map(|(selector, listed)| {
+                let ContainerSelector::Service { service, .. } = selector else { return None };
+                let labels = pool_labels(listed)?.clone();
+                if ownership.is_foreign_service(&inventory, listed) {
+                    return None;
+                }
+                LabelledService::new(service, ServiceRef::Compose(service.clone()), labels)
+            });
         Ok(services.collect())
     }
 }
@@ -93,13 +101,13 @@ impl Engine for DockerEngine {
     }
 
     async fn check(&self, pool: &PoolSettings) -> Result<Vec<String>> {
-        check_pool(self.docker().await?, &self.project, pool).await
+        check_pool(self.docker().await?, pool).await
     }
 
     async fn prepare_deploy(&self, pool: &PoolSettings, progress: ProgressFn) -> Result<bool> {
-        let selector = ContainerSelector::workers_of(&self.project, pool);
         let docker = self.docker().await?;
-        DeployPreparation { docker, project: &self.project, pool, selector, progress }.run().await
+        let selector = docker.ownership.selector(pool);
+        DeployPreparation { docker, pool, selector, progress }.run().await
     }
 
     async fn usage(&self, pool: &PoolSettings) -> Result<Vec<ResourceUsage>> {
@@ -115,11 +123,17 @@ impl Engine for DockerEngine {
         let service = service.map(ServiceRef::name);
         let docker = self.docker().await?;
         let progress = |line| info!("{line}");
-        down::release_pool(docker, &self.project, pool, service, drain_timeout, progress).await
+        down::release_pool(docker, pool, service, drain_timeout, progress).await
     }
 
     async fn remaining(&self, pool: &str, _: Option<&ServiceRef>) -> Result<u32> {
         down::remaining_weight(self.docker().await?, &self.project, pool).await
+    }
+
+    async fn adopt(&self, pool: &PoolSettings, consumers: ConsumerList<'_>) -> Result<()> {
+        let Docker { observer, ownership, .. } = self.docker().await?;
+        ownership.examine(&*observer.inventory().await?, pool, consumers).await;
+        Ok(())
     }
 
     async fn down(
@@ -131,9 +145,7 @@ impl Engine for DockerEngine {
         if !settings.uses_docker() {
             return Vec::new();
         }
-        let drained = async {
-            down::release_project(self.docker().await?, &self.project, pools, progress).await
-        };
+        let drained = async { down::release_project(self.docker().await?, pools, progress).await };
         vec![drained.await]
     }
 }

@@ -3,18 +3,19 @@
 use std::{
     collections::{BTreeMap, HashMap},
     net::IpAddr,
+    sync::Arc,
 };
 
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum, EndpointSettings};
 
 use super::{
     names::{
-        self, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, DETACHED_AT, NUMBER, POOL, VERSION,
-        WEIGHT,
+        self, COMPOSE_FOLDER, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, DETACHED_AT, NUMBER,
+        OWNER, POOL, VERSION, WEIGHT,
     },
     plan::{Container, ContainerRole},
 };
-use crate::config::LABEL_PREFIX;
+use crate::{config::LABEL_PREFIX, workers::Identity};
 
 /// The containers that each selector matches, including stopped ones, oldest first.
 pub struct Inventory(BTreeMap<ContainerSelector, Vec<ListedContainer>>);
@@ -26,6 +27,11 @@ pub struct ListedContainer {
     pub state: Option<ContainerSummaryStateEnum>,
     /// Kept only under a Compose service, and only if the container has a `queuepace.*` label.
     pub labels: Option<HashMap<String, String>>,
+    pub image_id: String,
+    /// `None` for a container of Compose or of queuepace 0.1.
+    pub owner: Option<Arc<Identity>>,
+    /// The folder that Compose deployed the container's service from.
+    pub compose_folder: Option<String>,
 }
 
 impl ListedContainer {
@@ -38,8 +44,13 @@ impl ListedContainer {
 impl Inventory {
     pub fn new(newest_first: &[ContainerSummary]) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let mut owners = HashMap::new();
         for summary in newest_first.iter().rev() {
             let Some(labels) = &summary.labels else { continue };
+            let owner = labels.get(OWNER).and_then(|label| {
+                let parse = || serde_json::from_str(label).ok().map(Arc::new);
+                owners.entry(label).or_insert_with(parse).clone()
+            });
             for selector in ContainerSelector::matching(labels) {
                 let may_describe_pool =
                     selector.is_service() && labels.keys().any(|key| key.starts_with(LABEL_PREFIX));
@@ -47,6 +58,9 @@ impl Inventory {
                     container: from_summary(summary, labels),
                     state: summary.state,
                     labels: if may_describe_pool { Some(labels.clone()) } else { None },
+                    image_id: summary.image_id.clone().unwrap_or_default(),
+                    owner: owner.clone(),
+                    compose_folder: labels.get(COMPOSE_FOLDER).cloned(),
                 });
             }
         }
@@ -55,6 +69,11 @@ impl Inventory {
 
     pub fn select(&self, selector: &ContainerSelector) -> &[ListedContainer] {
         self.0.get(selector).map_or(&[], Vec::as_slice)
+    }
+
+    /// A copy of a Compose service's container occurs twice.
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = &ListedContainer> {
+        self.0.values().flatten()
     }
 
     /// The containers of each pool and of each service in a project, sorted by its name.

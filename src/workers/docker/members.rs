@@ -10,6 +10,7 @@ use super::{
     deploy::deploy_notice,
     given_files::TemplateFiles,
     image::{SharedImage, repair_stale_image_id},
+    inventory::Inventory,
     names::{self, ContainerSelector},
     observe::CachedObservation,
     plan::{Container, ContainerRole},
@@ -21,7 +22,7 @@ use super::{
 };
 use crate::{
     config::{PoolSettings, Target},
-    model::WorkerWarning,
+    model::{Count, WorkerWarning},
     workers::ConsumerLookup,
 };
 
@@ -36,6 +37,7 @@ pub struct PoolMembers {
     docker: Docker,
     project: String,
     settings: PoolSettings,
+    consumers: Arc<dyn ConsumerLookup>,
     pub selector: ContainerSelector,
     /// `None` for a Compose service.
     pub image: Option<Arc<SharedImage>>,
@@ -50,8 +52,8 @@ pub struct PoolMembers {
     /// The template's settings, kept in memory in case `docker container prune` deletes it.
     template_backup: TemplateBackup,
     cached_observation: Option<CachedObservation>,
-    /// Whether a Compose pool may still have workers from an image or from another service.
-    may_have_previous_workers: bool,
+    /// How many running containers have the pool's name and no owner, and are left alone.
+    unclaimed: u32,
 }
 
 impl PoolMembers {
@@ -59,9 +61,9 @@ impl PoolMembers {
         docker: &Docker,
         project: &str,
         pool: &PoolSettings,
-        _consumers: Arc<dyn ConsumerLookup>,
+        consumers: Arc<dyn ConsumerLookup>,
     ) -> Self {
-        let selector = ContainerSelector::workers_of(project, pool);
+        let selector = docker.ownership.selector(pool);
         let image = match &pool.target {
             Target::Image(settings) => Some(docker.images.get(&settings.image)),
             _ => None,
@@ -70,7 +72,8 @@ impl PoolMembers {
             docker: docker.clone(),
             project: project.into(),
             settings: pool.clone(),
-            may_have_previous_workers: selector.is_service(),
+            consumers,
+            unclaimed: 0,
             selector,
             image,
             version: None,
@@ -86,6 +89,9 @@ impl PoolMembers {
     /// Returns the pool's containers, oldest first, and updates [`version`](Self::version).
     pub async fn observe(&mut self, steady: bool) -> Result<Vec<Container>> {
         let observer = &self.docker.observer;
+        let inventory = observer.inventory().await?;
+        let consumers = Box::pin(async { self.consumers.consumers().await });
+        self.unclaimed = self.docker.ownership.examine(&inventory, &self.settings, consumers).await;
         let mut current =
             observer.observe_cached(&self.selector, &mut self.cached_observation, steady).await?;
         self.version = match (&self.settings.target, &self.image) {
@@ -95,7 +101,7 @@ impl PoolMembers {
             }
             _ => self.choose_template(&mut current).await?,
         };
-        let mut containers = self.previous_workers(&current).await?;
+        let mut containers = self.previous_workers(&inventory, &current).await?;
         containers.extend(current);
         Ok(containers)
     }
@@ -119,26 +125,40 @@ impl PoolMembers {
         Ok(template.map(|template| template.version.clone()))
     }
 
-    /// The workers from when a Compose pool had an image or another service. They are replaced like
-    /// any outdated worker. No more of them are created, so the search ends with the last one.
-    async fn previous_workers(&mut self, current: &[Container]) -> Result<Vec<Container>> {
-        if !self.may_have_previous_workers {
-            return Ok(Vec::new());
-        }
-        let selector = ContainerSelector::pool(&self.project, &self.settings.name);
-        let mut previous = self.docker.observer.observe(&selector).await?;
-        previous.retain(|container| current.iter().all(|known| known.id != container.id));
+    /// The workers from when the pool or its project had another name, or a Compose pool had an
+    /// image or another service. They are replaced like any outdated worker.
+    async fn previous_workers(
+        &self,
+        inventory: &Inventory,
+        current: &[Container],
+    ) -> Result<Vec<Container>> {
+        let Docker { observer, ownership, .. } = &self.docker;
+        let mut selectors = ownership.selectors_of_all_names(&self.settings.name);
+        selectors.retain(|selector| *selector != self.selector);
+        // `current` is newer than the inventory, so either may have a copy that the other lacks.
+        let members = inventory.select(&self.selector).iter().map(|listed| &listed.container);
+        let members: HashSet<_> = members.chain(current).map(|container| &container.id).collect();
+        let listed = selectors.iter().flat_map(|selector| ownership.select(inventory, selector));
+        let listed: Vec<_> = listed.filter(|it| !members.contains(&it.container.id)).collect();
+        let mut previous = observer.with_states(&listed).await?;
         for container in &mut previous {
             container.from_previous_target = true;
         }
-        self.may_have_previous_workers = !previous.is_empty();
         Ok(previous)
     }
 
     /// Why there is nothing to create workers from, or why new workers are not as expected.
     pub fn warnings(&self) -> Vec<WorkerWarning> {
         let missing_files = self.template_files.files().and_then(|files| files.warning());
-        let notices = self.deploy_notice.clone().into_iter().chain(missing_files);
+        let unclaimed = (self.unclaimed > 0).then(|| {
+            format!(
+                "leaving alone {} that queuepace 0.1 started under this pool's name, as neither their \
+                 settings nor the broker show them to be this setup's: if they are, stop them with \
+                 `docker stop`",
+                Count(self.unclaimed, "worker"),
+            )
+        });
+        let notices = [self.deploy_notice.clone(), missing_files, unclaimed].into_iter().flatten();
         let mut warnings = Vec::from_iter(notices.map(WorkerWarning::Notice));
         if let ContainerSelector::Service { project, service } = self.selector.clone()
             && self.version.is_none()
@@ -177,8 +197,14 @@ impl PoolMembers {
         let first =
             if self.selector.is_service() { FIRST_COPY_NUMBER } else { FIRST_WORKER_NUMBER };
         let free_numbers = (first..).filter(|number| !taken.contains(number));
+        let ownership = &self.docker.ownership;
         for ((spec, &weight), number) in specs.into_iter().zip(weights).zip(free_numbers) {
-            let name = names::worker_name(&self.project, &self.settings.name, number);
+            let name = names::worker_name(
+                &self.project,
+                &self.settings.name,
+                ownership.name_scope(),
+                number,
+            );
             let placeholder = Container {
                 // The container has no id before it is created.
                 id: name.clone(),
@@ -188,7 +214,7 @@ impl PoolMembers {
                 version: version.clone(),
                 ..Container::default()
             };
-            let spec = spec.for_worker(&self.project, &self.settings, number, &version);
+            let spec = spec.for_worker(&ownership.owner.identity, &self.settings, number, &version);
             starts.create_and_start(placeholder, spec);
         }
         Ok(())

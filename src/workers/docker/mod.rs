@@ -27,6 +27,7 @@ mod members;
 mod memory;
 mod names;
 mod observe;
+mod ownership;
 mod plan;
 mod reconciler;
 mod registry;
@@ -45,6 +46,7 @@ mod version;
 pub use connection::Docker;
 pub use engine::DockerEngine;
 pub(super) use http::HttpApi;
+pub use ownership::FoundOwner;
 pub(super) use request::call;
 
 #[cfg(test)]

@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use itertools::Itertools;
 use sha2::{Digest, Sha256};
 
-use crate::config::{PoolSettings, Target};
-
 pub const PROJECT: &str = "queuepace.project";
 pub const POOL: &str = "queuepace.pool";
 pub const NUMBER: &str = "queuepace.internal.number";
 pub const VERSION: &str = "queuepace.internal.version";
 pub const WEIGHT: &str = "queuepace.internal.weight";
+/// The identity of the setup that created the container, as JSON.
+pub const OWNER: &str = "queuepace.internal.owner";
 /// The pool's `drain_timeout` when the container was created, in seconds.
 pub const DRAIN_TIMEOUT: &str = "queuepace.internal.drain-timeout";
 /// On a detached copy: the engine's time when the deploy was prepared.
@@ -92,14 +92,6 @@ impl ContainerSelector {
         Self::Service { project: project.into(), service: service.into() }
     }
 
-    /// Selects the workers of a pool.
-    pub fn workers_of(project: &str, pool: &PoolSettings) -> Self {
-        match &pool.target {
-            Target::Compose { service } => Self::service(project, service),
-            _ => Self::pool(project, &pool.name),
-        }
-    }
-
     /// The selectors that match a container with these labels.
     pub fn matching(labels: &HashMap<String, String>) -> Vec<Self> {
         let mut selectors = Vec::new();
@@ -132,20 +124,20 @@ impl ContainerSelector {
 }
 
 /// The name of a pool's worker. The digest separates pools whose names differ only in characters
-/// that a container's name cannot have.
-pub fn worker_name(project: &str, pool: &str, number: u32) -> String {
+/// that a container's name cannot have, and setups of one name, which give a `scope`.
+pub fn worker_name(project: &str, pool: &str, scope: Option<&str>, number: u32) -> String {
     let words = [project, pool].into_iter().flat_map(|name| {
         name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty())
     });
     let mut readable = words.map(|word| format!("{word}-")).join("");
     readable.truncate(MAX_READABLE_CHARS);
-    let pool_digest = &digest([project, pool])[..POOL_DIGEST_DIGITS];
+    let pool_digest = &digest([project, pool].into_iter().chain(scope))[..POOL_DIGEST_DIGITS];
     format!("{readable}{pool_digest}-{number}")
 }
 
 /// The name of the first detached copy of a deploy. No numbered worker has such a name.
 pub fn detached_name(project: &str, pool: &str, detached_at: &str) -> String {
-    format!("{}{}", worker_name(project, pool, 0), run_digest(detached_at))
+    format!("{}{}", worker_name(project, pool, None, 0), run_digest(detached_at))
 }
 
 /// `name` with a mark for the run that began at `started_at`. A container that is started again
@@ -218,7 +210,7 @@ mod tests {
         let pools =
             [("a-b", "c"), ("a", "b-c"), ("a", "b c"), ("é", "/"), ("è", "/"), ("a", &long)];
         let names = pools.map(|(project, pool)| {
-            marked(&worker_name(project, pool, 100_000), StopMark::Confirmed, "now")
+            marked(&worker_name(project, pool, None, 100_000), StopMark::Confirmed, "now")
         });
         assert!(names.iter().all_unique());
         for name in names {

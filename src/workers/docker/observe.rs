@@ -17,6 +17,7 @@ use super::{
     events::{EventMonitor, RunEvents},
     inventory::{Inventory, ListedContainer},
     names::{self, ContainerSelector, StopMark},
+    ownership::Ownership,
     plan::{Container, ContainerExit, ContainerPhase, StoppedBy},
     signal::{SIGCONT, stop_signal},
 };
@@ -34,6 +35,7 @@ const MAX_EVENT_DELAY: TimeDelta = TimeDelta::seconds(2);
 pub struct ContainerObserver {
     client: DockerClient,
     events: Arc<EventMonitor>,
+    ownership: Arc<Ownership>,
     inventory: SingleFlightCache<Arc<Inventory>>,
 }
 
@@ -45,8 +47,8 @@ pub struct CachedObservation {
 }
 
 impl ContainerObserver {
-    pub fn new(client: DockerClient, events: Arc<EventMonitor>) -> Self {
-        Self { client, events, inventory: SingleFlightCache::default() }
+    pub fn new(client: DockerClient, events: Arc<EventMonitor>, ownership: Arc<Ownership>) -> Self {
+        Self { client, events, ownership, inventory: SingleFlightCache::default() }
     }
 
     /// The inventory is newer than any of queuepace's changes and any event of a pool.
@@ -55,9 +57,10 @@ impl ContainerObserver {
         self.inventory.get(self.client.containers_changed.at(), INVENTORY_MAX_AGE, list).await
     }
 
-    /// The selected containers, oldest first.
+    /// This setup's containers among the selected ones, oldest first.
     pub async fn observe(&self, selector: &ContainerSelector) -> Result<Vec<Container>> {
-        self.with_states(self.inventory().await?.select(selector)).await
+        let inventory = self.inventory().await?;
+        self.with_states(&self.ownership.select(&inventory, selector)).await
     }
 
     /// Like `observe`, but inspects no container while the pool is steady and nothing has changed.
@@ -70,7 +73,7 @@ impl ContainerObserver {
         let now = Instant::now();
         let last_event = self.events.last_event(selector);
         let inventory = self.inventory().await?;
-        let listed = inventory.select(selector);
+        let listed = self.ownership.select(&inventory, selector);
         if let Some(cached) = cache
             && pool_is_steady
             && cached.listed == listed
@@ -80,7 +83,7 @@ impl ContainerObserver {
             return Ok(cached.containers.clone());
         }
 
-        let containers = self.with_states(listed).await?;
+        let containers = self.with_states(&listed).await?;
         // An exited container is reported as running until its events arrive. That must not last.
         let awaits_events = listed.iter().zip(&containers).any(|(listed, container)| {
             listed.state == Some(ListedState::EXITED) && container.phase == ContainerPhase::Running
@@ -89,7 +92,7 @@ impl ContainerObserver {
             None
         } else {
             let containers = containers.clone();
-            Some(CachedObservation { observed_at: now, listed: listed.into(), containers })
+            Some(CachedObservation { observed_at: now, listed, containers })
         };
         Ok(containers)
     }

@@ -8,9 +8,14 @@ use bollard::models::{ContainerCreateBody, EndpointSettings, HostConfig, Network
 use super::{
     client::DockerClient,
     given_files::GivenFiles,
-    names::{COMPOSE_NUMBER, DRAIN_TIMEOUT, GIVEN_FILES, NUMBER, POOL, PROJECT, VERSION, WEIGHT},
+    names::{
+        COMPOSE_NUMBER, DRAIN_TIMEOUT, GIVEN_FILES, NUMBER, OWNER, POOL, PROJECT, VERSION, WEIGHT,
+    },
 };
-use crate::config::{ImageSettings, PoolSettings};
+use crate::{
+    config::{ImageSettings, PoolSettings},
+    workers::Identity,
+};
 
 pub const NANO_CPUS_PER_CORE: f64 = 1e9;
 
@@ -64,13 +69,14 @@ impl ContainerSpec {
     /// Labels the container as the worker `number` of a pool.
     pub fn for_worker(
         mut self,
-        project: &str,
+        owner: &Identity,
         pool: &PoolSettings,
         number: u32,
         version: &str,
     ) -> Self {
         let labels = self.body.labels.get_or_insert_default();
-        labels.insert(PROJECT.into(), project.into());
+        labels.insert(OWNER.into(), serde_json::json!(owner).to_string());
+        labels.insert(PROJECT.into(), owner.project.clone());
         labels.insert(POOL.into(), pool.name.clone());
         labels.insert(NUMBER.into(), number.to_string());
         labels.insert(VERSION.into(), version.into());

@@ -13,7 +13,7 @@ use bollard::{
     },
 };
 use futures_util::{
-    StreamExt, TryFutureExt,
+    FutureExt, StreamExt, TryFutureExt,
     stream::{self, BoxStream},
 };
 use tokio::time::sleep;
@@ -22,6 +22,7 @@ use super::{
     container::{RunState, SimulatedContainer, format_time},
     host::{EngineHealth, HostState, RecordedEvent, SimulatedHost, server_error},
 };
+use crate::workers::Owner;
 use crate::workers::docker::{
     api::{ContainerProcess, DockerApi, DockerResult, EngineTime, NOT_FOUND},
     connection::Docker,
@@ -94,13 +95,19 @@ impl SimulatedApi {
 
     /// The real Docker engine of queuepace, on this connection.
     pub fn into_engine(self, project: &str) -> DockerEngine {
-        DockerEngine::with_connect(project, Box::new(move || Box::pin(self.clone().connect())))
+        self.into_engine_of(Owner::named(project))
     }
 
-    async fn connect(self) -> anyhow::Result<Docker> {
+    pub fn into_engine_of(self, owner: Owner) -> DockerEngine {
+        let project = owner.project().to_owned();
+        let connect = move || self.clone().connect(owner.clone()).boxed();
+        DockerEngine::with_connect(&project, Box::new(connect))
+    }
+
+    async fn connect(self, owner: Owner) -> anyhow::Result<Docker> {
         // This stands for the negotiation of the API version, which fails without an engine.
         call(self.info()).await?;
-        Ok(Docker::with_api(Arc::new(self)))
+        Ok(Docker::with_api(Arc::new(self), owner))
     }
 
     async fn send(&self, request: DockerRequest<'_>) -> DockerResult<()> {

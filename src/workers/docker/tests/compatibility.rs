@@ -10,7 +10,7 @@ use super::harness::{AMPLE_MEMORY, ReconcilerHarness, parse_settings};
 use crate::{
     config::Target,
     workers::docker::{
-        names::{self, DRAIN_TIMEOUT, GIVEN_FILES, StopMark, WEIGHT},
+        names::{self, DRAIN_TIMEOUT, GIVEN_FILES, OWNER, StopMark, WEIGHT},
         simulated::SimulatedHost,
     },
 };
@@ -18,7 +18,7 @@ use crate::{
 /// The real engine copied this label from the images. queuepace does not set it.
 const IMAGE_LABEL: &str = "packed-from-host";
 /// 0.1 did not set these labels, and ignores them.
-const NEWER_LABELS: [&str; 2] = [DRAIN_TIMEOUT, GIVEN_FILES];
+const NEWER_LABELS: [&str; 3] = [OWNER, DRAIN_TIMEOUT, GIVEN_FILES];
 
 #[derive(Deserialize)]
 struct ContainerFixtures {
