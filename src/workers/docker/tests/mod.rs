@@ -3,6 +3,7 @@
 mod compatibility;
 mod compose;
 mod harness;
+mod ownership;
 mod reconciler;
 
 pub(super) use harness::parse_settings;
