@@ -6,9 +6,11 @@ use serde_json::Value;
 use crate::{
     decide::{ControllerCheckpoint, ControllerState},
     measure::{ArrivalAverages, EstimatorState},
+    model::SignalResponse,
 };
 
-/// Raise this with every change of the serialized form, and add a migration to `from_json`.
+/// Raise this with every change of the serialized form but a new field with a default,
+/// and add a migration to `from_json`.
 const VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
@@ -18,6 +20,8 @@ pub struct PoolCheckpoint {
     pub(super) queues: Vec<String>,
     pub(super) estimator: EstimatorState,
     pub(super) controllers: Vec<ControllerCheckpoint>,
+    #[serde(default)]
+    pub(super) signal_response: SignalResponse,
 }
 
 impl PoolCheckpoint {
@@ -25,8 +29,9 @@ impl PoolCheckpoint {
         queues: Vec<String>,
         estimator: EstimatorState,
         controllers: Vec<ControllerCheckpoint>,
+        signal_response: SignalResponse,
     ) -> Self {
-        Self { version: VERSION, queues, estimator, controllers }
+        Self { version: VERSION, queues, estimator, controllers, signal_response }
     }
 
     pub(super) fn to_json(&self) -> String {
@@ -66,6 +71,6 @@ impl CheckpointV1 {
         let Self { queues, mut estimator, controller } = self;
         estimator.arrivals = controller.arrivals;
         let controllers = vec![ControllerCheckpoint { rule: None, state: controller.state }];
-        PoolCheckpoint::new(queues, estimator, controllers)
+        PoolCheckpoint::new(queues, estimator, controllers, SignalResponse::Unknown)
     }
 }

@@ -22,7 +22,7 @@ use crate::{
     model::{
         Admission, Alert, CriticalTimeSource, Decision, DesiredState, Event, EventKind, Fleet,
         HistoryRecord, InFlightStats, Limit, Now, ObservedWorkers, Override, Role, ScaleOutcome,
-        Seconds, Warning, WorkerWarning,
+        Seconds, SignalResponse, Warning, WorkerWarning,
     },
 };
 
@@ -50,6 +50,9 @@ pub(super) struct Pool {
     /// Why metrics that the rules need are missing in this tick.
     metric_warnings: Vec<Warning>,
     open_scale_event: Option<OpenScaleEvent>,
+    signal_response: SignalResponse,
+    /// The ids of the observed exits that have had their event.
+    recorded_exits: Vec<u64>,
 }
 
 impl Pool {
@@ -64,6 +67,8 @@ impl Pool {
             fleet: None,
             metric_warnings: Vec::new(),
             open_scale_event: None,
+            signal_response: SignalResponse::Unknown,
+            recorded_exits: Vec::new(),
             settings,
         }
     }
@@ -82,10 +87,12 @@ impl Pool {
             self.settings.queues.clone(),
             estimator,
             self.scaler.decider.checkpoint(),
+            self.signal_response,
         )
     }
 
     pub fn restore(&mut self, checkpoint: PoolCheckpoint) {
+        self.signal_response = checkpoint.signal_response;
         if checkpoint.queues == self.settings.queues {
             self.observer.estimator.restore(checkpoint.estimator);
             self.scaler.decider.restore(checkpoint.controllers);
@@ -98,6 +105,9 @@ impl Pool {
             // Until the engine has listed them, our workers count as other people's consumers.
             self.observer.estimator.reset();
         }
+        let retired = |engine: &EngineStatus| engine.workers.as_ref().map_or(0, |it| it.retired);
+        let newly_retired = retired(&engine).saturating_sub(retired(&self.engine));
+        self.observer.estimator.record_retired_workers(newly_retired);
         self.fleet = engine.workers.as_deref().map(ObservedWorkers::fleet);
         self.engine = engine;
         self.observer.observe(
@@ -231,7 +241,8 @@ impl Pool {
         DesiredState {
             count: decision.count_for_engine(),
             max: decision.max,
-            consuming: metrics.map_or(fleet.running, |metrics| metrics.consuming),
+            min: decision.min,
+            signal_response: self.signal_response,
             idle: metrics.is_some_and(|metrics| metrics.is_idle()),
             scale_in_blocked: may_have_lost_lead || metrics.is_none(),
             in_flight: metrics.filter(|_| needs_in_flight_stats).map(InFlightStats::of),
@@ -282,6 +293,7 @@ impl Pool {
         {
             self.close_scale_event(output);
         }
+        self.record_exits(now, output);
         let sample = PoolSample {
             metrics: self.observer.metrics(),
             fleet: self.fleet,
@@ -290,6 +302,27 @@ impl Pool {
         self.recorder.add(now, &self.name, sample, output);
         let warnings = self.current_warnings(instance);
         self.warnings.update(now, Some(&self.name), warnings, output);
+    }
+
+    /// Emits an event for each new unclean exit, and saves at once what the exits have shown.
+    fn record_exits(&mut self, now: Now, output: &mut OutputBuffer) {
+        let Some(observed) = self.engine.workers.clone() else { return };
+        for exit in &observed.unclean_exits {
+            if !self.recorded_exits.contains(&exit.id) {
+                output.emit(now, EventKind::Exit, Some(&self.name), exit);
+            }
+        }
+        self.recorded_exits = observed.unclean_exits.iter().map(|exit| exit.id).collect();
+
+        if ![SignalResponse::Unknown, self.signal_response].contains(&observed.signal_response) {
+            self.signal_response = observed.signal_response;
+            output.record(self.checkpoint_record(now));
+        }
+    }
+
+    pub fn checkpoint_record(&self, now: Now) -> HistoryRecord {
+        let json = self.checkpoint().to_json();
+        HistoryRecord::Learned { pool: self.settings.name.clone(), at: now.wall.timestamp(), json }
     }
 
     fn current_warnings(&mut self, instance: Instance) -> Vec<Warning> {
@@ -330,7 +363,7 @@ impl Pool {
     pub fn alert_condition(&self, alert: Alert) -> AlertCondition {
         let evidence = match (alert, self.decision(), self.observer.metrics()) {
             (Alert::WorkersFailing, ..) => self.first_warning(
-                |warning| matches!(warning, Warning::Workers(warning) if warning.is_failure()),
+                |warning| matches!(warning, Warning::Workers(warning) if warning.raises_alert()),
             ),
             // A lost broker has one alert for the whole project.
             (Alert::MetricsLost, ..) if self.observer.broker_lost() => {

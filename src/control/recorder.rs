@@ -82,7 +82,7 @@ impl HistoryRecorder {
         point.at = step;
         point.limit_ms = sla.map(|sla| millis(sla.limit()));
         raise(&mut point.backlog, metrics.map(|metrics| metrics.backlog() as i64));
-        raise(&mut point.running, fleet.map(|fleet| fleet.running));
+        raise(&mut point.running, fleet.map(|fleet| fleet.consuming()));
         raise(&mut point.desired, decision.map(|decision| decision.desired));
     }
 

@@ -18,7 +18,7 @@ impl OpenScaleEvent {
         let (Some(from), Some(to)) = (self.event.from, self.event.to) else { return true };
         let fleet = observed.fleet();
         if to > from {
-            return fleet.running >= to;
+            return fleet.consuming() >= to;
         }
         // Workers of several sizes may add up to a little more than the count.
         let heaviest = observed.workers.iter().map(|worker| worker.weight).max().unwrap_or(1);
@@ -39,7 +39,10 @@ impl OpenScaleEvent {
 }
 
 fn running_names(observed: &ObservedWorkers) -> Vec<String> {
-    let running = observed.workers.iter().filter(|worker| worker.state == WorkerState::Running);
+    let running = observed
+        .workers
+        .iter()
+        .filter(|worker| matches!(worker.state, WorkerState::Running | WorkerState::Booting));
     running.map(|worker| worker.name.clone()).collect()
 }
 

@@ -32,8 +32,8 @@ pub(super) fn pool_status<'a>(
         max: decision.map_or(default_profile.max, |decision| decision.max),
         desired: decision.map(|decision| decision.desired),
         workers: WorkerCounts {
-            running: fleet.map(|fleet| fleet.running),
-            starting: fleet.map(|fleet| fleet.starting),
+            running: fleet.map(|fleet| fleet.consuming()),
+            starting: fleet.map(|fleet| fleet.starting + fleet.booting),
             draining: fleet.map(|fleet| fleet.draining),
         },
         backlog: metrics.map(|metrics| metrics.backlog()),

@@ -59,6 +59,7 @@ impl RuleEvaluator {
             votes.push(Vote::without_count(VoteKind::Veto, Reason::InFlightUnknown));
         }
         if policy.rules.is_empty() {
+            // Without rules, only `current` affects the count.
             return PoolContext {
                 current,
                 warm: current,
@@ -99,7 +100,8 @@ impl RuleEvaluator {
                 }
             };
             let mut vote = match rule {
-                // Grains are stored as the pool's load, which stays valid when the count changes.
+                // Each value is multiplied by `load_factor` before it is stored, so that it stays
+                // valid when the count changes.
                 Rule::Track(rule) => match read(&rule.signal, load_factor(rule, warm)) {
                     Ok(load) => state.track_vote(now, rule, load, context),
                     Err(outcome) => Vote::without_value(&rule.signal, outcome),

@@ -40,7 +40,8 @@ pub(super) enum VoteKind {
     Abstain,
     /// Forbids scaling in.
     Veto,
-    /// The metric has no data. That forbids scaling in, and calls for the profile's `default`.
+    /// The metric has no data. That forbids scaling in, and raises the count to the profile's
+    /// `min_without_metrics`.
     Missing,
 }
 

@@ -10,14 +10,14 @@ use crate::model::{Counters, QueueReading, Time};
 pub(super) struct QueueAggregator {
     queues: HashMap<String, AggregatedQueue>,
     total: Counters,
-    total_polls: u64,
+    total_basic_gets: u64,
 }
 
 #[derive(Default)]
 struct AggregatedQueue {
     counters: CounterTracker,
     last_redelivered: Option<u64>,
-    last_polls: Option<u64>,
+    last_basic_gets: Option<u64>,
 }
 
 impl QueueAggregator {
@@ -36,8 +36,8 @@ impl QueueAggregator {
             in_flight += delta.in_flight as u64;
             let redelivered = stats.and_then(|stats| Some(stats.counters?.redelivered));
             self.total.redelivered += advance(&mut queue.last_redelivered, redelivered);
-            self.total_polls +=
-                advance(&mut queue.last_polls, stats.and_then(|stats| stats.basic_gets));
+            self.total_basic_gets +=
+                advance(&mut queue.last_basic_gets, stats.and_then(|stats| stats.basic_gets));
             self.queues.insert(name, queue);
         }
         // The messages in flight of a new queue count as delivered, and those of a queue that has
@@ -60,7 +60,7 @@ impl QueueAggregator {
             stats.counters =
                 stats.counters.map(|Counters { live, .. }| Counters { live, ..self.total });
             stats.unacked = stats.unacked.map(|_| in_flight);
-            stats.basic_gets = Some(self.total_polls);
+            stats.basic_gets = Some(self.total_basic_gets);
         }
         Some(sum)
     }

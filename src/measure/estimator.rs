@@ -10,6 +10,7 @@ use super::{
     rate::RateEstimator,
     readiness::ReadinessTracker,
     service_time::ServiceTimeEstimator,
+    turnover::TurnoverEstimator,
 };
 use crate::model::{
     Cohort, CriticalTimeSource, CriticalTimeStatus, DEFAULT_PERCENTILE, Fleet, JobTimes,
@@ -37,9 +38,11 @@ pub struct Estimator {
     last_read_at: Option<Time>,
     observed_since: Time,
     /// When a message was last seen, ready or in a worker.
+    turnover: TurnoverEstimator,
     last_message_at: Time,
     /// When a message was last delivered or acked, or may have been.
     last_delivery_at: Time,
+    last_counted_delivery_at: Option<Time>,
     last_redelivery_at: Option<Time>,
     /// Since when workers have certainly held messages without finishing any. It can be in the
     /// future, by the lag of the counters.
@@ -88,6 +91,11 @@ impl Estimator {
         self.readiness.discard_start_timings();
     }
 
+    /// Takes in how many workers have exited cleanly by themselves since the last call.
+    pub fn record_retired_workers(&mut self, count: u64) {
+        self.turnover.record_retired_workers(count);
+    }
+
     /// Takes in a reading, and the timing reports that came since the previous reading.
     pub fn update(
         &mut self,
@@ -115,6 +123,7 @@ impl Estimator {
 
         self.metrics.arrivals.clear();
         self.metrics.completed = delta.finished;
+        self.turnover.record_finished(delta.finished);
         self.redeliveries.add(time, delta.redelivered);
         let total_workers = f64::from(self.readiness.consuming) + self.readiness.external_workers();
         self.flow.record_depth(
@@ -159,6 +168,9 @@ impl Estimator {
         if any_counted || (delta.lag.is_none() && !is_empty) {
             self.last_delivery_at = time;
         }
+        if any_counted {
+            self.last_counted_delivery_at = Some(time);
+        }
         if delta.redelivered > 0.0 {
             self.last_redelivery_at = Some(time);
         }
@@ -175,6 +187,8 @@ impl Estimator {
             .filter(|service| service.mean >= MIN_MEASURABLE_JOB && !self.counters.auto_ack);
         QueueActivity {
             no_delivery_for: now - self.last_delivery_at,
+            idle: self.metrics.is_idle(),
+            delivered_ago: self.last_counted_delivery_at.map(|at| now - at),
             redelivered_ago: self.last_redelivery_at.map(|at| now - at),
             job_times: service.map(|it| JobTimes { mean: it.mean, longest: it.longest_hold() }),
             ..self.readiness.activity()
@@ -216,6 +230,7 @@ impl Estimator {
         metrics.ever_consumed = self.readiness.ever_consumed;
         metrics.none_consuming_for = self.readiness.none_consuming_since.map(|since| time - since);
         metrics.startup = self.readiness.startup;
+        metrics.restart_overhead = self.turnover.overhead(metrics.startup);
         if let Some(stats) = reading.stats {
             metrics.auto_delete = stats.auto_delete;
             metrics.single_active = stats.single_active;

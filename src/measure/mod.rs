@@ -25,6 +25,7 @@ mod observer;
 mod rate;
 mod readiness;
 mod service_time;
+mod turnover;
 
 pub use arrivals::ArrivalAverages;
 pub use estimator::{Estimator, EstimatorState};

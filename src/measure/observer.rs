@@ -58,7 +58,8 @@ impl QueueObserver {
             _ => self.aggregator.sum(now.time, &readings),
         };
 
-        // A missing queue is empty, but a queue with any other fault may hold anything.
+        // A missing queue adds nothing to the total of the others. With no reading at all, or with
+        // any other fault, the metrics are stale.
         let is_complete = self.faults.iter().all(QueueFault::is_missing);
         self.state = match total {
             Some(total) if is_complete => {

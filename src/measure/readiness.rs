@@ -161,7 +161,9 @@ impl ReadinessTracker {
         // External consumers come and go, so a worker stops counting only when there are too few
         // consumers in all.
         let still_consuming = self.consuming.min(capacity_of(consumers));
-        observed.max(still_consuming)
+        let consuming = observed.max(still_consuming);
+        // The consumer of a draining worker must not be taken for that of a booting one.
+        if fleet.draining > 0 { consuming.min(fleet.consuming()) } else { consuming }
     }
 
     /// The broker counts polls, even those that find nothing. Without that count, messages that
@@ -245,7 +247,7 @@ mod tests {
         draining: u32,
         consumers: u32,
     ) {
-        let fleet = Fleet { running, draining, containers: running, starting: 0 };
+        let fleet = Fleet { running, draining, containers: running, ..Fleet::default() };
         let reading = QueueReading { consumers, ..QueueReading::default() };
         for second in minute * 60..(minute + 1) * 60 {
             tracker.read(Time::START + f64::from(second), fleet, &reading, false);
@@ -258,7 +260,7 @@ mod tests {
         hold(&mut tracker, 0, 4, 0, 4);
         hold(&mut tracker, 1, 1, 3, 4);
 
-        let two_more = Fleet { running: 3, draining: 3, containers: 3, starting: 0 };
+        let two_more = Fleet { running: 3, draining: 3, containers: 3, ..Fleet::default() };
         let reading = QueueReading { consumers: 6, ..QueueReading::default() };
         tracker.read(Time::START + 120.0, two_more, &reading, false);
         assert_eq!(tracker.consuming, 3);

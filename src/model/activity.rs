@@ -17,9 +17,12 @@ pub struct QueueActivity {
     /// The workers poll for messages, so they do not show as consumers.
     pub polling: bool,
     pub ready: u64,
+    /// The queues and their workers are known to hold no unacked message.
+    pub idle: bool,
     /// How long no message has been delivered or acked. It is zero if that cannot be seen.
     pub no_delivery_for: Seconds,
-    /// How long ago a message was last redelivered, if one has been.
+    /// How long ago the counters last showed a delivery or an ack, and a redelivery.
+    pub delivered_ago: Option<Seconds>,
     pub redelivered_ago: Option<Seconds>,
     /// `None` until a job has been measured, and if workers ack before they do the work.
     pub job_times: Option<JobTimes>,

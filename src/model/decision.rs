@@ -75,7 +75,7 @@ pub enum Limit {
     AutoDelete,
     /// Workers stay to hold messages that are not yet due.
     DelayedMessages,
-    /// The profile's `default`, while metrics are missing.
+    /// The profile's `min_without_metrics`, while metrics are missing.
     MinWithoutMetrics,
     /// The profile's `max`.
     Max,

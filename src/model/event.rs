@@ -37,6 +37,8 @@ pub enum EventKind {
     Profile,
     Settings,
     Leader,
+    /// A worker was killed, or exited uncleanly.
+    Exit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -47,6 +47,8 @@ pub struct Metrics {
     /// How long workers have been running without any of them consuming.
     pub none_consuming_for: Option<Seconds>,
     pub startup: Option<StartupTime>,
+    /// If workers exit after some number of messages, the start-up time that falls to each message.
+    pub restart_overhead: Seconds,
     /// The queue is deleted with its last consumer.
     pub auto_delete: bool,
     /// Only one consumer at a time is given messages.

@@ -95,16 +95,21 @@ impl QueueReading {
     }
 }
 
+impl Counters {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            delivered: self.delivered.saturating_add(other.delivered),
+            finished: self.finished.saturating_add(other.finished),
+            redelivered: self.redelivered.saturating_add(other.redelivered),
+            live: self.live && other.live,
+        }
+    }
+}
+
 impl QueueStats {
     fn plus(self, other: Self) -> Self {
         // A queue that has never delivered a message has no counters, and adds nothing.
-        let counters =
-            [self.counters, other.counters].into_iter().flatten().reduce(|a, b| Counters {
-                delivered: a.delivered.saturating_add(b.delivered),
-                finished: a.finished.saturating_add(b.finished),
-                redelivered: a.redelivered.saturating_add(b.redelivered),
-                live: a.live && b.live,
-            });
+        let counters = [self.counters, other.counters].into_iter().flatten().reduce(Counters::plus);
         Self {
             counters,
             unacked: self.unacked.zip(other.unacked).map(|(a, b)| a.saturating_add(b)),

@@ -41,6 +41,8 @@ pub enum QueueFault {
          use a classic or quorum queue"
     )]
     Stream(String),
+    /// The queue is not known to be missing, but access is refused or it is unavailable. `reply` is
+    /// the broker's, or else says what happened instead.
     #[error("the broker refuses to show queue `{queue}` ({reply}): {remedy}")]
     Refused { queue: String, reply: String, remedy: &'static str },
     #[error("only the management API can tell which queues match `{pattern}`: {cause}")]

@@ -63,8 +63,9 @@ pub struct WorkerStatus {
 impl From<&Worker> for WorkerStatus {
     fn from(worker: &Worker) -> Self {
         let state = match worker.state {
-            WorkerState::Starting => "starting",
+            WorkerState::Starting | WorkerState::Booting => "starting",
             WorkerState::Running => "running",
+            WorkerState::Disconnected => "disconnected",
             WorkerState::Draining => "draining",
         };
         Self { name: worker.name.clone(), state: state.into(), weight: worker.weight }

@@ -52,9 +52,12 @@ impl Warning {
     /// Whether both describe the same problem, though their measurements may differ.
     pub fn same_as(&self, other: &Self) -> bool {
         match self {
-            // Each attempt to start a worker has another name.
+            // These name one worker as an example, which may be another one each time.
             Self::Workers(
-                ours @ (WorkerWarning::Crashed { .. } | WorkerWarning::NeverConsumed { .. }),
+                ours @ (WorkerWarning::Crashed { .. }
+                | WorkerWarning::NeverConsumed { .. }
+                | WorkerWarning::IgnoresSignal { .. }
+                | WorkerWarning::BlocksStop { .. }),
             ) => {
                 matches!(other, Self::Workers(theirs) if discriminant(ours) == discriminant(theirs))
             }

@@ -26,8 +26,19 @@ pub enum WorkerWarning {
         worker: String,
     },
     DiesOnSignal {
-        worker: String,
         code: i64,
+    },
+    /// The stop signal would end the workers at once.
+    NoSignalHandler,
+    /// The worker should be stopped, and that would cost a job.
+    BlocksStop {
+        worker: String,
+    },
+    /// The engine rejected the call that signals the child of a shell, for this reason.
+    CannotExec(String),
+    /// A worker on Swarm or Kubernetes has lost its consumer.
+    Disconnected {
+        worker: String,
     },
     Killed {
         worker: String,
@@ -58,20 +69,27 @@ impl WorkerWarning {
     /// Whether it keeps workers from consuming, and is not only about how they stop.
     pub fn is_failure(&self) -> bool {
         use WorkerWarning::*;
-        !matches!(
+        matches!(
             self,
-            Notice(_)
-                | IgnoresSignal { .. }
-                | DiesOnSignal { .. }
-                | Killed { .. }
-                | WaitsForDrain
-                | WaitsForIdle { .. }
+            Engine(_)
+                | CannotStart(_)
+                | Crashed { .. }
+                | NeverConsumed { .. }
+                | HostMemoryFull
+                | Unschedulable(_)
+                | NoneConsuming { .. }
+                | NoService { .. }
         )
+    }
+
+    pub fn raises_alert(&self) -> bool {
+        self.is_failure() || matches!(self, Self::Killed { .. } | Self::BlocksStop { .. })
     }
 }
 
 impl fmt::Display for WorkerWarning {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        const HANDLE_SIGNAL: &str = "handle SIGTERM by finishing the current jobs and exiting 0";
         const RETRY: &str = "one worker at a time is tried, with a growing pause";
         match self {
             Self::Engine(problem) | Self::Notice(problem) => f.write_str(problem),
@@ -92,19 +110,38 @@ impl fmt::Display for WorkerWarning {
             ),
             Self::IgnoresSignal { worker } => write!(
                 f,
-                "worker {worker} ignores its stop signal, so such workers run on until \
-                 drain_timeout: handle SIGTERM, and if a shell (`sh -c`) starts the program, \
-                 use `exec` or write the command as a list"
+                "worker {worker} ignores its stop signal, so it runs until it has had no message \
+                 for drain_timeout: handle SIGTERM by finishing the current jobs and exiting"
             ),
-            Self::DiesOnSignal { worker, code } => write!(
+            Self::DiesOnSignal { code } => write!(
                 f,
-                "worker {worker} died on its stop signal (exit code {code}), so only workers seen \
-                 idle are stopped: handle SIGTERM by finishing the messages in hand and exiting 0"
+                "a worker died on its stop signal (exit code {code}), so workers are stopped only \
+                 after a time without messages: {HANDLE_SIGNAL}"
+            ),
+            Self::NoSignalHandler => write!(
+                f,
+                "the workers have no handler for their stop signal and would die on it, so they \
+                 are stopped only after a time without messages: {HANDLE_SIGNAL}"
+            ),
+            Self::BlocksStop { worker } => write!(
+                f,
+                "scale-in or a deploy is waiting for worker {worker}, which may be in a job and \
+                 cannot be drained: {HANDLE_SIGNAL}"
+            ),
+            Self::CannotExec(cause) => write!(
+                f,
+                "the worker runs behind a shell, and cannot be sent its stop signal ({cause}): \
+                 allow the exec calls in the socket proxy, or start the worker with `exec`"
+            ),
+            Self::Disconnected { worker } => write!(
+                f,
+                "worker {worker} has lost its consumer, so another one runs in its place: see its \
+                 log, and make it exit or reconnect when its channel closes"
             ),
             Self::Killed { worker, after } => write!(
                 f,
-                "worker {worker} was killed, as it still ran {} after its stop signal: \
-                 have it exit on SIGTERM, or raise drain_timeout above its longest job",
+                "worker {worker} was killed, as it still ran {} after its stop signal and its last \
+                 message: have it exit on SIGTERM, or raise drain_timeout above its longest job",
                 Span(after.as_secs_f64()),
             ),
             Self::HostMemoryFull => f.write_str(
@@ -140,6 +177,49 @@ impl fmt::Display for WorkerWarning {
                 "the Compose project `{project}` has no container of a service `{service}`: \
                  run `docker compose up -d`, or check the names of the service and the project"
             ),
+        }
+    }
+}
+
+/// A kill, or an exit that may have cut a job short. Each is recorded as an event.
+#[derive(Clone, Debug, PartialEq)]
+pub struct UncleanExit {
+    /// A random number, by which the same exit is recognized in a later observation.
+    pub id: u64,
+    pub worker: String,
+    pub cause: ExitCause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExitCause {
+    /// queuepace killed the worker, with this drain timeout.
+    Killed {
+        after: Duration,
+    },
+    /// Compose or a person killed it during a stop.
+    KilledByOther,
+    DiedOnSignal,
+    OutOfMemory,
+    Failed {
+        code: i64,
+    },
+}
+
+impl fmt::Display for UncleanExit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "worker {} ", self.worker)?;
+        match self.cause {
+            ExitCause::Killed { after } => {
+                write!(f, "was killed after its drain_timeout of {}", Span(after.as_secs_f64()))
+            }
+            ExitCause::KilledByOther => {
+                f.write_str("was killed during a stop, but not by queuepace")
+            }
+            ExitCause::DiedOnSignal => {
+                f.write_str("died on its stop signal, and may have been in a job")
+            }
+            ExitCause::OutOfMemory => f.write_str("ran out of memory"),
+            ExitCause::Failed { code } => write!(f, "exited with code {code}"),
         }
     }
 }

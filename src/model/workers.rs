@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Metrics, STATS_INTERVAL, Seconds, WorkerWarning};
+use serde::{Deserialize, Serialize};
+
+use super::{Metrics, STATS_INTERVAL, Seconds, UncleanExit, WorkerWarning};
 
 /// How many workers a pool has in each state.
 ///
@@ -12,9 +14,11 @@ use super::{Metrics, STATS_INTERVAL, Seconds, WorkerWarning};
 pub struct Fleet {
     /// The process is up, whether or not it consumes yet.
     pub running: u32,
+    /// The part of `running` that is known not to consume yet.
+    pub booting: u32,
     /// Requested, but the process is not up yet.
     pub starting: u32,
-    /// Sent their stop signal, and finishing the messages that they hold.
+    /// Up, and not expected to take messages: sent their stop signal, or without a consumer.
     pub draining: u32,
     /// How many containers make up `running`.
     pub containers: u32,
@@ -24,6 +28,10 @@ impl Fleet {
     /// The workers that are not draining.
     pub fn size(&self) -> u32 {
         self.running + self.starting
+    }
+
+    pub fn consuming(&self) -> u32 {
+        self.running - self.booting
     }
 }
 
@@ -37,6 +45,12 @@ pub struct ObservedWorkers {
     /// The engine is given only a replica count. It kills a stopped worker after a grace period,
     /// so it needs [`DesiredState::in_flight`], and it replaces no worker that fails to consume.
     pub engine_manages_replicas: bool,
+    /// How many workers have exited cleanly by themselves so far, as those do that end after some
+    /// number of messages.
+    pub retired: u64,
+    /// The kills and unclean exits of the last seconds.
+    pub unclean_exits: Vec<UncleanExit>,
+    pub signal_response: SignalResponse,
     /// The id of the Docker engine that the workers run on. `None` on Swarm and Kubernetes, where
     /// all instances see the same workers, and if the engine does not show its id.
     pub engine_id: Option<Arc<str>>,
@@ -48,7 +62,14 @@ impl ObservedWorkers {
         for worker in &self.workers {
             match worker.state {
                 WorkerState::Starting => fleet.starting += worker.weight,
-                WorkerState::Draining => fleet.draining += worker.weight,
+                WorkerState::Draining | WorkerState::Disconnected => {
+                    fleet.draining += worker.weight
+                }
+                WorkerState::Booting => {
+                    fleet.booting += worker.weight;
+                    fleet.running += worker.weight;
+                    fleet.containers += 1;
+                }
                 WorkerState::Running => {
                     fleet.running += worker.weight;
                     fleet.containers += 1;
@@ -68,9 +89,27 @@ pub struct Worker {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WorkerState {
+    /// It has no process yet.
     Starting,
+    /// The process is up, and does not consume yet.
+    Booting,
+    /// It consumes.
     Running,
+    /// It has lost its consumer, or has not got one within the start timeout.
+    Disconnected,
     Draining,
+}
+
+/// What a pool's workers do on their stop signal. A pool's checkpoint stores it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SignalResponse {
+    #[default]
+    Unknown,
+    /// They do not abandon their jobs.
+    Drains,
+    /// They exit at once with this code, even in mid-job.
+    Dies { code: i64 },
 }
 
 /// What the control loop asks of a pool's reconciler, with the facts from the broker that it needs
@@ -78,10 +117,13 @@ pub enum WorkerState {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DesiredState {
     pub count: u32,
-    /// Nothing is started beyond this, draining workers included.
+    /// No start begins once the workers, draining ones included, reach this. With several sizes,
+    /// the last start may pass it by less than its weight.
     pub max: u32,
-    /// How many of the running workers consume, going by the broker's consumer count.
-    pub consuming: u32,
+    /// The lower bound in force.
+    pub min: u32,
+    /// What has been learned so far, by any reconciler of the pool.
+    pub signal_response: SignalResponse,
     /// The whole pool is known to hold no message.
     pub idle: bool,
     /// The metrics are stale or the leader lock is out of reach: workers may be started, and none

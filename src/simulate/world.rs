@@ -122,7 +122,13 @@ impl<'a> World<'a> {
 
     pub fn fleet(&self) -> Fleet {
         let (running, starting) = (self.running.len() as u32, self.starting.len() as u32);
-        Fleet { running, starting, draining: self.draining, containers: running }
+        Fleet {
+            running,
+            starting,
+            draining: self.draining,
+            containers: running,
+            ..Fleet::default()
+        }
     }
 
     /// All that a broker would show.

@@ -11,6 +11,7 @@ mod fingerprint;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod labelled;
+mod lifecycle;
 #[cfg(any(test, not(feature = "kubernetes")))]
 mod missing;
 mod owner;

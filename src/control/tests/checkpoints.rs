@@ -56,6 +56,7 @@ fn every_figure_that_0_1_stored_is_carried_into_version_2() {
             "rule": null,
             "state": { "budget": old["decider"]["budget"], "reserve": old["decider"]["reserve"] },
         }],
+        "signal_response": "unknown",
     });
     let migrated = checkpoint_of(&mut restored("sla = '3s'", old));
     assert_eq!(rounded(&migrated), rounded(&expected));

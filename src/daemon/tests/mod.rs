@@ -6,6 +6,7 @@
 mod broker;
 mod instance;
 mod readings;
+mod worker;
 mod world;
 
 use std::{env, path::Path, sync::Arc, time::Duration};
@@ -32,6 +33,7 @@ use crate::{
 };
 use broker::SimulatedBrokerClient;
 use instance::InstanceProcess;
+use worker::WorkerTrait;
 use world::{
     DRAIN_TIMEOUT, IMAGE, INSTANCES, InjectedFault, MAX_WORKERS, MIN_WORKERS, POOLS, PROJECT,
     SHARED_LIMIT, SharedWorld, TICK,
@@ -44,13 +46,17 @@ const MAX_FAULT_TICKS: u32 = 100;
 const RESUME_TICK: u32 = FAULT_TICKS + MAX_FAULT_TICKS + 20;
 /// At this tick one instance is killed, and the other must handle a last burst alone.
 const RECOVERY_TICK: u32 = RESUME_TICK + 4;
-const MAX_RECOVERY_TICKS: u32 = 1600;
+/// Enough for the whole backlog with workers that boot slowly and exit after one message.
+const MAX_RECOVERY_TICKS: u32 = 4000;
 const RECOVERY_BURST_JOBS: u32 = 60;
 
 /// While faults begin, these are the mean numbers of ticks between two of each kind of event.
 const TICKS_PER_FAULT: u32 = 24;
 const TICKS_PER_OPERATOR_ACTION: u32 = 60;
 const TICKS_PER_BURST: u32 = 20;
+const MAX_MESSAGES_PER_WORKER: u32 = 5;
+/// The chance that a pool's workers have each of the traits.
+const TRAIT_PROBABILITY: f64 = 0.3;
 const MAX_BURST_JOBS: u32 = 40;
 const SHORTEST_JOB_SECONDS: f64 = 0.25;
 /// A job takes the shortest time divided by a random speed between this and 1, so a few take 8 s.
@@ -73,6 +79,7 @@ struct FaultSimulation {
     state_folder: tempfile::TempDir,
     daemons: [Option<RunningDaemon>; INSTANCES],
     active_faults: Vec<ScheduledFault>,
+    reserve_is_removed: [bool; POOLS.len()],
 }
 
 struct RunningDaemon {
@@ -101,6 +108,16 @@ impl FaultSimulation {
             state_folder: tempfile::tempdir().unwrap(),
             daemons: Default::default(),
             active_faults: Vec::new(),
+            reserve_is_removed: Default::default(),
+        }
+    }
+
+    fn draw_worker_traits(&mut self) {
+        use WorkerTrait::*;
+        for traits in &mut self.world.lock().worker_traits {
+            let messages = self.random.random_range(1..=MAX_MESSAGES_PER_WORKER);
+            let all = [AcksEarly, BootsSlowly, BehindShell, ExitsAfter(messages)];
+            traits.extend(all.into_iter().filter(|_| self.random.random_bool(TRAIT_PROBABILITY)));
         }
     }
 
@@ -169,6 +186,7 @@ impl FaultSimulation {
         let either = self.random.random_range(0..2);
         let leader = self.world.lock().leader.unwrap_or(either);
         let hours = if self.random.random() { 1 } else { -1 };
+        let messages = self.random.random_range(1..=MAX_MESSAGES_PER_WORKER);
         let faults = [
             BrokerDown,
             BrokerFrozen,
@@ -176,7 +194,8 @@ impl FaultSimulation {
             QueueDeleted(either),
             EngineUnreachable,
             EngineHung,
-            WorkersIgnoreSignal,
+            NewWorkers(WorkerTrait::IgnoresSignal),
+            NewWorkers(WorkerTrait::LosesConsumerAt(messages)),
             OutOfMemory,
             Killed(either),
             Killed(leader),
@@ -285,11 +304,13 @@ impl FaultSimulation {
         let mut peak_workers = 0;
         for _ in 1..MAX_RECOVERY_TICKS {
             self.advance().await;
+            self.remove_reserves(1 - instance).await;
             let mut world = self.world.lock();
             peak_workers = peak_workers.max(world.workers_of(0).count());
             let has_recovered = (0..POOLS.len()).all(|pool| {
                 world.queues[pool].ready.is_empty()
-                    && world.unacked(pool) == 0
+                    && world.workers_of(pool).all(|worker| worker.job.is_none())
+                    && world.consumers_of(pool).count() == MIN_WORKERS[pool]
                     && world.workers_of(pool).count() == MIN_WORKERS[pool]
             });
             if has_recovered {
@@ -299,6 +320,22 @@ impl FaultSimulation {
         }
         self.log_status().await;
         self.world.lock().check(false, "all jobs finish, and the pools scale in again");
+    }
+
+    /// The SLA keeps a reserve of workers that start slowly. Once such a pool's queue is empty, an
+    /// override asks for its minimum.
+    async fn remove_reserves(&mut self, instance: usize) {
+        for (pool, min) in MIN_WORKERS.into_iter().enumerate() {
+            let has_reserve = {
+                let world = self.world.lock();
+                world.worker_traits[pool].contains(&WorkerTrait::BootsSlowly)
+                    && world.queues[pool].ready.is_empty()
+            };
+            if has_reserve && !std::mem::replace(&mut self.reserve_is_removed[pool], true) {
+                let value = Override { workers: Some(min as u32), until: None, above_max: false };
+                self.set_override(instance, pool, Some(value)).await;
+            }
+        }
     }
 
     async fn log_status(&self) {
@@ -344,6 +381,7 @@ fn run_seed(seed: u64) -> SeedReport {
     runtime.enable_time().start_paused(true).build().unwrap().block_on(async {
         let started_at = Instant::now();
         let mut simulation = FaultSimulation::new(seed);
+        simulation.draw_worker_traits();
         for instance in 0..INSTANCES {
             simulation.start_instance(instance);
         }

@@ -30,10 +30,13 @@ fn read_queue(world: &SimulatedWorld, pool: usize) -> Result<QueueReading, Queue
 }
 
 pub fn consumers(world: &SimulatedWorld, queue: &str) -> Vec<Consumer> {
-    let consumers = world.consumers_of(pool_index(queue)).map(|worker| Consumer {
-        address: worker.address,
-        unacked: Some(worker.is_busy().into()),
-        counters: None,
+    let consumers = world.consumers_of(pool_index(queue)).map(|worker| {
+        let unacked = u64::from(worker.holds_unacked());
+        let delivered = u64::from(worker.messages_taken);
+        let counters = Counters { delivered, finished: delivered - unacked, ..Counters::default() };
+        // A channel has no counters before its first delivery.
+        let counters = (delivered > 0).then_some(counters);
+        Consumer { address: worker.address, unacked: Some(unacked), counters }
     });
     consumers.collect()
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::VecDeque,
-    net::IpAddr,
     sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
@@ -12,6 +11,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::worker::{HeldJob, WorkerProcess, WorkerTrait};
 use crate::{
     model::Counters,
     workers::docker::simulated::{EngineHealth, ProcessEvent, SimulatedHost},
@@ -30,8 +30,6 @@ pub const TICK: Duration = Duration::from_millis(250);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(12);
 /// Two instances that are both connected for this long know each other's pauses.
 const GOSSIP_TIME: Duration = Duration::from_secs(2);
-/// How long a worker takes from its start until it consumes.
-const WORKER_STARTUP: Duration = Duration::from_millis(500);
 const HOST_MEMORY: i64 = 64 << 30;
 const OUT_OF_MEMORY_EXIT_CODE: i64 = 137;
 
@@ -46,8 +44,8 @@ pub enum InjectedFault {
     QueueDeleted(usize),
     EngineUnreachable,
     EngineHung,
-    /// Workers that start during this fault ignore their stop signal.
-    WorkersIgnoreSignal,
+    /// Workers that start during this fault have this trait.
+    NewWorkers(WorkerTrait),
     /// Workers that start during this fault run out of memory.
     OutOfMemory,
     /// This instance has been killed.
@@ -80,6 +78,8 @@ pub struct SimulatedWorld {
     faults: Vec<InjectedFault>,
     pub docker: SimulatedHost,
     pub queues: [PoolQueue; POOLS.len()],
+    /// The traits of all workers of each pool.
+    pub worker_traits: [Vec<WorkerTrait>; POOLS.len()],
     /// The workers whose process is running, oldest first.
     pub workers: Vec<WorkerProcess>,
     pub instances: [InstanceState; INSTANCES],
@@ -115,21 +115,6 @@ pub struct InstanceState {
     exposed_to_pause: [Duration; POOLS.len()],
 }
 
-pub struct WorkerProcess {
-    container_id: String,
-    pool: usize,
-    pub address: IpAddr,
-    started_at: Instant,
-    signalled_at: Option<Instant>,
-    ignores_stop_signal: bool,
-    job: Option<HeldJob>,
-}
-
-struct HeldJob {
-    duration: Duration,
-    ends_at: Instant,
-}
-
 impl SharedWorld {
     pub fn new() -> Self {
         let docker = SimulatedHost::new(HOST_MEMORY);
@@ -138,6 +123,7 @@ impl SharedWorld {
             faults: Vec::new(),
             docker,
             queues: Default::default(),
+            worker_traits: Default::default(),
             workers: Vec::new(),
             instances: Default::default(),
             leader: None,
@@ -225,7 +211,7 @@ impl SimulatedWorld {
     }
 
     pub fn unacked(&self, pool: usize) -> u64 {
-        self.workers_of(pool).filter(|worker| worker.is_busy()).count() as u64
+        self.workers_of(pool).filter(|worker| worker.holds_unacked()).count() as u64
     }
 
     fn worker_index(&self, container_id: &str) -> Option<usize> {
@@ -292,16 +278,27 @@ impl SimulatedWorld {
         match event {
             ProcessEvent::Started { id, pool, address, at } => {
                 let pool = pool_index(&pool.unwrap());
-                self.history.push(LogLine { at, text: format!("{id} starts in pool {pool}") });
-                self.workers.push(WorkerProcess {
+                let mut traits = self.worker_traits[pool].clone();
+                for fault in &self.faults {
+                    if let InjectedFault::NewWorkers(worker_trait) = fault {
+                        traits.push(*worker_trait);
+                    }
+                }
+                self.history
+                    .push(LogLine { at, text: format!("{id} starts in pool {pool}: {traits:?}") });
+                let worker = WorkerProcess {
                     container_id: id,
                     pool,
                     address,
                     started_at: at,
+                    has_booted: false,
                     signalled_at: None,
-                    ignores_stop_signal: self.has(InjectedFault::WorkersIgnoreSignal),
+                    traits,
                     job: None,
-                });
+                    messages_taken: 0,
+                };
+                self.docker.set_process_tree(&worker.container_id, worker.process_tree());
+                self.workers.push(worker);
                 let in_pool = self.workers_of(pool).count();
                 self.check(in_pool <= MAX_WORKERS, "max is never exceeded");
                 // A pool's first worker may exceed the shared limit, as a minimum overrides it.
@@ -312,19 +309,21 @@ impl SimulatedWorld {
                 let index = self.worker_index(&id).unwrap();
                 let is_first = self.workers[index].signalled_at.replace(at).is_none();
                 self.check(is_first, "a worker gets one signal");
+                self.check(self.workers[index].has_handler(), "a worker can act on its signal");
             }
             ProcessEvent::Killed { id, at } => {
                 let index = self.worker_index(&id).unwrap();
                 let worker = &self.workers[index];
                 let overdue = worker.signalled_at.is_some_and(|since| at - since >= DRAIN_TIMEOUT);
-                let harmless = !worker.is_busy() || worker.ignores_stop_signal;
-                self.check(overdue && harmless, "no job is cut short");
+                let has_job = worker.job.is_some();
+                self.check(overdue, "a worker is killed only after drain_timeout");
+                self.check(!has_job, "no job is lost or cut short");
                 self.end_process(index, "is killed");
             }
         }
     }
 
-    /// Forgets a worker, requeues its job, and returns the id of its container.
+    /// Forgets a worker, requeues its unacked job, and returns the id of its container.
     fn end_process(&mut self, index: usize, how: &str) -> String {
         self.requeue_job(index);
         let id = self.workers.remove(index).container_id;
@@ -334,7 +333,7 @@ impl SimulatedWorld {
 
     fn requeue_job(&mut self, index: usize) {
         let worker = &mut self.workers[index];
-        if let Some(job) = worker.job.take() {
+        if let Some(job) = worker.job.take_if(|job| !job.acked) {
             self.queues[worker.pool].ready.push_back(job.duration);
         }
     }
@@ -393,14 +392,15 @@ impl SimulatedWorld {
 
         let worker = &mut self.workers[index];
         let queue = &mut self.queues[pool];
-        if !broker_is_frozen && worker.job.as_ref().is_some_and(|job| job.ends_at <= now) {
-            worker.job = None;
+        worker.boot();
+        self.docker.set_process_tree(&worker.container_id, worker.process_tree());
+        let can_finish = |job: &mut HeldJob| job.ends_at <= now && (job.acked || !broker_is_frozen);
+        if worker.job.take_if(can_finish).is_some_and(|job| !job.acked) {
             queue.counters.finished += 1;
         }
-        let has_drained =
-            !worker.is_busy() && worker.signalled_at.is_some() && !worker.ignores_stop_signal;
+        let has_drained = worker.job.is_none() && worker.is_ending();
         let can_receive =
-            !worker.is_busy() && worker.is_subscribed() && !queue_is_gone && !broker_is_frozen;
+            worker.job.is_none() && worker.is_subscribed() && !queue_is_gone && !broker_is_frozen;
         if memory_is_short && worker.started_at.elapsed() <= TICK {
             let id = self.end_process(index, "runs out of memory");
             self.docker.exit(&id, OUT_OF_MEMORY_EXIT_CODE, true);
@@ -408,19 +408,11 @@ impl SimulatedWorld {
             let id = self.end_process(index, "exits with 0");
             self.docker.exit(&id, 0, false);
         } else if can_receive && let Some(duration) = queue.ready.pop_front() {
-            worker.job = Some(HeldJob { duration, ends_at: now + duration });
+            let acked = worker.has(WorkerTrait::AcksEarly);
+            worker.job = Some(HeldJob { duration, ends_at: now + duration, acked });
+            worker.messages_taken += 1;
             queue.counters.delivered += 1;
+            queue.counters.finished += u64::from(acked);
         }
-    }
-}
-
-impl WorkerProcess {
-    pub fn is_busy(&self) -> bool {
-        self.job.is_some()
-    }
-
-    fn is_subscribed(&self) -> bool {
-        let has_unsubscribed = self.signalled_at.is_some() && !self.ignores_stop_signal;
-        self.started_at.elapsed() >= WORKER_STARTUP && !has_unsubscribed
     }
 }

@@ -7,8 +7,8 @@ use super::{
     reserve::ReserveSizer,
 };
 use crate::model::{
-    Metrics, NEGLIGIBLE_COUNT, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, SlaReason,
-    StartupTime, Time,
+    Metrics, NEGLIGIBLE_COUNT, Proposal, Reason, STATS_INTERVAL, Seconds, ServiceModel, Sla,
+    SlaReason, StartupTime, Time,
 };
 
 /// A pool that has had no new message for this long gives up its spare workers.
@@ -64,9 +64,12 @@ impl SlaController {
         {
             self.last_arrival = now;
         }
-        let load = metrics
-            .service
-            .map_or(0.0, |service| metrics.traffic.average_rate / service.throughput());
+        let service = metrics.service.map(|service| ServiceModel {
+            mean: service.mean + metrics.restart_overhead * service.concurrency,
+            ..service
+        });
+        let load =
+            service.map_or(0.0, |service| metrics.traffic.average_rate / service.throughput());
         self.churn.set_lifetimes(
             (load - metrics.external_workers).max(0.0),
             metrics.traffic.burstiness,
@@ -74,7 +77,7 @@ impl SlaController {
         );
         self.churn.record(span, current);
 
-        match metrics.service {
+        match service {
             None => self.size_without_service_time(now, limit, metrics, current),
             Some(service) => {
                 let params = PlanParameters::new(

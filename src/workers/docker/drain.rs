@@ -7,6 +7,7 @@
 use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use futures_util::FutureExt;
 use tokio::{
     task::JoinHandle,
     time::{Instant, sleep},
@@ -106,7 +107,7 @@ async fn confirm_mark(client: &DockerClient, container: &Container) -> Result<()
 pub struct StopSignals {
     /// These tasks outlive the reconciler, so that a reload does not separate a mark from its
     /// signal.
-    sending: HashMap<String, JoinHandle<()>>,
+    sending: HashMap<String, JoinHandle<Result<()>>>,
     unconfirmed: HashMap<String, SignalCheck>,
 }
 
@@ -120,27 +121,32 @@ enum SignalCheck {
 
 impl StopSignals {
     /// Signals a container that has the pending mark, in the background.
-    pub fn send(&mut self, docker: &Docker, marked: Container, fence: Arc<dyn LeaderFence>) {
+    pub fn send(
+        &mut self,
+        docker: &Docker,
+        marked: Container,
+        route: SignalRoute,
+        fence: Arc<dyn LeaderFence>,
+    ) {
         let docker = docker.clone();
         let id = marked.id.clone();
         let task = tokio::spawn(async move {
             // The engine may have hung during the rename. If this instance may no longer act, the
             // one that may removes the mark in `repair_stop_marks`.
             if !fence.may_stop_or_rename().await {
-                return;
+                return Ok(());
             }
-            let route = SignalRoute::probe(&docker.client, &marked.id).await;
-            if let Err(error) = signal(&docker, &marked, &route).await {
-                warn!("cannot stop {}: {error}", marked.name);
-            }
+            let outcome = signal(&docker, &marked, &route).await;
+            outcome.inspect_err(|error| warn!("cannot stop {}: {error}", marked.name))
         });
         self.sending.insert(id, task);
     }
 
-    /// Forgets the tasks that have finished. Call it before observing the containers, so that the
-    /// observation shows what those tasks did.
-    pub fn forget_finished(&mut self) {
-        self.sending.retain(|_, task| !task.is_finished());
+    /// Forgets the tasks that have finished, and returns the errors by container id. Call it before
+    /// observing the containers, so that the observation shows what those tasks did.
+    pub fn take_failures(&mut self) -> Vec<(String, anyhow::Error)> {
+        let finished = self.sending.extract_if(|_, task| task.is_finished());
+        finished.filter_map(|(id, task)| Some((id, task.now_or_never()?.ok()?.err()?))).collect()
     }
 
     /// Renames the containers whose marks do not match what happened. A worker that was never

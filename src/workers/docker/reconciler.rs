@@ -1,6 +1,6 @@
 //! Brings one pool's containers to the desired state: observes, plans, and carries out the plan.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
@@ -18,13 +18,14 @@ use super::{
     members::PoolMembers,
     memory::MemorySampler,
     names::StopMark,
-    plan::{Container, ContainerAction, Planner, PlannerSettings},
+    plan::{Container, ContainerAction, Observation, Planner, PlannerSettings},
+    signal_route::SignalRoute,
     start_queue::StartQueue,
 };
 use crate::{
     config::PoolSettings,
-    model::{DesiredState, ObservedWorkers, Worker, WorkerState},
-    workers::{ConsumerLookup, LeaderFence, Reconciler},
+    model::{DesiredState, ObservedWorkers, Worker, WorkerState, WorkerWarning},
+    workers::{ConsumerLookup, LeaderFence, Reconciler, lifecycle::ConsumerFeed},
 };
 
 /// The longest time between two observations while workers start or stop.
@@ -36,6 +37,7 @@ pub struct DockerReconciler {
     docker: Docker,
     fence: Arc<dyn LeaderFence>,
     consumers: Arc<dyn ConsumerLookup>,
+    consumer_feed: ConsumerFeed,
     project: String,
     settings: PoolSettings,
     members: PoolMembers,
@@ -52,6 +54,8 @@ pub struct DockerReconciler {
     /// The containers and the pending starts in the last observation.
     containers: Vec<Container>,
     last_observation_failed: bool,
+    /// Why the child of a shell could not be signalled, while that worker is still there.
+    exec_error: Option<String>,
 }
 
 impl DockerReconciler {
@@ -77,6 +81,7 @@ impl DockerReconciler {
         Self {
             docker: docker.clone(),
             fence,
+            consumer_feed: ConsumerFeed::new(consumers.clone()),
             consumers,
             project: project.into(),
             settings: pool.clone(),
@@ -91,6 +96,7 @@ impl DockerReconciler {
             waiting_for_image: 0,
             containers: Vec::new(),
             last_observation_failed: false,
+            exec_error: None,
         }
     }
 }
@@ -100,7 +106,12 @@ impl Reconciler for DockerReconciler {
     async fn observe(&mut self) -> Result<ObservedWorkers> {
         let start_error = self.starts.collect_finished();
         let pull_error = BackgroundTask::take_finished(&mut self.pull).and_then(Result::err);
-        self.stop_signals.forget_finished();
+        for (id, error) in self.stop_signals.take_failures() {
+            if let SignalRoute::BehindShell(_) = self.planner.signal_route(&id) {
+                self.planner.set_signal_route(&id, SignalRoute::Discarded);
+                self.exec_error = Some(format!("{error:#}"));
+            }
+        }
 
         let engine_was_unreachable = self.last_observation_failed;
         let observed = self.members.observe(self.planner.is_steady()).await;
@@ -110,7 +121,20 @@ impl Reconciler for DockerReconciler {
         let host = self.docker.client.host().await?;
         self.memory.set_host_memory(host.memory);
         self.engine_id = host.engine_id.or(self.engine_id.take());
-        self.planner.observe(Instant::now(), self.members.version.clone(), self.containers.clone());
+        let observation = Observation {
+            version: self.members.version.clone(),
+            containers: self.containers.clone(),
+            stop_times: self.stop_times(),
+            activity: self.consumers.activity(),
+            consumers: self.consumer_feed.take_list(),
+        };
+        self.planner.observe(Instant::now(), observation);
+        if let Some(interval) = self.planner.consumer_list_interval() {
+            self.consumer_feed.request_every(interval);
+        }
+        if !self.containers.iter().any(|container| container.stopped_by.is_some()) {
+            self.exec_error = None;
+        }
         // A start that failed while the engine was unreachable is no reason to delay the next one.
         if let Some(error) = start_error.or(pull_error)
             && !engine_was_unreachable
@@ -134,6 +158,9 @@ impl Reconciler for DockerReconciler {
         let needs_consumers = self.planner.needs_consumers(desired);
         let consumers = if needs_consumers { self.consumers.consumers().await } else { None };
         let mut stops = self.planner.shrink(desired, consumers.as_deref());
+        if self.probe(&stops).await {
+            stops = self.planner.shrink(desired, consumers.as_deref());
+        }
         stops.extend(self.planner.clean_up(&starts));
         let stopped = self.execute(&stops).await;
 
@@ -153,6 +180,32 @@ impl Reconciler for DockerReconciler {
 }
 
 impl DockerReconciler {
+    /// See [`Observation::stop_times`].
+    fn stop_times(&self) -> HashMap<String, Duration> {
+        let stop_time = |container: &Container| {
+            let events = self.docker.events.run_events(&container.id);
+            let time = events.died_at? - *events.signals.values().min()?;
+            Some((container.id.clone(), time.to_std().unwrap_or_default()))
+        };
+        self.containers.iter().filter(|it| it.stopped_by.is_some()).filter_map(stop_time).collect()
+    }
+
+    /// Carries out the probes among `actions`, and returns whether there were any.
+    async fn probe(&mut self, actions: &[ContainerAction]) -> bool {
+        let client = &self.docker.client;
+        let probes = actions.iter().filter_map(|action| match action {
+            ContainerAction::Probe(id) => {
+                Some(async move { (id, SignalRoute::probe(client, id).await) })
+            }
+            _ => None,
+        });
+        let routes = join_all(probes).await;
+        for (id, route) in &routes {
+            self.planner.set_signal_route(id, route.clone());
+        }
+        !routes.is_empty()
+    }
+
     fn observed_workers(&self) -> ObservedWorkers {
         let mut observed = self.planner.observed_workers();
         if self.waiting_for_image > 0 && !self.planner.starts_are_failing() {
@@ -163,6 +216,7 @@ impl DockerReconciler {
             });
         }
         observed.warnings.extend(self.members.warnings());
+        observed.warnings.extend(self.exec_error.clone().map(WorkerWarning::CannotExec));
         observed.engine_id.clone_from(&self.engine_id);
         observed
     }
@@ -208,7 +262,8 @@ impl DockerReconciler {
         for result in join_all(actions.iter().map(|action| self.send_request(action))).await {
             match result {
                 Ok(Some(marked)) => {
-                    self.stop_signals.send(&self.docker, marked, self.fence.clone())
+                    let route = self.planner.signal_route(&marked.id);
+                    self.stop_signals.send(&self.docker, marked, route, self.fence.clone());
                 }
                 Ok(None) => {}
                 Err(error) => outcome = outcome.and(Err(error)),

@@ -75,6 +75,10 @@ impl SignalRoute {
         }
     }
 
+    pub fn reaches_handler(&self) -> bool {
+        matches!(self, Self::Direct | Self::BehindShell(_))
+    }
+
     fn of(processes: &[ContainerProcess], main_pid: i64, signal: u8) -> Self {
         let Some(main) = processes.iter().find(|process| process.pid == main_pid) else {
             return Self::Unknown;

@@ -7,6 +7,7 @@
 mod cadvisor;
 mod check;
 mod client;
+mod consumers;
 mod observed;
 mod planner;
 mod reconciler;

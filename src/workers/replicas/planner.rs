@@ -51,9 +51,30 @@ pub struct ScalePlanner<'a> {
     pub observed: &'a ObservedReplicas,
     pub desired: DesiredState,
     pub drain_timeout: Duration,
+    /// The names of the replicas that have lost their consumer.
+    pub disconnected: &'a [String],
 }
 
 impl ScalePlanner<'_> {
+    /// Changes the desired count so that other replicas run in place of the disconnected ones. If
+    /// the engine lets queuepace choose, those are removed once that is safe and their replacements
+    /// consume, or need their room below `max`.
+    pub fn replace_disconnected(&mut self, consuming: u32) {
+        let disconnected = self.disconnected.len() as u32;
+        let DesiredState { count, max, scale_in_blocked, .. } = self.desired;
+        if disconnected == 0 || count == 0 {
+            return;
+        }
+        let can_remove = self.observed.removal_order == RemovalOrder::Selectable
+            && !scale_in_blocked
+            && (self.grace_period_suffices() || self.whole_pool_is_idle());
+        self.desired.count = if can_remove && (consuming >= count || self.observed.count >= max) {
+            count.min(self.observed.count.saturating_sub(disconnected))
+        } else {
+            (count + disconnected).min(max.max(count))
+        };
+    }
+
     /// `consumers` is the broker's list of consumers, or empty if that is unknown.
     pub fn plan(&self, consumers: &[Consumer]) -> ScaleUpdate {
         let Self { observed, desired, .. } = *self;
@@ -141,9 +162,13 @@ impl ScalePlanner<'_> {
 
         let mut victims = Vec::new();
         for mut group in self.removal_groups() {
-            // Idle replicas go before busy ones, and starting replicas before running ones.
+            // Disconnected replicas go first, then idle ones before busy ones, and starting replicas before running ones.
             group.sort_by_key(|replica| {
-                (!appears_idle(replica, consumers), replica.state == ReplicaState::Running)
+                (
+                    !self.disconnected.contains(&replica.name),
+                    !appears_idle(replica, consumers),
+                    replica.state == ReplicaState::Running,
+                )
             });
             if group.iter().all(|replica| safe_to_stop(replica)) {
                 victims.extend(group);

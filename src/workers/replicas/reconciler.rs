@@ -4,19 +4,27 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
 use async_trait::async_trait;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
-use super::{FenceCheck, NotScalable, ObservedReplicas, ScaleClient, planner::ScalePlanner};
+use super::{
+    FenceCheck, NotScalable, ObservedReplicas, ScaleClient, consumers::ReplicaTracker,
+    planner::ScalePlanner,
+};
 use crate::{
     config::PoolSettings,
     model::{DesiredState, ObservedWorkers, WorkerWarning},
-    workers::{ConsumerLookup, LeaderFence, Reconciler},
+    workers::{
+        ConsumerLookup, LeaderFence, Reconciler,
+        lifecycle::{ConsumerFeed, Lifecycle},
+    },
 };
 
 /// The shortest time between two consumer lookups while scale-in waits for idle workers.
 const CONSUMER_LOOKUP_INTERVAL: Duration = Duration::from_secs(2);
 /// The time before a failed write is retried.
 const WRITE_RETRY_DELAY: Duration = Duration::from_secs(2);
+/// The longest time between two observations after the number of consumers has changed.
+const CHANGING_RESYNC_INTERVAL: Duration = Duration::from_secs(1);
 /// How long scale-in must have waited for idle workers before the pool shows a warning.
 const SCALE_IN_WARNING_DELAY: Duration = Duration::from_secs(10);
 
@@ -24,6 +32,8 @@ pub struct ReplicaReconciler {
     client: Box<dyn ScaleClient>,
     fence: Arc<dyn LeaderFence>,
     consumers: Arc<dyn ConsumerLookup>,
+    consumer_feed: ConsumerFeed,
+    tracker: ReplicaTracker,
     drain_timeout: Duration,
     observed: ObservedReplicas,
     last_consumer_lookup: Option<Instant>,
@@ -58,7 +68,9 @@ impl ReplicaReconciler {
         Self {
             client,
             fence,
+            consumer_feed: ConsumerFeed::new(consumers.clone()),
             consumers,
+            tracker: ReplicaTracker::default(),
             drain_timeout: pool.drain_timeout,
             observed: ObservedReplicas::default(),
             last_consumer_lookup: None,
@@ -121,7 +133,14 @@ impl Reconciler for ReplicaReconciler {
             }
         };
         self.previous_delays = std::mem::take(&mut self.delays);
+        let now = Instant::now();
+        let list = self.consumer_feed.take_list();
+        self.tracker.update(now, &self.observed, self.consumers.activity(), list.as_deref());
+        if let Some(interval) = self.tracker.list_interval(now) {
+            self.consumer_feed.request_every(interval);
+        }
         let mut workers = self.observed.to_workers();
+        self.tracker.annotate(&mut workers);
         workers.warnings.extend(self.delay_warnings());
         Ok(workers)
     }
@@ -133,7 +152,11 @@ impl Reconciler for ReplicaReconciler {
             bail!("{}", failed_write.error);
         }
         let observed = &self.observed;
-        let planner = ScalePlanner { observed, desired, drain_timeout: self.drain_timeout };
+        let disconnected = &self.tracker.names_in(Lifecycle::Disconnected);
+        let consuming = self.tracker.names_in(Lifecycle::Consuming).len() as u32;
+        let mut planner =
+            ScalePlanner { observed, desired, drain_timeout: self.drain_timeout, disconnected };
+        planner.replace_disconnected(consuming);
         let mut consumers = Vec::new();
         if self.should_look_up_consumers(&planner) {
             consumers = self.consumers.consumers().await.unwrap_or_default();
@@ -159,6 +182,10 @@ impl Reconciler for ReplicaReconciler {
     }
 
     async fn changed(&mut self) {
-        self.client.changed().await;
+        if self.tracker.is_steady(Instant::now()) {
+            self.client.changed().await;
+        } else {
+            timeout(CHANGING_RESYNC_INTERVAL, self.client.changed()).await.ok();
+        }
     }
 }

@@ -78,8 +78,13 @@ impl TestCluster {
     }
 
     fn plan(&self, desired: DesiredState, consumers: &[Consumer]) -> ScaleUpdate {
-        ScalePlanner { observed: &self.observed, desired, drain_timeout: DRAIN_TIMEOUT }
-            .plan(consumers)
+        ScalePlanner {
+            observed: &self.observed,
+            desired,
+            drain_timeout: DRAIN_TIMEOUT,
+            disconnected: &[],
+        }
+        .plan(consumers)
     }
 
     fn count_after(&self, desired: DesiredState) -> u32 {
@@ -250,4 +255,28 @@ fn the_record_keeps_its_stored_form() {
     let record = ScaleRecord { original_count: 3, scaled_to_zero: true };
     assert_eq!(serde_json::from_str::<ScaleRecord>(stored).unwrap(), record);
     assert_eq!(serde_json::json!(record).to_string(), stored);
+}
+
+#[test]
+fn a_disconnected_replica_is_made_up_for_and_removed_where_it_can_be_chosen() {
+    use RemovalOrder::{Arbitrary, Selectable};
+    for (case, replicas, order, max, count, victims) in [
+        ("another one is added", "ii", Selectable, 5, 3, &[][..]),
+        ("it stays while that one starts", "iis", Selectable, 5, 3, &[]),
+        ("and goes when that one consumes", "iii", Selectable, 5, 2, &["1"]),
+        ("at max it goes first", "ii", Selectable, 2, 1, &["1"]),
+        ("Swarm would remove another one", "iii", Arbitrary, 5, 3, &[]),
+    ] {
+        let cluster = TestCluster::of(replicas, order);
+        let mut planner = ScalePlanner {
+            observed: &cluster.observed,
+            desired: DesiredState { count: 2, max, idle: true, ..DesiredState::default() },
+            drain_timeout: DRAIN_TIMEOUT,
+            disconnected: &["1".into()],
+        };
+        planner.replace_disconnected(replicas.matches('i').count() as u32 - 1);
+        let update = planner.plan(&[]);
+        assert_eq!(update.count, count, "{case}");
+        assert_eq!(update.victims, victims, "{case}");
+    }
 }

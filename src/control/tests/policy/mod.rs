@@ -79,7 +79,13 @@ impl Bench {
 
     fn reach(&mut self, count: u32) {
         let running = if self.stalled { count.min(self.fleet.running) } else { count };
-        self.fleet = Fleet { running, starting: count - running, draining: 0, containers: running };
+        self.fleet = Fleet {
+            running,
+            starting: count - running,
+            draining: 0,
+            booting: 0,
+            containers: running,
+        };
         self.metrics.consuming = running;
     }
 

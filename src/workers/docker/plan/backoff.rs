@@ -9,17 +9,17 @@ use crate::model::WorkerWarning;
 
 const INITIAL_DELAY: Duration = Duration::from_secs(1);
 const MAX_DELAY: Duration = Duration::from_mins(1);
-/// A worker that does one short job and exits 0 may never be seen consuming. This many such exits
-/// in a row mean that the command does nothing.
-const MAX_EARLY_CLEAN_EXITS: u32 = 5;
+/// A worker may exit 0 without a message because another one was quicker. This many such exits in a
+/// row mean that the command does nothing.
+const MAX_FRUITLESS_EXITS: u32 = 5;
 /// If a worker was never observed running, only the length of its run shows whether it started
 /// properly. A run of this length did.
 const UNOBSERVED_START_TIME: Duration = Duration::from_secs(10);
 
 pub struct CrashBackoff {
     failure: Option<StartFailure>,
-    /// How many workers in a row have exited 0 before they were seen consuming.
-    early_clean_exits: u32,
+    /// How many workers in a row have exited 0 and left the waiting messages where they were.
+    fruitless_exits: u32,
     /// How long a worker may take to start consuming. It doubles whenever a worker exceeds it, so
     /// that a worker that is merely slow starts in the end.
     start_timeout: Duration,
@@ -36,28 +36,22 @@ struct StartFailure {
 
 impl CrashBackoff {
     pub fn new(start_timeout: Duration) -> Self {
-        Self { failure: None, early_clean_exits: 0, start_timeout }
+        Self { failure: None, fruitless_exits: 0, start_timeout }
     }
 
     pub fn start_timeout(&self) -> Duration {
         self.start_timeout
     }
 
-    /// Records that a worker has started consuming, or has passed its probation.
-    pub fn record_progress(&mut self, container: &TrackedContainer) {
-        self.early_clean_exits = 0;
-        let Some(failure) = &self.failure else { return };
-        // If a new worker never consumed, an older one that does proves nothing about new ones.
-        let predates_failure = matches!(failure.warning, WorkerWarning::NeverConsumed { .. })
-            && container.state_since < failure.retry_at;
-        if container.passed_probation && !predates_failure {
-            self.failure = None;
-        }
+    /// Records that a worker has passed its probation, or has done its work.
+    pub fn record_success(&mut self) {
+        self.failure = None;
+        self.fruitless_exits = 0;
     }
 
-    /// Records the exit of a worker that nobody stopped. `was_observed` is whether the container
-    /// was in an observation before its exit.
-    pub fn record_exit(
+    /// Records that a worker has failed by itself. `was_observed` is whether the container was in
+    /// an observation before its exit.
+    pub fn record_crash(
         &mut self,
         now: Instant,
         container: &TrackedContainer,
@@ -65,22 +59,29 @@ impl CrashBackoff {
         was_observed: bool,
     ) {
         let start_time = if was_observed { self.start_timeout } else { UNOBSERVED_START_TIME };
-        let had_started = container.passed_probation || exit.ran_for >= start_time;
-        if container.outdated || had_started {
-            return;
-        }
-        if exit.code == 0 && container.has_consumed() {
-            self.failure = None;
-            self.early_clean_exits = 0;
-        } else if exit.code == 0 && self.early_clean_exits + 1 < MAX_EARLY_CLEAN_EXITS {
-            self.early_clean_exits += 1;
-        } else {
-            let warning = WorkerWarning::Crashed {
-                worker: container.name.clone(),
-                code: exit.code,
-                out_of_memory: exit.out_of_memory,
-            };
+        if !container.passed_probation && exit.ran_for < start_time {
+            let ContainerExit { code, out_of_memory, .. } = exit;
+            let warning =
+                WorkerWarning::Crashed { worker: container.name.clone(), code, out_of_memory };
             self.record_failure(now, Some(container), warning);
+        }
+    }
+
+    /// Records that a worker has exited with code 0 by itself. `is_fruitless` if it left the
+    /// waiting messages where they were.
+    pub fn record_clean_exit(
+        &mut self,
+        now: Instant,
+        container: &TrackedContainer,
+        exit: ContainerExit,
+        is_fruitless: bool,
+    ) {
+        if !is_fruitless {
+            self.record_success();
+        } else if self.fruitless_exits + 1 < MAX_FRUITLESS_EXITS {
+            self.fruitless_exits += 1;
+        } else {
+            self.record_crash(now, container, exit, true);
         }
     }
 

@@ -14,8 +14,10 @@ use crate::{
 
 /// A worker that is younger than this may not have allocated its memory yet.
 const MEMORY_GROWTH_TIME: Duration = Duration::from_secs(10);
-/// Within this time the control loop has seen that a worker is draining.
+/// Within this time the control loop has seen that a worker is draining or disconnected.
 const DRAIN_NOTICE_TIME: Duration = Duration::from_secs(1);
+/// A worker that polls has taken its first message by this age, unless it is slow to start.
+const FIRST_POLL_TIME: Duration = Duration::from_secs(2);
 /// A rolling update replaces the workers in this many batches.
 const ROLLOUT_BATCHES: u32 = 4;
 
@@ -34,13 +36,6 @@ impl Planner {
         desired: DesiredState,
         memory: Option<MemoryHeadroom>,
     ) -> Vec<ContainerAction> {
-        self.track_consuming(desired);
-        // Scale-in is blocked while the broker is lost. Workers that crashed for lack of their
-        // broker must not delay new starts once it is back.
-        if self.scale_in_was_blocked && !desired.scale_in_blocked {
-            self.backoff.retry_now(self.now);
-        }
-        self.scale_in_was_blocked = desired.scale_in_blocked;
         self.scale_out_warning = None;
 
         if self.is_backing_off()
@@ -70,20 +65,16 @@ impl Planner {
         desired: DesiredState,
         memory: Option<MemoryHeadroom>,
     ) -> Vec<ContainerAction> {
-        // The desired count may have been chosen while these workers still counted as running, for
-        // example if their stop waited for a hung engine. Replacing them at once could then exceed
-        // a limit that the pool shares with others. A worker that keeps consuming despite its stop
-        // signal is part of `capacity` instead.
+        // The desired count may have been chosen while these workers still counted as capacity.
+        // Replacing them at once could then exceed a limit that the pool shares with others.
         let just_stopped = self.weight_of(|container| {
-            container.is_draining()
-                && !container.counts_towards_desired()
-                && !container.outdated
-                && container.time_in_state(self.now) < DRAIN_NOTICE_TIME
+            let time = container.running_worker().and_then(|it| it.time_without_capacity(self.now));
+            !container.outdated && time.is_some_and(|time| time < DRAIN_NOTICE_TIME)
         });
         let capacity = self.weight_of(TrackedContainer::counts_towards_desired);
         let missing = desired.count.saturating_sub(capacity + just_stopped);
         let surge = self.rollout_surge(desired).saturating_sub(just_stopped);
-        let mut to_start = missing.max(surge);
+        let mut to_start = missing.max(surge).min(self.starts_with_work());
         // The engine may still be starting these, for a request that timed out or for an earlier
         // queuepace process. Only their removal proves that it is not.
         let maybe_starting = self.weight_of(|container| {
@@ -93,6 +84,12 @@ impl Planner {
         let up = self.weight_of(TrackedContainer::counts_towards_max);
         let mut left_below_max = desired.max.saturating_sub(up + maybe_starting);
         let mut left_in_memory = memory.map_or(u32::MAX, |memory| self.weight_that_fits(memory));
+        // The guard is only an estimate, so it never withholds the minimum or the first worker.
+        let guaranteed = desired.min.max(1).saturating_sub(capacity);
+        if guaranteed > 0 {
+            let lightest = self.settings.weights.iter().copied().min().unwrap_or(1);
+            left_in_memory = left_in_memory.max(guaranteed.next_multiple_of(lightest));
+        }
         let mut restartable = self.containers.iter().filter(|container| can_restart(container));
 
         let mut actions = Vec::new();
@@ -122,17 +119,32 @@ impl Planner {
         actions
     }
 
+    /// How many more workers would find a message, if workers exit when they find none.
+    fn starts_with_work(&self) -> u32 {
+        let is_on_demand = self.on_demand.is_on_demand(self.now, self.matcher.workers_subscribe());
+        let Some(activity) = self.matcher.activity().filter(|_| is_on_demand) else {
+            return u32::MAX;
+        };
+        let about_to_ask = self.weight_of(|container| {
+            container.counts_towards_desired()
+                && (!container.has_consumed()
+                    || container.time_in_state(self.now) < FIRST_POLL_TIME)
+        });
+        u32::try_from(activity.ready).unwrap_or(u32::MAX).saturating_sub(about_to_ask)
+    }
+
     /// The weight to start beyond the desired count, so that outdated workers can be stopped. The
     /// next batch starts when the last one has passed its probation, and the workers that it
     /// replaces have been stopped.
     pub(super) fn rollout_surge(&self, desired: DesiredState) -> u32 {
         // An outdated worker that ignores its stop signal is already being replaced.
         let remaining = self.weight_of(|it| {
-            it.counts_towards_desired() && (it.is_up_and_not_stopped() || !it.outdated)
+            it.counts_towards_desired() && (it.is_starting_or_running() || !it.outdated)
         });
         let can_stop_one = self.containers.iter().any(|container| {
             container.outdated
-                && container.is_up_and_not_stopped()
+                && container.counts_towards_desired()
+                && container.is_starting_or_running()
                 && remaining - container.weight >= desired.count
         });
         if desired.scale_in_blocked || self.any_on_probation() || can_stop_one {
@@ -146,7 +158,7 @@ impl Planner {
 
     fn weight_that_fits(&self, memory: MemoryHeadroom) -> u32 {
         let still_growing = self.weight_of(|container| {
-            container.is_up_and_not_stopped()
+            container.is_starting_or_running()
                 && container.time_in_state(self.now) < MEMORY_GROWTH_TIME
         });
         let units = memory.free_bytes / memory.bytes_per_unit.max(1);

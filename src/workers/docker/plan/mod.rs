@@ -4,7 +4,9 @@ mod backoff;
 mod clean_up;
 mod consumers;
 mod container;
+mod exits;
 mod grow;
+mod on_demand;
 mod planner;
 mod service_stop;
 mod shrink;
@@ -13,7 +15,7 @@ mod tracked;
 
 pub(super) use container::{Container, ContainerExit, ContainerPhase, ContainerRole, StoppedBy};
 pub(super) use grow::MemoryHeadroom;
-pub(super) use planner::{ContainerAction, Planner, PlannerSettings};
+pub(super) use planner::{ContainerAction, Observation, Planner, PlannerSettings};
 
 #[cfg(test)]
 mod tests;

@@ -1,24 +1,38 @@
 //! The planner's state, and how an observation updates it.
 
-use std::{collections::HashMap, mem, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    mem,
+    time::Duration,
+};
 
+use itertools::Itertools;
 use tokio::time::Instant;
 
 use super::{
     backoff::CrashBackoff,
-    container::{Container, ContainerPhase, ContainerRole, StoppedBy},
+    container::{Container, ContainerPhase, ContainerRole},
+    exits::ExitLog,
+    on_demand::OnDemandDetector,
     service_stop::ServiceStopDetector,
     stop_behavior::StopBehavior,
     tracked::TrackedContainer,
 };
-use crate::model::{DesiredState, ObservedWorkers, Worker, WorkerState, WorkerWarning};
+use crate::{
+    model::{
+        Consumer, ExitCause, ObservedWorkers, QueueActivity, SignalResponse, Worker, WorkerState,
+        WorkerWarning,
+    },
+    workers::{
+        docker::signal_route::SignalRoute,
+        lifecycle::{
+            CONSUMER_LIST_LAG, ConsumerMatcher, Lifecycle, TrackedWorker, WAITING_LIST_INTERVAL,
+        },
+    },
+};
 
 /// A worker that is consuming, and has run for this long, did not crash at start-up.
 const PROBATION: Duration = Duration::from_secs(3);
-/// The broker's list of consumers is some seconds old. This long after a stop signal, the list
-/// shows whether the worker has unsubscribed.
-pub const CONSUMER_LIST_LAG: Duration = Duration::from_secs(12);
-
 /// How long a container in Docker's `created` state counts as starting. A previous leader's request
 /// to start it may still be waiting in the engine, which starts about four containers a second.
 const FOREIGN_START_TIME: Duration = Duration::from_secs(5);
@@ -32,6 +46,8 @@ pub enum ContainerAction {
     StartExisting(String),
     /// Cancel a start that is still queued.
     CancelStart(String),
+    /// List the processes of a running container, and report with `set_signal_route`.
+    Probe(String),
     /// Mark the container as stopping, and send its stop signal.
     Drain(String),
     Kill(String),
@@ -52,12 +68,27 @@ pub struct PlannerSettings {
     pub is_compose_service: bool,
 }
 
+/// What the engine and the broker show at one time.
+#[derive(Default)]
+pub struct Observation {
+    /// See [`Planner::version`].
+    pub version: Option<String>,
+    /// All of the pool's containers and queued starts, oldest first.
+    pub containers: Vec<Container>,
+    /// The time from its stop signal to its exit, by the id of each container that has had both.
+    pub stop_times: HashMap<String, Duration>,
+    pub activity: Option<QueueActivity>,
+    /// Set if a new list of consumers has arrived.
+    pub consumers: Option<Vec<Consumer>>,
+}
+
 /// Plans for one pool. Call `observe`, and then `grow`, `shrink` and `clean_up` in that order.
 pub struct Planner {
     pub(super) settings: PlannerSettings,
     /// The time of the last observation.
     pub(super) now: Instant,
-    /// The hash of the image and the settings of new workers, or Compose's hash of the service.
+    /// The hash of the image and the settings of new workers, or the version of a Compose
+    /// service's template.
     /// `None` while the image or the service is missing.
     pub(super) version: Option<String>,
     /// Oldest first.
@@ -65,13 +96,16 @@ pub struct Planner {
     pub(super) backoff: CrashBackoff,
     pub(super) stop_behavior: StopBehavior,
     pub(super) stop_detector: ServiceStopDetector,
-    /// Since when fewer workers have been consuming than are running.
-    pub(super) consumers_missing_since: Option<Instant>,
-    /// Since when the pool has held no message.
-    pub(super) idle_since: Option<Instant>,
-    pub(super) consumers_per_worker: f64,
-    /// Whether the previous desired state blocked scale-in, as it does without a broker.
-    pub(super) scale_in_was_blocked: bool,
+    pub(super) matcher: ConsumerMatcher,
+    pub(super) on_demand: OnDemandDetector,
+    pub(super) exits: ExitLog,
+    /// The ids of the containers whose kill was planned, until their exit is seen.
+    pub(super) kills: HashSet<String>,
+    /// See [`ObservedWorkers::retired`].
+    pub(super) retired: u64,
+    has_observed: bool,
+    /// Why the last call of `shrink` stopped fewer workers than it should have.
+    pub(super) blocked_stop: Option<WorkerWarning>,
     /// Why the last call of `grow` started fewer workers than were needed.
     pub(super) scale_out_warning: Option<WorkerWarning>,
 }
@@ -80,66 +114,107 @@ impl Planner {
     pub fn new(settings: PlannerSettings, now: Instant) -> Self {
         Self {
             backoff: CrashBackoff::new(settings.start_timeout),
+            stop_behavior: StopBehavior::new(settings.drain_timeout),
             settings,
             now,
             version: None,
             containers: Vec::new(),
-            stop_behavior: StopBehavior::default(),
             stop_detector: ServiceStopDetector::default(),
-            consumers_missing_since: None,
-            idle_since: None,
-            consumers_per_worker: 1.0,
-            scale_in_was_blocked: false,
+            matcher: ConsumerMatcher::default(),
+            on_demand: OnDemandDetector::default(),
+            exits: ExitLog::default(),
+            kills: HashSet::new(),
+            retired: 0,
+            has_observed: false,
+            blocked_stop: None,
             scale_out_warning: None,
         }
     }
 
-    /// Takes the version of new workers, and all of the pool's containers and queued starts,
-    /// oldest first.
-    pub fn observe(&mut self, now: Instant, version: Option<String>, containers: Vec<Container>) {
+    pub fn observe(&mut self, now: Instant, observation: Observation) {
+        let Observation { version, containers, stop_times, activity, consumers } = observation;
         self.now = now;
         if version.is_some() && version != self.version {
             // A new version may fix the failures of the old one, so it is tried at once.
             self.backoff = CrashBackoff::new(self.settings.start_timeout);
+            self.on_demand.reset();
         }
         self.version = version;
+        if self.matcher.activity().is_none() && activity.is_some() && self.has_observed {
+            // Workers that crashed for lack of their broker must not delay new starts.
+            self.backoff.retry_now(now);
+        }
 
         let last_observation = mem::take(&mut self.containers);
         let by_id: HashMap<_, _> = last_observation.iter().map(|old| (&old.id, old)).collect();
-        for container in containers {
+        let is_first = !mem::replace(&mut self.has_observed, true);
+        let track = |container: Container| {
             let previous = by_id.get(&container.id).copied();
-            let outdated = self.is_outdated(&container.version);
-            let tracked = TrackedContainer::new(now, container, outdated, previous);
-            if previous.is_none_or(|previous| previous.phase != tracked.phase) {
-                self.record_if_exited(&tracked, previous.is_some());
-            }
-            self.containers.push(tracked);
+            let outdated = self.version.as_ref().is_some_and(|it| *it != container.version);
+            TrackedContainer::new(now, container, outdated, previous, is_first)
+        };
+        let mut containers = containers.into_iter().map(track).collect_vec();
+        let mut workers =
+            containers.iter_mut().filter_map(TrackedContainer::running_worker_mut).collect_vec();
+        self.matcher.update(now, &mut workers, activity, consumers.as_deref());
+        self.on_demand.observe(now, activity);
+        for container in &mut containers {
+            let stop_time = stop_times.get(&container.id).copied();
+            self.record_if_exited(container, by_id.get(&container.id).copied(), stop_time);
+            self.record_progress(container);
         }
+        self.containers = containers;
 
-        self.stop_behavior.retain_versions(|version| {
-            let is_current = self.version.as_ref().is_none_or(|current| current == version);
-            is_current
-                || self.containers.iter().any(|it| it.version == version && it.counts_towards_max())
-        });
+        self.on_demand.observe_workers(now, &self.containers);
+        if let Some(worker) = self.stop_behavior.update(now, &self.containers, activity) {
+            self.exits.record(now, worker, ExitCause::DiedOnSignal);
+        }
+        self.exits.expire(now);
+        self.kills.retain(|id| self.containers.iter().any(|container| container.id == *id));
         if self.settings.is_compose_service {
             self.stop_detector.observe(now, &self.containers);
         }
     }
 
-    fn is_outdated(&self, version: &str) -> bool {
-        self.version.as_ref().is_some_and(|current| current != version)
+    /// Notes that a worker has passed its probation, or that its signal has had no effect.
+    fn record_progress(&mut self, container: &mut TrackedContainer) {
+        let now = self.now;
+        // The matcher can take back a guess that the worker was consuming.
+        container.passed_probation &= container.has_consumed();
+        if container.is_in(Lifecycle::Consuming)
+            && !container.passed_probation
+            && container.time_in_state(now) >= PROBATION
+        {
+            container.passed_probation = true;
+            if !container.outdated {
+                self.backoff.record_success();
+            }
+        }
+        if container.has_drained_for(Duration::ZERO)
+            && container.signal_route() == Some(&SignalRoute::Discarded)
+            && let Some(worker) = container.running_worker_mut()
+        {
+            worker.record_lost_signal(now);
+        }
     }
 
-    fn record_if_exited(&mut self, container: &TrackedContainer, was_observed: bool) {
-        let (ContainerPhase::Exited(exit) | ContainerPhase::Restarting(exit)) = container.phase
-        else {
-            return;
-        };
-        match container.stopped_by {
-            Some(StoppedBy::Queuepace) => self.stop_behavior.record_exit(container, exit),
-            Some(StoppedBy::Operator) => {}
-            None => self.backoff.record_exit(self.now, container, exit, was_observed),
+    /// Records how the stop signal reaches a worker, or that it has failed to.
+    pub fn set_signal_route(&mut self, id: &str, route: SignalRoute) {
+        if let Some(container) = self.containers.iter_mut().find(|container| container.id == id) {
+            container.set_signal_route(route);
         }
+    }
+
+    pub fn signal_route(&self, id: &str) -> SignalRoute {
+        let container = self.containers.iter().find(|container| container.id == id);
+        container.and_then(TrackedContainer::signal_route).cloned().unwrap_or_default()
+    }
+
+    /// How often the next observations should have a new list of consumers, if at all.
+    pub fn consumer_list_interval(&self) -> Option<Duration> {
+        // Only its own counters show that a worker which cannot drain has had no job for a while.
+        let waits_for_quiet = self.blocked_stop.is_some().then_some(WAITING_LIST_INTERVAL);
+        self.matcher.list_interval(self.now, self.workers()).or(waits_for_quiet)
     }
 
     /// Records that the engine would not pull, create or start a worker.
@@ -163,7 +238,10 @@ impl Planner {
         let changed_recently = |container: &TrackedContainer| {
             container.time_in_state(self.now) < CONSUMER_LIST_LAG + PROBATION
         };
-        !self.starts_are_failing() && !self.containers.iter().any(changed_recently)
+        !self.starts_are_failing()
+            && !self.containers.iter().any(changed_recently)
+            && self.matcher.is_steady(self.now)
+            && self.consumer_list_interval().is_none()
     }
 
     /// Whether the operator has stopped the pool's Compose service, or taken it down.
@@ -175,7 +253,9 @@ impl Planner {
     pub fn consuming_since(&self) -> HashMap<String, Instant> {
         self.containers
             .iter()
-            .filter_map(|container| Some((container.id.clone(), container.consuming_since?)))
+            .filter_map(|container| {
+                Some((container.id.clone(), container.worker.as_ref()?.consuming_since?))
+            })
             .collect()
     }
 
@@ -185,23 +265,43 @@ impl Planner {
             Some(Worker { name: container.name.clone(), state, weight: container.weight })
         });
         let mut warnings = Vec::from_iter(self.backoff.warning(&self.containers));
-        warnings.extend(self.stop_behavior.warnings());
+        warnings.extend(self.stop_warnings());
         warnings.extend(self.scale_out_warning.clone());
         ObservedWorkers {
             workers: workers.collect(),
             stopped: self.service_is_stopped(),
             warnings,
+            retired: self.retired,
+            unclean_exits: self.exits.recent(),
+            signal_response: self.stop_behavior.response(),
             ..ObservedWorkers::default()
         }
+    }
+
+    fn stop_warnings(&self) -> impl Iterator<Item = WorkerWarning> {
+        let ignoring = self.containers.iter().find(|it| it.is_in(Lifecycle::IgnoringSignal));
+        let ignores = ignoring.map(|it| WorkerWarning::IgnoresSignal { worker: it.name.clone() });
+        let has_no_handler = |it: &TrackedContainer| {
+            it.has_consumed() && it.signal_route() == Some(&SignalRoute::Fatal)
+        };
+        let dies = match self.stop_behavior.response() {
+            SignalResponse::Dies { code } => Some(WorkerWarning::DiesOnSignal { code }),
+            _ => {
+                self.containers.iter().any(has_no_handler).then_some(WorkerWarning::NoSignalHandler)
+            }
+        };
+        [ignores, dies, self.exits.warning(), self.blocked_stop.clone()].into_iter().flatten()
     }
 
     /// `None` for a container that is not up, or whose start is expected to fail.
     fn worker_state(&self, container: &TrackedContainer) -> Option<WorkerState> {
         match container.phase {
-            ContainerPhase::Running if container.counts_towards_desired() => {
-                Some(WorkerState::Running)
+            ContainerPhase::Running if container.is_stopped_by_operator() => {
+                Some(WorkerState::Draining)
             }
-            ContainerPhase::Running => Some(WorkerState::Draining),
+            ContainerPhase::Running => {
+                container.running_worker().map(TrackedWorker::reported_state)
+            }
             ContainerPhase::Queued | ContainerPhase::Starting
                 if !self.backoff.engine_rejects_starts() =>
             {
@@ -215,7 +315,9 @@ impl Planner {
             {
                 Some(WorkerState::Starting)
             }
-            ContainerPhase::Restarting(_) if !self.starts_are_failing() => {
+            ContainerPhase::Restarting(_)
+                if !self.starts_are_failing() && container.counts_towards_desired() =>
+            {
                 Some(WorkerState::Starting)
             }
             _ => None,
@@ -227,30 +329,7 @@ impl Planner {
         self.containers.iter().filter(|it| filter(it)).map(|container| container.weight).sum()
     }
 
-    /// Updates which workers are consuming. The desired state says only how many are, so the
-    /// oldest ones are assumed to be. While scale-in is blocked, that number is out of date.
-    pub(super) fn track_consuming(&mut self, desired: DesiredState) {
-        let running = self.weight_of(TrackedContainer::is_running_capacity);
-        if desired.consuming < running && !desired.scale_in_blocked {
-            self.consumers_missing_since.get_or_insert(self.now);
-        } else {
-            self.consumers_missing_since = None;
-        }
-
-        let mut unassigned = if desired.scale_in_blocked { 0 } else { desired.consuming };
-        for container in self.containers.iter_mut().filter(|it| it.is_running_capacity()) {
-            if unassigned < container.weight {
-                break;
-            }
-            unassigned -= container.weight;
-            let starts_consuming = !container.has_consumed();
-            let passes_probation =
-                !container.passed_probation && container.time_in_state(self.now) >= PROBATION;
-            container.consuming_since.get_or_insert(self.now);
-            container.passed_probation |= passes_probation;
-            if !container.outdated && (starts_consuming || passes_probation) {
-                self.backoff.record_progress(container);
-            }
-        }
+    pub(super) fn workers(&self) -> impl Iterator<Item = &TrackedWorker> {
+        self.containers.iter().filter_map(TrackedContainer::running_worker)
     }
 }

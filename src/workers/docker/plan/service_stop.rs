@@ -45,7 +45,7 @@ impl ServiceStopDetector {
         } else {
             // A stop of the whole service would have included every container of this age.
             let any_left_running = containers.iter().any(|container| {
-                container.is_up_and_not_stopped()
+                container.is_starting_or_running()
                     && !container.from_previous_target
                     && container.time_in_state(now) >= COMPOSE_COMMAND_TIME
             });
@@ -69,6 +69,6 @@ fn shows_service_started(container: &TrackedContainer) -> bool {
     if container.phase == ContainerPhase::Created {
         return container.is_original();
     }
-    container.is_up_and_not_stopped()
+    container.is_starting_or_running()
         && (container.is_original() || container.restarted_by_operator)
 }

@@ -5,19 +5,19 @@ use std::time::Duration;
 use itertools::Itertools;
 
 use super::{
-    consumers::{ConsumerView, consumers_per_worker},
+    consumers::ConsumerView,
     container::{ContainerPhase, ContainerRole},
-    planner::{CONSUMER_LIST_LAG, ContainerAction, Planner},
+    planner::{ContainerAction, Planner},
     tracked::TrackedContainer,
 };
-use crate::model::{Consumer, DesiredState};
+use crate::{
+    model::{Consumer, DesiredState, SignalResponse, WorkerWarning},
+    workers::{docker::signal_route::SignalRoute, lifecycle::Lifecycle},
+};
 
-/// A program that is still starting has no signal handler yet, and would miss its only stop
-/// signal. A worker that is not known to consume is therefore signalled only at this age.
-pub const SIGNAL_HANDLER_DELAY: Duration = Duration::from_secs(30);
-/// When a pool has been idle for this long, a message is unlikely to have arrived since the last
-/// reading.
-const MIN_IDLE_BEFORE_KILL: Duration = Duration::from_secs(5);
+/// A worker that has lost its consumer is replaced at once. It is stopped only after this time, in
+/// case it reconnects, unless its replacement needs its place below `max`.
+const RECONNECT_GRACE: Duration = Duration::from_secs(10);
 
 /// Sorts workers so that the best one to stop is first. The fields are compared from top to
 /// bottom, and `false` comes before `true`.
@@ -40,198 +40,132 @@ impl StopCost {
             needs_signal: !container.is_draining(),
             has_fixed_address: container.role == with_fixed_address,
             is_running: container.phase == ContainerPhase::Running,
-            has_consumed: container.has_consumed() || view.has_consumer(container),
+            has_consumed: container.has_consumed(),
             may_be_busy: !view.is_idle(container),
             is_original: container.is_original(),
         }
     }
 }
 
+/// What stopping one worker takes.
+enum Stop {
+    Now(ContainerAction),
+    /// The worker cannot act on its signal yet.
+    Later,
+    /// The worker would lose a job, or does not act on its signal.
+    Blocked,
+}
+
 impl Planner {
     /// Whether `shrink` has a use for the broker's list of consumers, which costs a request.
     pub fn needs_consumers(&self, desired: DesiredState) -> bool {
-        if desired.scale_in_blocked {
-            return false;
-        }
-        let has_surplus = self.weight_of(TrackedContainer::is_running_capacity) > desired.count;
-        let has_outdated =
-            self.containers.iter().any(|it| it.outdated && it.is_up_and_not_stopped());
-        let long_drain = CONSUMER_LIST_LAG.min(self.settings.drain_timeout);
-        let has_long_drain = self.containers.iter().any(|container| {
-            container.is_draining() && container.time_in_state(self.now) >= long_drain
-        });
-        has_surplus || has_outdated || has_long_drain || self.start_timeout_expired()
+        let running =
+            self.weight_of(|it| it.running_worker().is_some() && it.counts_towards_desired());
+        let any_can_be_stopped = |outdated| {
+            self.containers
+                .iter()
+                .any(|it| it.outdated == outdated && it.is_in(Lifecycle::Consuming))
+        };
+        !desired.scale_in_blocked
+            && ((running > desired.count && any_can_be_stopped(false)) || any_can_be_stopped(true))
     }
 
-    /// Plans the stops, the kills and the cancellations of queued starts.
+    /// Plans the stops, the kills and the cancellations of queued starts. If it returns a `Probe`,
+    /// call it again with the probe's result.
     pub fn shrink(
         &mut self,
         mut desired: DesiredState,
         consumers: Option<&[Consumer]>,
     ) -> Vec<ContainerAction> {
+        self.stop_behavior.restore(desired.signal_response);
         if self.service_is_stopped() {
             desired.count = 0;
         }
-        if desired.idle && !desired.scale_in_blocked {
-            self.idle_since.get_or_insert(self.now);
-        } else {
-            self.idle_since = None;
-        }
-        if desired.scale_in_blocked {
-            let mut stops = self.stop_surplus(desired, &ConsumerView::UNKNOWN);
-            stops.retain(|stop| matches!(stop, ContainerAction::CancelStart(_)));
-            return stops;
-        }
-
-        if let Some(measured) = consumers.and_then(|it| consumers_per_worker(it, &self.containers))
-        {
-            self.consumers_per_worker = measured;
-        }
+        self.blocked_stop = None;
         let view =
-            ConsumerView::new(consumers, desired.idle, &self.containers, self.consumers_per_worker);
-        self.detect_ignored_signals(&view);
-        let mut actions = self.kill_overdue(&view);
+            ConsumerView { consumers: consumers.unwrap_or_default(), pool_is_idle: desired.idle };
+        if desired.scale_in_blocked {
+            let mut stops = self.plan_stops(self.surplus(desired, &view), &view);
+            stops.actions.retain(|stop| matches!(stop, ContainerAction::CancelStart(_)));
+            return stops.actions;
+        }
 
-        // Workers are stopped for one reason at a time, as each stop changes what the next reason
-        // would see.
-        let mut stops = self.stop_crash_looping();
-        stops.extend(self.stop_not_consuming(desired, &view));
-        if stops.is_empty() {
-            stops = self.stop_surplus(desired, &view);
+        self.time_out_starts();
+        let mut to_stop = self.failed_workers(desired);
+        to_stop.extend(self.overdue_drains());
+        to_stop.extend(self.surplus(desired, &view));
+        if to_stop.iter().all(|container| container.is_draining()) {
+            to_stop.extend(self.outdated_at_max(desired, &view));
         }
-        if stops.is_empty() {
-            stops.extend(self.stop_outdated_at_max(desired, &view));
+        let to_stop = to_stop.into_iter().unique_by(|container| &container.id).collect();
+        let PlannedStops { actions, blocked_by } = self.plan_stops(to_stop, &view);
+
+        self.blocked_stop = blocked_by.map(|worker| WorkerWarning::BlocksStop { worker });
+        for action in &actions {
+            if let ContainerAction::Kill(id) = action {
+                self.kills.insert(id.clone());
+            }
         }
-        actions.extend(stops);
         actions
     }
 
-    /// A subscription alone does not prove that a signal was ignored, because many workers finish
-    /// their job before they unsubscribe. The worker must also be idle, or run behind a shell.
-    fn detect_ignored_signals(&mut self, view: &ConsumerView) {
-        for container in &mut self.containers {
-            if !container.has_drained_for(CONSUMER_LIST_LAG, self.now) {
-                continue;
-            }
-            let suspected = container.ignores_stop_signal || container.behind_shell;
-            let subscribed = view.is_subscribed(container);
-            container.ignores_stop_signal = match subscribed {
-                Some(true) => suspected || view.is_idle(container),
-                Some(false) => false,
-                None => suspected,
-            };
-            if let Some(subscribed) = subscribed {
-                container.subscribed_after_signal = subscribed;
-            }
-            if container.ignores_stop_signal {
-                self.stop_behavior.record_ignored_signal(container);
-            }
-        }
-    }
-
-    /// Kills the workers that have exceeded `drain_timeout` and no longer count as capacity.
-    fn kill_overdue(&mut self, view: &ConsumerView) -> Vec<ContainerAction> {
-        let mut kills = Vec::new();
-        for container in
-            self.containers.iter().filter(|container| !container.counts_towards_desired())
-        {
-            let reaction_is_known = container.time_in_state(self.now) >= CONSUMER_LIST_LAG
-                || view.is_subscribed(container) == Some(false);
-            if reaction_is_known && self.may_kill(container, view) {
-                kills.push(ContainerAction::Kill(container.id.clone()));
-                if container.has_consumed() && !container.ignores_stop_signal {
-                    self.stop_behavior.record_kill(container, self.settings.drain_timeout);
-                }
-            }
-        }
-        kills
-    }
-
-    /// A worker that ignores its stop signal keeps taking jobs, and what the broker says of one
-    /// worker is seconds old. Such a worker is therefore killed only when the whole pool has been
-    /// idle for a while, unless it blocks the rollout of a new version.
-    fn may_kill(&self, container: &TrackedContainer, view: &ConsumerView) -> bool {
-        if !container.has_drained_for(self.settings.drain_timeout, self.now) {
-            return false;
-        }
-        if !container.ignores_stop_signal {
-            return true;
-        }
-        let pool_is_quiet =
-            self.idle_since.is_some_and(|since| self.now - since >= MIN_IDLE_BEFORE_KILL);
-        pool_is_quiet || (container.outdated && view.is_idle(container))
-    }
-
-    /// While starts fail, stops the workers that Docker's restart policy keeps restarting. One
-    /// worker on probation is left as the retry.
-    fn stop_crash_looping(&self) -> Vec<ContainerAction> {
-        if !self.starts_are_failing() {
-            return Vec::new();
-        }
-        self.containers
-            .iter()
-            .filter(|container| container.is_on_probation())
-            .skip(1)
-            .filter(|it| matches!(it.phase, ContainerPhase::Restarting(exit) if exit.code != 0))
-            .map(|container| ContainerAction::Drain(container.id.clone()))
-            .collect()
-    }
-
-    fn start_timeout_expired(&self) -> bool {
+    fn time_out_starts(&mut self) {
         let timeout = self.backoff.start_timeout();
-        self.consumers_missing_since.is_some_and(|since| self.now - since >= timeout)
-    }
-
-    /// Stops the workers that are not consuming after the start timeout, newest first, but no more
-    /// than the number of missing consumers explains.
-    fn stop_not_consuming(
-        &mut self,
-        desired: DesiredState,
-        view: &ConsumerView,
-    ) -> Vec<ContainerAction> {
-        if !self.start_timeout_expired() {
-            return Vec::new();
-        }
-        let timeout = self.backoff.start_timeout();
-        let is_past_timeout = |container: &TrackedContainer| {
-            container.is_running_capacity() && container.time_in_state(self.now) >= timeout
+        let is_overdue = |container: &TrackedContainer| {
+            container.running_worker().is_some_and(|worker| {
+                worker.state() == Lifecycle::Booting
+                    && self.matcher.time_without_consumer(self.now, worker, self.workers())
+                        >= timeout
+            })
         };
-        let should_consume = self.weight_of(|container| {
-            is_past_timeout(container)
-                || (container.is_running_capacity() && container.has_consumed())
-        });
-        let mut missing = should_consume.saturating_sub(desired.consuming);
-        let mut suspects = Vec::new();
-        for container in self.containers.iter().rev() {
-            if missing == 0 {
-                break;
-            }
-            if is_past_timeout(container)
-                && container.is_up_and_not_stopped()
-                && !view.has_consumer(container)
-            {
-                missing = missing.saturating_sub(container.weight);
-                suspects.push(container);
+        let overdue = self.containers.iter().positions(is_overdue).collect_vec();
+        if let Some(&index) = overdue.iter().rfind(|&&index| !self.containers[index].outdated) {
+            self.backoff.record_start_timeout(self.now, &self.containers[index]);
+        }
+        for index in overdue {
+            if let Some(worker) = self.containers[index].running_worker_mut() {
+                worker.record_start_timeout(self.now);
             }
         }
-
-        if let Some(container) = suspects.iter().find(|container| !container.outdated) {
-            self.backoff.record_start_timeout(self.now, container);
-        }
-        if !suspects.is_empty() {
-            self.consumers_missing_since = None;
-        }
-        suspects.iter().map(|container| ContainerAction::Drain(container.id.clone())).collect()
     }
 
-    /// Stops the workers beyond the desired count. An up-to-date worker is stopped only if enough
+    /// The workers that take no messages and are not expected to.
+    fn failed_workers(&self, desired: DesiredState) -> Vec<&TrackedContainer> {
+        let is_at_max = self.weight_of(TrackedContainer::counts_towards_max) >= desired.max;
+        // While starts fail, one worker is left to Docker's restart policy as the retry.
+        let retry = self.containers.iter().find(|it| it.is_on_probation());
+        let retry = retry.filter(|_| self.starts_are_failing()).map(|container| &container.id);
+        let has_failed = |container: &&TrackedContainer| match container.running_worker() {
+            Some(worker) if worker.state() == Lifecycle::Disconnected => {
+                is_at_max || worker.time_in_state(self.now) >= RECONNECT_GRACE
+            }
+            Some(worker) => worker.state() == Lifecycle::StartTimedOut,
+            None if container.stopped_by.is_some() || retry == Some(&container.id) => false,
+            None => {
+                let has_crashed =
+                    matches!(container.phase, ContainerPhase::Restarting(exit) if exit.code != 0);
+                container.waits_for_restart() || (has_crashed && self.starts_are_failing())
+            }
+        };
+        self.containers.iter().filter(has_failed).collect()
+    }
+
+    /// The workers that have exceeded `drain_timeout` and do not count as capacity.
+    fn overdue_drains(&self) -> impl Iterator<Item = &TrackedContainer> {
+        self.containers.iter().filter(|container| {
+            container.has_drained_for(self.settings.drain_timeout)
+                && !container.counts_towards_desired()
+        })
+    }
+
+    /// The workers beyond the desired count. An up-to-date worker is surplus only if enough
     /// up-to-date ones remain, and an outdated worker only if enough remain that are not on
     /// probation.
-    fn stop_surplus(&self, desired: DesiredState, view: &ConsumerView) -> Vec<ContainerAction> {
+    fn surplus(&self, desired: DesiredState, view: &ConsumerView) -> Vec<&TrackedContainer> {
         let mut up_to_date = self.weight_of(|it| it.counts_towards_desired() && !it.outdated);
         let mut reliable =
             self.weight_of(|it| it.counts_towards_desired() && !it.is_on_probation());
-        let mut actions = Vec::new();
+        let mut surplus = Vec::new();
         for container in self.stop_candidates(view) {
             let available = if container.outdated { reliable } else { up_to_date };
             if available - container.weight < desired.count {
@@ -243,17 +177,17 @@ impl Planner {
             if !container.is_on_probation() {
                 reliable -= container.weight;
             }
-            actions.extend(self.stop_action(container, view));
+            surplus.push(container);
         }
-        actions
+        surplus
     }
 
     /// At `max` no replacement can start first, so outdated workers are stopped one at a time.
-    fn stop_outdated_at_max(
+    fn outdated_at_max(
         &self,
         desired: DesiredState,
         view: &ConsumerView,
-    ) -> Option<ContainerAction> {
+    ) -> Option<&TrackedContainer> {
         let up = self.weight_of(TrackedContainer::counts_towards_max);
         let none_is_stopping = up == self.weight_of(TrackedContainer::counts_towards_desired);
         let rollout_is_blocked =
@@ -261,43 +195,108 @@ impl Planner {
         if !rollout_is_blocked || self.starts_are_failing() {
             return None;
         }
-        let mut outdated = self.stop_candidates(view).filter(|container| container.outdated);
-        outdated.find_map(|container| self.stop_action(container, view))
+        let outdated = self.stop_candidates(view).filter(|container| container.outdated);
+        outdated.find_or_first(|container| matches!(self.stop(container, view), Stop::Now(_)))
     }
 
-    /// The workers that can be stopped without losing a job, by [`StopCost`] and then newest first.
+    /// The workers that count as capacity, by [`StopCost`] and then newest first. Those that would
+    /// lose a job come last.
     fn stop_candidates(&self, view: &ConsumerView) -> impl Iterator<Item = &TrackedContainer> {
-        let would_lose_job = |container: &TrackedContainer| {
-            let may_hold_job = container.is_running_capacity()
-                && container.has_consumed()
-                && !view.is_idle(container);
-            may_hold_job && self.stop_behavior.dies_on_signal(container)
-        };
-        self.containers
-            .iter()
-            .rev()
-            .filter(|container| container.counts_towards_desired() && !would_lose_job(container))
-            .sorted_by_key(|container| StopCost::of(container, view))
+        let capacity = self.containers.iter().rev().filter(|it| it.counts_towards_desired());
+        capacity.sorted_by_key(|it| (self.would_lose_job(it, view), StopCost::of(it, view)))
     }
 
-    /// The action that stops a worker, or `None` if the stop has to wait.
-    fn stop_action(
-        &self,
-        container: &TrackedContainer,
-        view: &ConsumerView,
-    ) -> Option<ContainerAction> {
+    fn would_lose_job(&self, container: &TrackedContainer, view: &ConsumerView) -> bool {
+        !container.is_draining()
+            && self.stop_behavior.dies_on_signal(container)
+            && self.may_hold_job(container, view)
+    }
+
+    fn may_hold_job(&self, container: &TrackedContainer, view: &ConsumerView) -> bool {
+        let longest_job = self.stop_behavior.longest_job(self.matcher.activity());
+        let may_hold_unacked = container.is_in(Lifecycle::Consuming)
+            && !view.is_idle(container)
+            && container.may_have_begun_job_within(self.settings.drain_timeout);
+        container.running_worker().is_some()
+            && container.has_consumed()
+            && (may_hold_unacked || container.may_have_begun_job_within(longest_job))
+    }
+
+    fn plan_stops(&self, containers: Vec<&TrackedContainer>, view: &ConsumerView) -> PlannedStops {
+        // Until it is known how the workers take their signal, at most one job is put at risk.
+        let is_untested = self.stop_behavior.response() == SignalResponse::Unknown;
+        let mut test_is_running =
+            self.containers.iter().any(|it| it.is_draining() && it.has_consumed());
+        let mut planned = PlannedStops::default();
+        for container in containers {
+            match self.stop(container, view) {
+                Stop::Now(ContainerAction::Drain(_))
+                    if is_untested
+                        && self.may_hold_job(container, view)
+                        && std::mem::replace(&mut test_is_running, true) => {}
+                Stop::Now(action) => planned.actions.push(action),
+                Stop::Later => {}
+                Stop::Blocked => planned.blocked_by = Some(container.name.clone()),
+            }
+        }
+        planned
+    }
+
+    fn stop(&self, container: &TrackedContainer, view: &ConsumerView) -> Stop {
         let id = container.id.clone();
-        let may_signal = container.has_consumed()
-            || view.has_consumer(container)
-            || container.time_in_state(self.now) >= SIGNAL_HANDLER_DELAY
-            || self.service_is_stopped();
         match container.phase {
-            _ if self.may_kill(container, view) => Some(ContainerAction::Kill(id)),
-            _ if container.is_draining() => None,
-            ContainerPhase::Queued => Some(ContainerAction::CancelStart(id)),
-            ContainerPhase::Restarting(_) => Some(ContainerAction::Drain(id)),
-            ContainerPhase::Running if may_signal => Some(ContainerAction::Drain(id)),
-            _ => None,
+            ContainerPhase::Queued => Stop::Now(ContainerAction::CancelStart(id)),
+            ContainerPhase::Restarting(_) => Stop::Now(ContainerAction::Drain(id)),
+            ContainerPhase::Running if container.is_draining() => self.end_drain(container),
+            ContainerPhase::Running if container.needs_probe() => {
+                Stop::Now(ContainerAction::Probe(id))
+            }
+            ContainerPhase::Running if self.would_lose_job(container, view) => Stop::Blocked,
+            ContainerPhase::Running if self.is_ready_for_signal(container) => {
+                Stop::Now(ContainerAction::Drain(id))
+            }
+            _ => Stop::Later,
         }
     }
+
+    /// A worker is killed only if no job can have begun in it within `drain_timeout`.
+    fn end_drain(&self, container: &TrackedContainer) -> Stop {
+        let timeout = self.settings.drain_timeout;
+        let is_overdue = container.has_drained_for(timeout);
+        if is_overdue && !container.may_have_begun_job_within(timeout) {
+            Stop::Now(ContainerAction::Kill(container.id.clone()))
+        } else if container.is_in(Lifecycle::IgnoringSignal)
+            || (is_overdue && container.is_in(Lifecycle::Draining))
+        {
+            Stop::Blocked
+        } else {
+            Stop::Later
+        }
+    }
+
+    /// A worker gets only one signal, which it would miss if it has not installed its handler yet.
+    fn is_ready_for_signal(&self, container: &TrackedContainer) -> bool {
+        let Some(worker) = container.running_worker() else { return false };
+        match (worker.state(), container.signal_route()) {
+            (_, Some(SignalRoute::Discarded)) if !container.was_just_probed() => false,
+            // Behind a shell, the process with a handler may be a step before the worker.
+            (Lifecycle::Booting, route) => route == Some(&SignalRoute::Direct),
+            // It may be only slow. If it begins to consume, it counts again.
+            (Lifecycle::StartTimedOut, Some(SignalRoute::Discarded)) => {
+                worker.time_in_state(self.now) >= self.settings.drain_timeout
+            }
+            // If only the number of consumers suggests that it has consumed, it may be loading.
+            (_, Some(SignalRoute::Discarded)) => {
+                worker.identified || self.now - worker.first_seen_at >= self.settings.start_timeout
+            }
+            _ => true,
+        }
+    }
+}
+
+#[derive(Default)]
+struct PlannedStops {
+    actions: Vec<ContainerAction>,
+    /// The name of a worker that should go and cannot be stopped.
+    blocked_by: Option<String>,
 }

@@ -1,78 +1,157 @@
-//! How the workers of each version have reacted to their stop signal.
+//! Learns whether a pool's workers finish their jobs after their stop signal.
+//!
+//! The exit code alone does not tell: a JVM that drains in a shutdown hook exits with 143, and so
+//! does a worker that is cut off in mid-job. A worker has died on its signal only if it exited at
+//! once, and a message may have been lost or was redelivered.
 
-use std::{mem::discriminant, time::Duration};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::{container::ContainerExit, tracked::TrackedContainer};
-use crate::model::WorkerWarning;
+use crate::{
+    model::{QueueActivity, Seconds, SignalResponse},
+    workers::{docker::signal_route::SignalRoute, lifecycle::CONSUMER_LIST_LAG},
+};
 
-#[derive(Default)]
+/// A worker that exits within this time of its signal has not waited for a job.
+const IMMEDIATE_EXIT_TIME: Duration = Duration::from_millis(500);
+/// A worker that still runs this long after its signal is waiting for something.
+const GRACEFUL_EXIT_TIME: Duration = Duration::from_secs(2);
+/// The child of a shell gets its signal up to this much later than the engine's event shows.
+const EXEC_TIME: Duration = Duration::from_millis(750);
+/// Jobs that are shorter on average may well have been finished before an immediate exit.
+const MIN_INTERRUPTIBLE_JOB: Seconds = 1.0;
+/// The broker's counters show a redelivery within this time.
+const REDELIVERY_LAG: Duration = Duration::from_secs(7);
+
 pub struct StopBehavior {
-    /// At most one problem of each kind for each version.
-    problems: Vec<StopProblem>,
+    drain_timeout: Duration,
+    response: SignalResponse,
+    /// A worker of this version has drained properly, whatever those of other versions did.
+    graceful_version: Option<String>,
+    suspect: Option<SuspectExit>,
 }
 
-struct StopProblem {
-    version: String,
-    warning: WorkerWarning,
+/// An immediate exit that has cut a job short if a message is redelivered.
+struct SuspectExit {
+    at: Instant,
+    worker: String,
+    code: i64,
 }
 
 impl StopBehavior {
-    /// Records the exit of a worker that queuepace stopped.
-    pub fn record_exit(&mut self, container: &TrackedContainer, exit: ContainerExit) {
-        if exit.died_of_stop_signal() && container.has_consumed() {
-            let worker = container.name.clone();
-            self.record(container, WorkerWarning::DiesOnSignal { worker, code: exit.code });
-        } else if exit.code == 0 {
-            self.problems.retain(|problem| !problem.is_disproved_by_clean_exit(container));
+    pub fn new(drain_timeout: Duration) -> Self {
+        let response = SignalResponse::Unknown;
+        Self { drain_timeout, response, graceful_version: None, suspect: None }
+    }
+
+    pub fn response(&self) -> SignalResponse {
+        self.response
+    }
+
+    /// Takes over what was learned before a restart or a change of the settings.
+    pub fn restore(&mut self, response: SignalResponse) {
+        if self.response == SignalResponse::Unknown {
+            self.response = response;
         }
     }
 
-    pub fn record_ignored_signal(&mut self, container: &TrackedContainer) {
-        self.record(container, WorkerWarning::IgnoresSignal { worker: container.name.clone() });
+    /// The time after which a job is certainly over.
+    pub fn longest_job(&self, activity: Option<QueueActivity>) -> Duration {
+        let measured = activity.and_then(|activity| activity.job_times);
+        let measured = measured.and_then(|times| Duration::try_from_secs_f64(times.longest).ok());
+        measured.map_or(self.drain_timeout, |it| it.max(CONSUMER_LIST_LAG).min(self.drain_timeout))
     }
 
-    pub fn record_kill(&mut self, container: &TrackedContainer, drain_timeout: Duration) {
-        let worker = container.name.clone();
-        self.record(container, WorkerWarning::Killed { worker, after: drain_timeout });
-    }
-
-    fn record(&mut self, container: &TrackedContainer, warning: WorkerWarning) {
-        let kind = discriminant(&warning);
-        if !self.warnings_of(&container.version).any(|known| discriminant(known) == kind) {
-            self.problems.push(StopProblem { version: container.version.clone(), warning });
+    /// Judges the exit of a worker that queuepace stopped `stop_time` earlier. Returns whether it
+    /// died on its signal, if that is known at once.
+    pub fn record_exit(
+        &mut self,
+        now: Instant,
+        container: &TrackedContainer,
+        exit: ContainerExit,
+        stop_time: Duration,
+        activity: Option<QueueActivity>,
+    ) -> bool {
+        if !container.has_consumed() {
+            return false;
         }
-    }
-
-    /// Forgets the problems of the versions that are no longer in use.
-    pub fn retain_versions(&mut self, in_use: impl Fn(&str) -> bool) {
-        self.problems.retain(|problem| in_use(&problem.version));
-    }
-
-    /// Whether a worker of this container's version has died of its stop signal.
-    pub fn dies_on_signal(&self, container: &TrackedContainer) -> bool {
-        self.warnings_of(&container.version)
-            .any(|warning| matches!(warning, WorkerWarning::DiesOnSignal { .. }))
-    }
-
-    pub fn warnings(&self) -> impl Iterator<Item = WorkerWarning> {
-        self.problems.iter().map(|problem| problem.warning.clone())
-    }
-
-    fn warnings_of(&self, version: &str) -> impl Iterator<Item = &WorkerWarning> {
-        let of_version = self.problems.iter().filter(move |problem| problem.version == version);
-        of_version.map(|problem| &problem.warning)
-    }
-}
-
-impl StopProblem {
-    fn is_disproved_by_clean_exit(&self, container: &TrackedContainer) -> bool {
-        match self.warning {
-            // The worker that seemed to ignore its signal was only slow to act on it.
-            WorkerWarning::IgnoresSignal { .. } => {
-                container.ignores_stop_signal && self.version == container.version
+        let stop_time = match container.signal_route() {
+            Some(SignalRoute::BehindShell(_)) => stop_time.saturating_sub(EXEC_TIME),
+            _ => stop_time,
+        };
+        if exit.code == 0 || (exit.died_of_stop_signal() && stop_time >= GRACEFUL_EXIT_TIME) {
+            self.graceful_version = Some(container.version.clone());
+            self.record_survival();
+            return false;
+        }
+        let may_have_cut_job = exit.died_of_stop_signal()
+            && !self.is_graceful(container)
+            && container.may_have_begun_job_within(self.longest_job(activity));
+        if !may_have_cut_job {
+            return false;
+        }
+        match activity.and_then(|activity| activity.job_times) {
+            _ if stop_time >= IMMEDIATE_EXIT_TIME => self.record_survival(),
+            // The workers ack before they work, so the broker cannot show the loss.
+            None => {
+                self.response = SignalResponse::Dies { code: exit.code };
+                return true;
             }
-            WorkerWarning::Killed { .. } => true,
-            _ => false,
+            Some(times) if times.mean < MIN_INTERRUPTIBLE_JOB => self.record_survival(),
+            Some(_) => {
+                let worker = container.name.clone();
+                self.suspect = Some(SuspectExit { at: now, worker, code: exit.code });
+            }
         }
+        false
+    }
+
+    /// Returns the name of a worker that now turns out to have died on its signal.
+    pub fn update(
+        &mut self,
+        now: Instant,
+        containers: &[TrackedContainer],
+        activity: Option<QueueActivity>,
+    ) -> Option<String> {
+        if containers.iter().any(|it| it.has_consumed() && it.has_drained_for(GRACEFUL_EXIT_TIME)) {
+            self.record_survival();
+        }
+        let mut up =
+            containers.iter().filter(|it| it.counts_towards_max() || !it.outdated).peekable();
+        if up.peek().is_some() && up.all(|container| self.is_graceful(container)) {
+            self.response = SignalResponse::Drains;
+        }
+
+        let suspect = self.suspect.take()?;
+        let waited = now - suspect.at;
+        let redelivered_ago = activity.and_then(|activity| activity.redelivered_ago);
+        if redelivered_ago.is_some_and(|ago| ago <= (waited + IMMEDIATE_EXIT_TIME).as_secs_f64()) {
+            self.response = SignalResponse::Dies { code: suspect.code };
+            return Some(suspect.worker);
+        }
+        if waited < REDELIVERY_LAG {
+            self.suspect = Some(suspect);
+        } else {
+            self.record_survival();
+        }
+        None
+    }
+
+    fn record_survival(&mut self) {
+        self.restore(SignalResponse::Drains);
+    }
+
+    fn is_graceful(&self, container: &TrackedContainer) -> bool {
+        self.graceful_version.as_ref() == Some(&container.version)
+    }
+
+    /// Whether the stop signal would end this worker in mid-job.
+    pub fn dies_on_signal(&self, container: &TrackedContainer) -> bool {
+        let others_died =
+            matches!(self.response, SignalResponse::Dies { .. }) || self.suspect.is_some();
+        container.signal_route() == Some(&SignalRoute::Fatal)
+            || (others_died && !self.is_graceful(container))
     }
 }

@@ -126,6 +126,12 @@ impl SimulatedHost {
         mem::take(&mut self.state().process_events)
     }
 
+    pub fn set_process_tree(&self, id: &str, process_tree: ProcessTree) {
+        let mut host = self.state();
+        let index = host.index_of(id).unwrap();
+        host.containers[index].process_tree = process_tree;
+    }
+
     /// Ends the run of a container whose process exits by itself.
     pub fn exit(&self, id: &str, code: i64, out_of_memory: bool) {
         self.update(|host| host.end_run(id, code, out_of_memory)).unwrap();

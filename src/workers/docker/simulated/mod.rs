@@ -14,4 +14,5 @@ mod host;
 mod operator;
 
 pub use api::{DockerRequest, RequestHook, SimulatedApi};
+pub use container::ProcessTree;
 pub use host::{EngineHealth, ProcessEvent, SimulatedHost};

@@ -17,7 +17,7 @@ use crate::{
     workers::{
         ConsumerLookup, DockerEngine, Engine, LeaderFence, Reconciler,
         docker::simulated::{
-            DockerRequest, ProcessEvent, RequestHook, SimulatedApi, SimulatedHost,
+            DockerRequest, ProcessEvent, ProcessTree, RequestHook, SimulatedApi, SimulatedHost,
         },
     },
 };
@@ -86,6 +86,8 @@ pub struct Surroundings {
     pub lose_lock_during: Option<RequestFilter>,
     pub lock_is_lost: bool,
     consumers: Vec<Consumer>,
+    idle: bool,
+    last_delivery_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -121,7 +123,18 @@ impl LeaderFence for SharedSurroundings {
 #[async_trait]
 impl ConsumerLookup for SharedSurroundings {
     fn activity(&self) -> Option<QueueActivity> {
-        None
+        let surroundings = self.0.lock().unwrap();
+        let consumers = surroundings.consumers.len() as u32;
+        Some(QueueActivity {
+            consumers,
+            subscribed_workers: consumers,
+            max_subscribed_workers: consumers,
+            idle: surroundings.idle,
+            no_delivery_for: surroundings
+                .last_delivery_at
+                .map_or(0.0, |at| at.elapsed().as_secs_f64()),
+            ..QueueActivity::default()
+        })
     }
 
     async fn consumers(&self) -> Option<Vec<Consumer>> {
@@ -149,6 +162,7 @@ pub struct ReconcilerHarness {
     pub host: SimulatedHost,
     /// What the workers that start from here on do.
     pub program: WorkerProgram,
+    pub process_tree: ProcessTree,
     /// Every run so far, oldest first.
     pub runs: Vec<WorkerRun>,
     pub observed: ObservedWorkers,
@@ -185,6 +199,7 @@ impl ReconcilerHarness {
             process: QueuepaceProcess::start(&host, project, pool).await,
             host,
             program: WorkerProgram::Idle,
+            process_tree: ProcessTree::default(),
             runs: Vec::new(),
             observed: ObservedWorkers::default(),
             project: project.into(),
@@ -228,31 +243,28 @@ impl ReconcilerHarness {
     }
 
     fn desired_state(&self, count: u32) -> DesiredState {
-        let fleet = self.observed.fleet();
-        let subscribed = self.runs.iter().filter(|run| run.is_subscribed()).count() as u32;
-        let any_busy =
-            self.runs.iter().any(|run| run.running && run.program == WorkerProgram::Busy);
-        DesiredState {
-            count,
-            max: MAX_WORKERS,
-            consuming: subscribed.min(fleet.running),
-            idle: !any_busy,
-            ..DesiredState::default()
-        }
+        DesiredState { count, max: MAX_WORKERS, idle: self.is_idle(), ..DesiredState::default() }
+    }
+
+    fn is_idle(&self) -> bool {
+        !self.runs.iter().any(|run| run.running && run.program == WorkerProgram::Busy)
     }
 
     fn advance_workers(&mut self) {
         for event in self.host.take_process_events() {
             match event {
-                ProcessEvent::Started { id, address, at, .. } => self.runs.push(WorkerRun {
-                    id,
-                    address,
-                    program: self.program,
-                    running: true,
-                    started_at: at,
-                    signals: Vec::new(),
-                    killed_at: None,
-                }),
+                ProcessEvent::Started { id, address, at, .. } => {
+                    self.host.set_process_tree(&id, self.process_tree);
+                    self.runs.push(WorkerRun {
+                        id,
+                        address,
+                        program: self.program,
+                        running: true,
+                        started_at: at,
+                        signals: Vec::new(),
+                        killed_at: None,
+                    })
+                }
                 ProcessEvent::Signalled { id, at } => self.last_run_of(&id).signals.push(at),
                 ProcessEvent::Killed { id, at } => {
                     let run = self.last_run_of(&id);
@@ -273,7 +285,11 @@ impl ReconcilerHarness {
             unacked: Some((run.program == WorkerProgram::Busy).into()),
             counters: None,
         });
-        self.change_surroundings(|surroundings| surroundings.consumers = consumers.collect());
+        self.change_surroundings(|surroundings| {
+            surroundings.consumers = consumers.collect();
+            surroundings.idle = self.is_idle();
+            surroundings.last_delivery_at = self.runs.last().map(|run| run.started_at);
+        });
     }
 
     fn last_run_of(&mut self, id: &str) -> &mut WorkerRun {

@@ -182,3 +182,26 @@ async fn a_leader_that_loses_the_lock_while_it_inspects_a_worker_does_not_mark_i
     assert_eq!(harness.container_names(), names);
     assert!(harness.runs[0].signals.is_empty());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_behind_a_shell_gets_one_signal_even_across_a_restart() {
+    let mut harness = ReconcilerHarness::new(WorkerProgram::Busy, AMPLE_MEMORY).await;
+    harness.process_tree.behind_shell = true;
+    harness.run(1, 5).await;
+    harness.run(0, 2).await;
+    assert_eq!(harness.runs[0].signals.len(), 1);
+    harness.restart_queuepace().await;
+    harness.run(0, 20).await;
+    assert_eq!((harness.runs[0].signals.len(), harness.observed.fleet().draining), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_without_a_signal_handler_keeps_counting_at_once() {
+    let mut harness = ReconcilerHarness::new(WorkerProgram::IgnoringSignal, AMPLE_MEMORY).await;
+    harness.process_tree.lacks_handler = true;
+    harness.run(1, 5).await;
+    harness.run(0, 2).await;
+    assert!(harness.has_warning("ignores its stop signal"));
+    harness.run(1, 10).await;
+    assert_eq!((harness.runs.len(), harness.observed.fleet().consuming()), (1, 1));
+}

@@ -8,16 +8,18 @@ use std::{net::IpAddr, time::Duration};
 use tokio::time::Instant;
 
 use crate::{
-    model::{Consumer, DesiredState},
+    model::{Consumer, Counters, DesiredState, JobTimes, QueueActivity, SignalResponse},
     workers::docker::plan::{
         Container, ContainerAction, ContainerExit, ContainerPhase, ContainerRole, MemoryHeadroom,
-        Planner, PlannerSettings, StoppedBy,
+        Observation, Planner, PlannerSettings, StoppedBy,
     },
+    workers::docker::signal_route::SignalRoute,
 };
 
 /// In seconds, as are all times here.
 pub const DRAIN_TIMEOUT: u64 = 100;
 pub const START_TIMEOUT: u64 = 20;
+pub const LONGEST_JOB: u64 = 15;
 const ORIGINAL: ContainerRole = ContainerRole::Original { has_fixed_address: false };
 
 /// What the workers of a version do.
@@ -27,9 +29,16 @@ pub enum WorkerBehavior {
     Graceful,
     /// Exits with this code right after its start.
     Crashes(i64),
+    /// Installs its signal handler and subscribes at this age.
     ConsumesAfter(u64),
+    /// Has a signal handler, and never subscribes.
+    NeverConsumes,
+    /// Has a signal handler that does nothing.
     IgnoresSignal,
+    /// Exits 143 at once.
     DiesOnSignal,
+    /// Finishes its job, and exits 143.
+    DrainsLikeJvm,
     /// Stays subscribed until its job is done.
     UnsubscribesAfterJob,
 }
@@ -40,6 +49,11 @@ pub struct FakeWorker {
     pub started: u64,
     pub signalled: Option<u64>,
     pub busy: bool,
+    /// Its channel is closed, and the process lives on.
+    pub disconnected: bool,
+    /// The messages that it has been delivered. It gets one each time it becomes busy.
+    deliveries: u64,
+    was_busy: bool,
 }
 
 pub struct FakePool {
@@ -50,7 +64,16 @@ pub struct FakePool {
     pub behavior: WorkerBehavior,
     pub version: u32,
     pub max: u32,
+    pub min: u32,
+    /// The broker is lost.
     pub scale_in_blocked: bool,
+    pub ready: u64,
+    /// The workers ack each message before they do the work.
+    pub acks_early: bool,
+    last_delivery: Option<u64>,
+    last_redelivery: Option<u64>,
+    /// What the control loop remembers.
+    pub signal_response: SignalResponse,
     /// The broker sees one address for all workers.
     pub nat: bool,
     pub memory: Option<MemoryHeadroom>,
@@ -82,7 +105,13 @@ impl FakePool {
             behavior,
             version: 0,
             max: 10,
+            min: 0,
             scale_in_blocked: false,
+            ready: 0,
+            acks_early: false,
+            last_delivery: None,
+            last_redelivery: None,
+            signal_response: SignalResponse::Unknown,
             nat: false,
             memory: None,
             starts_per_second: 4,
@@ -92,6 +121,10 @@ impl FakePool {
             pool.add(1).container.role = ORIGINAL;
         }
         pool
+    }
+
+    pub fn behind_nat(self, nat: bool) -> Self {
+        Self { nat, ..self }
     }
 
     /// A pool of `count` workers that have passed their probation.
@@ -117,6 +150,9 @@ impl FakePool {
             started,
             signalled: None,
             busy: false,
+            disconnected: false,
+            deliveries: 0,
+            was_busy: false,
         });
         self.workers.last_mut().unwrap()
     }
@@ -135,6 +171,10 @@ impl FakePool {
     pub fn deploy(&mut self, behavior: WorkerBehavior) {
         self.behavior = behavior;
         self.version += 1;
+    }
+
+    pub fn restart_queuepace(&mut self) {
+        self.planner = Planner::new(self.planner.settings.clone(), self.start);
     }
 
     pub fn running(&self) -> Vec<u32> {
@@ -168,36 +208,93 @@ impl FakePool {
         let second = self.second;
         let mut starts_left = self.starts_per_second;
         for worker in &mut self.workers {
+            let was_busy = std::mem::replace(&mut worker.was_busy, worker.busy);
+            worker.deliveries += u64::from(worker.busy && !was_busy);
+            if worker.busy != was_busy && (worker.busy || !self.acks_early) {
+                self.last_delivery = Some(second);
+            }
+            let held_unacked = worker.busy && !self.acks_early;
             worker.advance(second, &mut starts_left);
+            if held_unacked && !worker.busy {
+                self.last_redelivery = Some(second);
+            }
         }
-        let containers = self.workers.iter().map(|worker| worker.container.clone()).collect();
-        let now = self.start + Duration::from_secs(second);
-        self.planner.observe(now, Some(self.version.to_string()), containers);
+        let consumers = self.consumers();
+        let activity = self.activity(consumers.len() as u32);
+        let stop_time = |it: &FakeWorker| Some((it.container.id.clone(), it.stop_time()?));
+        let observation = Observation {
+            version: Some(self.version.to_string()),
+            containers: self.workers.iter().map(|worker| worker.container.clone()).collect(),
+            stop_times: self.workers.iter().filter_map(stop_time).collect(),
+            activity: (!self.scale_in_blocked).then_some(activity),
+            consumers: self.planner.consumer_list_interval().map(|_| consumers.clone()),
+        };
+        self.planner.observe(self.start + Duration::from_secs(second), observation);
+        let observed = self.planner.observed_workers().signal_response;
+        if observed != SignalResponse::Unknown {
+            self.signal_response = observed;
+        }
 
-        let subscribed = self.workers.iter().filter(|worker| worker.subscribed(second));
-        let consumers: Vec<_> = subscribed
-            .map(|FakeWorker { container, busy, .. }| Consumer {
-                address: if self.nat { [10, 0, 0, 1].into() } else { container.addresses[0] },
-                unacked: Some(u64::from(*busy)),
-                counters: None,
-            })
-            .collect();
         let desired = DesiredState {
             count,
+            min: self.min,
             max: self.max,
-            consuming: self.consuming().min(self.planner.observed_workers().fleet().running),
-            idle: self.weight_of(|worker| worker.busy) == 0,
+            idle: activity.idle,
             scale_in_blocked: self.scale_in_blocked,
+            signal_response: self.signal_response,
             ..DesiredState::default()
         };
         let mut actions = self.planner.grow(desired, self.memory);
         let consumers = self.planner.needs_consumers(desired).then_some(&consumers[..]);
+        for action in self.planner.shrink(desired, consumers) {
+            if let ContainerAction::Probe(id) = action {
+                let route = self.get(&id).signal_route(second);
+                self.planner.set_signal_route(&id, route);
+            }
+        }
         actions.extend(self.planner.shrink(desired, consumers));
+        actions.retain(|action| !matches!(action, ContainerAction::Probe(_)));
         actions.extend(self.planner.clean_up(&actions));
         for action in &actions {
             self.apply(action);
         }
         actions
+    }
+
+    fn consumers(&self) -> Vec<Consumer> {
+        let subscribed = self.workers.iter().filter(|worker| worker.subscribed(self.second));
+        let consumer = |worker: &FakeWorker| {
+            let unacked = u64::from(worker.busy && !self.acks_early);
+            let delivered = worker.deliveries;
+            let finished = delivered.saturating_sub(unacked);
+            Consumer {
+                address: if self.nat {
+                    [10, 0, 0, 1].into()
+                } else {
+                    worker.container.addresses[0]
+                },
+                unacked: Some(unacked),
+                counters: Some(Counters { delivered, finished, ..Counters::default() }),
+            }
+        };
+        subscribed.map(consumer).collect()
+    }
+
+    fn activity(&self, consumers: u32) -> QueueActivity {
+        let ago = |second: Option<u64>| second.map(|second| (self.second - second) as f64);
+        let job_times = JobTimes { mean: 5.0, longest: LONGEST_JOB as f64 };
+        QueueActivity {
+            consumers,
+            subscribed_workers: consumers,
+            max_subscribed_workers: consumers,
+            polling: false,
+            ready: self.ready,
+            idle: self.ready == 0 && (self.acks_early || self.weight_of(|it| it.busy) == 0),
+            no_delivery_for: ago(self.last_delivery).unwrap_or(self.second as f64),
+            delivered_ago: ago(self.last_delivery),
+            redelivered_ago: ago(self.last_redelivery),
+            job_times: (!self.acks_early).then_some(job_times),
+        }
     }
 
     pub fn apply(&mut self, action: &ContainerAction) {
@@ -215,6 +312,7 @@ impl FakePool {
                 worker.container.stopped_by = None;
                 worker.signalled = None;
             }
+            ContainerAction::Probe(_) => unreachable!("`step` carries out the probes"),
             ContainerAction::Drain(id) => {
                 let worker = self.get(id);
                 assert!(
@@ -264,6 +362,9 @@ impl FakeWorker {
             (ContainerPhase::Running, WorkerBehavior::DiesOnSignal) if stopped => {
                 self.exit(second, 143)
             }
+            (ContainerPhase::Running, WorkerBehavior::DrainsLikeJvm) if stopped && !self.busy => {
+                self.exit(second, 143)
+            }
             (ContainerPhase::Running | ContainerPhase::Restarting(_), _)
                 if stopped && !self.busy =>
             {
@@ -285,16 +386,35 @@ impl FakeWorker {
         !matches!(self.container.phase, ContainerPhase::Exited(_))
     }
 
+    fn signal_route(&self, second: u64) -> SignalRoute {
+        match self.behavior {
+            WorkerBehavior::ConsumesAfter(age) if second - self.started < age => {
+                SignalRoute::Discarded
+            }
+            _ => SignalRoute::Direct,
+        }
+    }
+
+    /// A worker that exits in the step after its signal has exited at once.
+    fn stop_time(&self) -> Option<Duration> {
+        let ContainerPhase::Exited(exit) = self.container.phase else { return None };
+        let exited = self.started + exit.ran_for.as_secs();
+        Some(Duration::from_secs(exited.saturating_sub(self.signalled? + 1)))
+    }
+
     fn subscribed(&self, second: u64) -> bool {
         let stopped = self.container.stopped_by.is_some();
         self.container.phase == ContainerPhase::Running
+            && !self.disconnected
             && match self.behavior {
-                WorkerBehavior::Crashes(_) => false,
+                WorkerBehavior::Crashes(_) | WorkerBehavior::NeverConsumes => false,
                 WorkerBehavior::ConsumesAfter(seconds) => {
                     !stopped && second - self.started >= seconds
                 }
                 WorkerBehavior::IgnoresSignal | WorkerBehavior::UnsubscribesAfterJob => true,
-                WorkerBehavior::Graceful | WorkerBehavior::DiesOnSignal => !stopped,
+                WorkerBehavior::Graceful
+                | WorkerBehavior::DiesOnSignal
+                | WorkerBehavior::DrainsLikeJvm => !stopped,
             }
     }
 }

@@ -3,7 +3,6 @@
 use proptest::prelude::*;
 
 use super::fake_pool::{DRAIN_TIMEOUT, FakePool, WorkerBehavior};
-use crate::workers::docker::plan::Planner;
 
 #[derive(Clone, Debug)]
 enum PoolEvent {
@@ -12,6 +11,7 @@ enum PoolEvent {
     BlockScaleIn(bool),
     Busy(prop::sample::Index, bool),
     Crash(prop::sample::Index),
+    Disconnect(prop::sample::Index),
     RestartQueuepace,
 }
 
@@ -24,6 +24,8 @@ fn events() -> impl Strategy<Value = Vec<(PoolEvent, u64)>> {
         ConsumesAfter(30),
         IgnoresSignal,
         DiesOnSignal,
+        DrainsLikeJvm,
+        NeverConsumes,
         UnsubscribesAfterJob,
     ];
     let event = prop_oneof![
@@ -32,6 +34,7 @@ fn events() -> impl Strategy<Value = Vec<(PoolEvent, u64)>> {
         1 => any::<bool>().prop_map(PoolEvent::BlockScaleIn),
         3 => any::<(prop::sample::Index, bool)>().prop_map(|(which, busy)| PoolEvent::Busy(which, busy)),
         1 => any::<prop::sample::Index>().prop_map(PoolEvent::Crash),
+        1 => any::<prop::sample::Index>().prop_map(PoolEvent::Disconnect),
         1 => Just(PoolEvent::RestartQueuepace),
     ];
     prop::collection::vec((event, 1..20u64), 0..30)
@@ -49,22 +52,23 @@ proptest! {
         events in events(),
         weights in prop::sample::select(vec![vec![1], vec![1, 4, 6], vec![3]]),
         nat: bool,
+        acks_early: bool,
     ) {
-let mut pool = FakePool::with(WorkerBehavior::Graceful, &weights, false);
-let mut count = 0;
+        let mut pool = FakePool::with(WorkerBehavior::Graceful, &weights, false);
+        let mut count = 0;
         pool.nat = nat;
+        pool.acks_early = acks_early;
         for (event, seconds) in events {
             let running = pool.running();
             match event {
                 PoolEvent::SetCount(new) => count = new,
                 PoolEvent::Deploy(behavior) => pool.deploy(behavior),
                 PoolEvent::BlockScaleIn(scale_in_blocked) => pool.scale_in_blocked = scale_in_blocked,
-                PoolEvent::Busy(..) | PoolEvent::Crash(_) if running.is_empty() => {}
+                PoolEvent::Busy(..) | PoolEvent::Crash(_) | PoolEvent::Disconnect(_) if running.is_empty() => {}
                 PoolEvent::Busy(which, busy) => pool.get(which.get(&running)).busy = busy,
                 PoolEvent::Crash(which) => pool.end(which.get(&running), 1, None),
-                PoolEvent::RestartQueuepace => {
-                    pool.planner = Planner::new(pool.planner.settings.clone(), pool.start);
-                }
+                PoolEvent::Disconnect(which) => pool.get(which.get(&running)).disconnected = true,
+                PoolEvent::RestartQueuepace => pool.restart_queuepace(),
             }
             pool.run(count, seconds);
         }
@@ -76,6 +80,7 @@ let mut count = 0;
         }
         pool.run(count, 12 * DRAIN_TIMEOUT);
         prop_assert_eq!(pool.run(count, 30), []);
+        prop_assert_eq!(pool.consuming(), pool.weight_of(|_| true));
         let current = pool.weight_of(|p| p.container.version == pool.version.to_string() && p.counts_towards_max());
         prop_assert_eq!(current, pool.weight_of(|_| true));
         prop_assert!((count..count + weights.last().unwrap()).contains(&current), "{current}");

@@ -1,6 +1,9 @@
 //! One test for each rule of the planner.
 
-use super::fake_pool::{DRAIN_TIMEOUT, FakePool, START_TIMEOUT, WorkerBehavior};
+use std::time::Duration;
+
+use super::fake_pool::{DRAIN_TIMEOUT, FakePool, LONGEST_JOB, START_TIMEOUT, WorkerBehavior};
+use crate::model::SignalResponse;
 use crate::workers::docker::plan::{
     ContainerAction, ContainerExit, ContainerPhase, ContainerRole, MemoryHeadroom, StoppedBy,
 };
@@ -40,8 +43,8 @@ fn a_container_that_the_engine_may_still_be_starting_counts_towards_max_until_it
 #[test]
 fn idle_workers_go_before_busy_ones_and_the_newest_when_none_can_be_told_apart() {
     for (nat, victims) in [(false, [2, 1]), (true, [3, 2])] {
-        let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(3);
-        pool.nat = nat;
+        let mut pool = FakePool::new(WorkerBehavior::Graceful).behind_nat(nat).settled(3);
+        pool.signal_response = SignalResponse::Drains;
         pool.get(3).busy = true;
         assert_eq!(pool.step(1), actions_on(ContainerAction::Drain, &victims));
     }
@@ -61,7 +64,7 @@ fn draining_workers_count_towards_max() {
     for worker in &mut pool.workers {
         worker.busy = true;
     }
-    pool.step(7);
+    pool.run(7, 4);
     assert_eq!(pool.run(10, 5), []);
     assert!(pool.warns("draining ones"));
     pool.get(10).busy = false;
@@ -87,6 +90,7 @@ fn a_job_is_cut_short_only_at_the_drain_timeout_and_a_warning_says_so() {
         assert_eq!(pool.run(0, DRAIN_TIMEOUT + 1), actions_on(ContainerAction::Drain, &[1]));
         assert_eq!(pool.planner.observed_workers().fleet().draining, 1);
         assert_eq!(pool.step(0), actions_on(ContainerAction::Kill, &[1]));
+        pool.step(0);
         assert!(pool.warns("raise drain_timeout") && !pool.warns("ignores"));
     }
 }
@@ -103,21 +107,31 @@ fn the_drain_timeout_counts_from_the_signal_and_not_from_the_mark() {
 }
 
 #[test]
-fn a_worker_that_ignores_its_signal_counts_again_and_is_killed_only_if_surplus_in_an_idle_pool() {
-    for nat in [false, true] {
-        let mut pool = FakePool::new(WorkerBehavior::IgnoresSignal).settled(2);
-        pool.nat = nat;
+fn a_worker_that_ignores_its_signal_counts_again_and_is_not_killed_while_it_gets_messages() {
+    for (nat, acks_early) in [(false, false), (false, true), (true, false), (true, true)] {
+        let mut pool = FakePool::new(WorkerBehavior::IgnoresSignal).behind_nat(nat).settled(2);
+        pool.acks_early = acks_early;
         assert_eq!(pool.run(1, 20), actions_on(ContainerAction::Drain, &[2]));
         assert!(pool.warns("worker 2 ignores its stop signal"));
         assert_eq!(pool.planner.observed_workers().fleet().running, 2);
-        assert_eq!(pool.run(2, 2 * DRAIN_TIMEOUT), []);
-        for busy in [2, 1] {
-            pool.get(busy).busy = true;
-            assert_eq!(pool.run(1, 20), []);
-            pool.get(busy).busy = false;
+        assert_eq!(pool.run(2, 2 * DRAIN_TIMEOUT), [], "it is not surplus");
+
+        for _ in 0..5 {
+            pool.get(2).busy = true;
+            assert_eq!(pool.run(1, 50), []);
+            pool.get(2).busy = false;
+            assert_eq!(pool.run(1, 10), []);
         }
-        assert_eq!(pool.run(1, 5), []);
-        assert_eq!(pool.step(1), actions_on(ContainerAction::Kill, &[2]));
+        let warnings = pool.planner.observed_workers().warnings;
+        assert!(
+            pool.warns("is waiting for worker 2") && warnings.iter().any(|it| it.raises_alert())
+        );
+
+        assert_eq!(
+            pool.run(1, DRAIN_TIMEOUT),
+            [ContainerAction::Kill("2".into()), ContainerAction::Remove("2".into())]
+        );
+        assert!(pool.warns("worker 2 was killed"));
     }
 }
 
@@ -131,21 +145,190 @@ fn an_outdated_worker_that_ignores_its_signal_is_killed_when_idle_even_if_the_po
     assert_eq!(pool.running(), [3, 4]);
 }
 
+/// Three workers have each begun a job, and one of them is then stopped.
+fn stop_one_of_three_busy(behavior: WorkerBehavior, acks_early: bool) -> FakePool {
+    let mut pool = FakePool::new(behavior).settled(3);
+    pool.acks_early = acks_early;
+    pool.workers.iter_mut().for_each(|worker| worker.busy = true);
+    pool.run(3, 2);
+    assert_eq!(pool.step(2), actions_on(ContainerAction::Drain, &[3]));
+    pool
+}
+
 #[test]
-fn once_a_worker_has_died_on_its_signal_only_idle_ones_are_stopped() {
-    let mut pool = FakePool::new(WorkerBehavior::DiesOnSignal).settled(3);
+fn once_a_worker_has_died_on_its_signal_only_those_without_a_job_are_stopped() {
+    let mut pool = stop_one_of_three_busy(WorkerBehavior::DiesOnSignal, false);
     pool.run(2, 2);
-    assert!(pool.warns("worker 3 died on its stop signal"));
-    pool.get(2).busy = true;
-    pool.run(0, 30);
+    assert!(pool.warns("died on its stop signal (exit code 143)"));
+    let exits = pool.planner.observed_workers().unclean_exits;
+    assert_eq!(
+        exits[0].to_string(),
+        "worker 3 died on its stop signal, and may have been in a job"
+    );
+    pool.get(1).busy = false;
+    pool.run(0, 2 * LONGEST_JOB);
     assert_eq!(pool.running(), [2]);
 
     pool.deploy(WorkerBehavior::Graceful);
     pool.run(1, 30);
     assert_eq!(pool.running(), [2, 4]);
     pool.get(2).busy = false;
+    pool.run(1, 2 * LONGEST_JOB);
+    assert_eq!(pool.running(), [4]);
+    pool.run(0, 5);
+    pool.run(1, 5);
+    assert_eq!(pool.planner.observed_workers().warnings, [], "the new version has drained");
+}
+
+#[test]
+fn that_workers_die_on_their_signal_is_remembered_across_versions_and_restarts() {
+    let mut pool = stop_one_of_three_busy(WorkerBehavior::DiesOnSignal, true);
+    pool.run(2, 2);
+    for _ in 0..2 {
+        pool.deploy(WorkerBehavior::DiesOnSignal);
+        pool.restart_queuepace();
+        for _ in 0..10 {
+            for busy in [true, false] {
+                pool.workers.iter_mut().for_each(|worker| worker.busy = busy);
+                let actions = pool.run(2, 10);
+                assert!(!actions.iter().any(|it| matches!(it, ContainerAction::Drain(_))));
+            }
+        }
+    }
+    pool.run(2, 2 * DRAIN_TIMEOUT);
+    let current = pool.weight_of(|worker| worker.container.version == "2");
+    assert_eq!(
+        (current, pool.workers.len()),
+        (2, 2),
+        "old workers go after a time without messages"
+    );
+}
+
+#[test]
+fn only_one_job_is_put_at_risk_until_the_workers_are_known_to_drain() {
+    for (behavior, left) in [(WorkerBehavior::DiesOnSignal, 3), (WorkerBehavior::Graceful, 0)] {
+        let mut pool = FakePool::new(behavior).settled(4);
+        pool.workers.iter_mut().for_each(|worker| worker.busy = true);
+        pool.run(4, 2);
+        pool.run(0, 5);
+        assert_eq!(pool.consuming(), left, "{behavior:?}");
+    }
+}
+
+#[test]
+fn a_drain_that_ends_with_the_exit_code_of_the_signal_is_clean() {
+    for (acks_early, job_left) in [(false, 0), (false, 5), (true, 5)] {
+        let mut pool = stop_one_of_three_busy(WorkerBehavior::DrainsLikeJvm, acks_early);
+        pool.run(2, job_left);
+        pool.get(3).busy = false;
+        pool.run(2, 10);
+        let observed = pool.planner.observed_workers();
+        assert_eq!((observed.warnings, observed.unclean_exits), (vec![], vec![]));
+        assert_eq!(pool.step(0), actions_on(ContainerAction::Drain, &[2, 1]));
+    }
+}
+
+#[test]
+fn surplus_workers_that_are_loading_get_their_signal_when_they_can_act_on_it() {
+    for (nat, boot_time) in [(false, 10), (true, 10), (false, 15)] {
+        let mut pool =
+            FakePool::new(WorkerBehavior::UnsubscribesAfterJob).behind_nat(nat).settled(2);
+        pool.workers.iter_mut().for_each(|worker| worker.busy = true);
+        pool.behavior = WorkerBehavior::ConsumesAfter(boot_time);
+        pool.run(5, 3);
+        let fleet = pool.planner.observed_workers().fleet();
+        assert_eq!((fleet.consuming(), fleet.booting), (2, 3));
+
+        assert_eq!(pool.run(1, boot_time - 2), actions_on(ContainerAction::Drain, &[2]));
+        pool.run(1, 5);
+        pool.workers.iter_mut().for_each(|worker| worker.busy = false);
+        pool.run(1, 2);
+        assert_eq!((pool.running(), pool.planner.observed_workers().warnings), (vec![1], vec![]));
+    }
+}
+
+#[test]
+fn a_worker_that_loses_its_consumer_is_replaced_within_seconds_and_drained() {
+    for (nat, max) in [(false, 10), (true, 10), (false, 1)] {
+        let mut pool = FakePool::new(WorkerBehavior::Graceful).behind_nat(nat).settled(1);
+        pool.max = max;
+        pool.get(1).disconnected = true;
+        pool.run(1, 6);
+        assert_eq!(pool.consuming(), 1);
+        pool.run(1, 15);
+        assert_eq!(pool.running(), [2]);
+    }
+}
+
+#[test]
+fn a_disconnected_worker_finishes_its_job() {
+    let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(1);
+    pool.get(1).busy = true;
+    pool.run(1, 2);
+    pool.get(1).disconnected = true;
+    let actions = pool.run(1, DRAIN_TIMEOUT);
+    assert_eq!(actions, [ContainerAction::Create(1), ContainerAction::Drain("1".into())]);
+}
+
+#[test]
+fn workers_that_exit_on_an_empty_queue_are_started_only_for_waiting_messages() {
+    let mut pool = FakePool::new(WorkerBehavior::Crashes(0));
+    pool.run(4, 60);
+    assert_eq!((pool.creations.len(), pool.planner.observed_workers().warnings), (4, vec![]));
+
+    pool.ready = 2;
+    assert_eq!(pool.run(4, 2), vec![ContainerAction::Create(1); 2]);
+    pool.ready = 0;
+    pool.run(4, 60);
+    assert_eq!((pool.creations.len(), pool.planner.observed_workers().warnings), (6, vec![]));
+}
+
+#[test]
+fn a_subscriber_that_has_reached_its_limit_of_messages_is_replaced_on_an_empty_queue_too() {
+    let mut pool = FakePool::new(WorkerBehavior::Graceful);
+    for id in 1..10 {
+        pool.run(1, 2);
+        pool.get(id).busy = true;
+        pool.step(1);
+        pool.end(id, 0, None);
+    }
     pool.run(1, 3);
-    assert_eq!((pool.running(), pool.planner.observed_workers().warnings), (vec![4], vec![]));
+    assert_eq!((pool.running(), pool.planner.observed_workers().warnings), (vec![10], vec![]));
+}
+
+#[test]
+fn a_worker_that_waits_out_docker_s_restart_delay_is_replaced() {
+    let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(1);
+    pool.get(1).busy = true;
+    pool.step(1);
+    let exit = ContainerExit { ran_for: Duration::from_secs(5), ..ContainerExit::default() };
+    pool.get(1).container.phase = ContainerPhase::Restarting(exit);
+    pool.get(1).busy = false;
+    assert_eq!(pool.step(1), []);
+    assert_eq!(pool.step(1), [ContainerAction::Create(1), ContainerAction::Drain("1".into())]);
+}
+
+#[test]
+fn each_crash_is_recorded_once() {
+    let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(2);
+    pool.end(1, 3, None);
+    pool.end(2, 0, None);
+    pool.run(2, 5);
+    let exits = pool.planner.observed_workers().unclean_exits;
+    assert_eq!(
+        Vec::from_iter(exits.iter().map(ToString::to_string)),
+        ["worker 1 exited with code 3"]
+    );
+}
+
+#[test]
+fn the_memory_guard_never_withholds_the_first_worker_or_the_minimum() {
+    for (min, started) in [(0, 1), (3, 3)] {
+        let mut pool = FakePool::new(WorkerBehavior::Graceful);
+        pool.min = min;
+        pool.memory = Some(MemoryHeadroom { free_bytes: 0, bytes_per_unit: 100 });
+        assert_eq!(pool.run(5, 20), vec![ContainerAction::Create(1); started]);
+    }
 }
 
 #[test]
@@ -176,6 +359,7 @@ fn the_backoff_ends_when_the_broker_is_back() {
 #[test]
 fn a_command_that_only_exits_0_is_slowed_down_too() {
     let mut pool = FakePool::new(WorkerBehavior::Crashes(0));
+    pool.ready = 5;
     pool.run(1, 120);
     assert!(pool.creations.len() < 12 && pool.warns("code 0"), "{:?}", pool.creations);
 }
@@ -195,7 +379,8 @@ fn a_worker_that_dies_later_or_retires_is_replaced_at_once_unless_docker_restart
     let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(3);
     pool.end(1, 0, None);
     pool.end(2, 1, None);
-    pool.get(3).container.phase = ContainerPhase::Restarting(ContainerExit::default());
+    let exit = ContainerExit { ran_for: Duration::from_secs(15), ..ContainerExit::default() };
+    pool.get(3).container.phase = ContainerPhase::Restarting(exit);
     let expected =
         [vec![ContainerAction::Create(1); 2], actions_on(ContainerAction::Remove, &[1, 2])]
             .concat();
@@ -205,10 +390,10 @@ fn a_worker_that_dies_later_or_retires_is_replaced_at_once_unless_docker_restart
 
 #[test]
 fn the_worker_without_a_consumer_is_replaced_after_the_start_timeout() {
-    let mut pool = FakePool::new(WorkerBehavior::ConsumesAfter(u64::MAX));
+    let mut pool = FakePool::new(WorkerBehavior::NeverConsumes);
     pool.step(1);
     pool.behavior = WorkerBehavior::Graceful;
-    assert_eq!(pool.run(2, START_TIMEOUT + 1), [ContainerAction::Create(1)]);
+    assert_eq!(pool.run(2, START_TIMEOUT), [ContainerAction::Create(1)]);
     assert_eq!(pool.run(2, 2)[0], ContainerAction::Drain("1".into()));
     assert!(pool.warns("docker logs 1"));
     pool.run(2, 10);
@@ -216,15 +401,17 @@ fn the_worker_without_a_consumer_is_replaced_after_the_start_timeout() {
 }
 
 #[test]
-fn the_start_timeout_doubles_until_a_slow_worker_can_start() {
+fn a_worker_that_is_slower_than_the_start_timeout_gets_through_without_losing_its_signal() {
     let mut pool = FakePool::new(WorkerBehavior::ConsumesAfter(3 * START_TIMEOUT));
-    pool.run(3, 12 * START_TIMEOUT);
-    assert_eq!((pool.consuming(), pool.creations.len()), (3, 7));
+    pool.run(3, 2 * START_TIMEOUT);
+    assert!(pool.warns("raise start_timeout"));
+    pool.run(3, 4 * START_TIMEOUT);
+    assert_eq!((pool.running(), pool.planner.observed_workers().warnings), (vec![1, 2, 3], vec![]));
 }
 
 #[test]
 fn while_scale_in_is_blocked_workers_are_started_but_not_stopped_or_replaced() {
-    let mut pool = FakePool::new(WorkerBehavior::ConsumesAfter(u64::MAX));
+    let mut pool = FakePool::new(WorkerBehavior::NeverConsumes);
     pool.scale_in_blocked = true;
     assert_eq!(pool.run(2, 5), vec![ContainerAction::Create(1); 2]);
     pool.deploy(WorkerBehavior::Graceful);
