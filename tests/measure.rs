@@ -298,6 +298,7 @@ fn any_step() -> impl Strategy<Value = (f64, QueueReading, Fleet)> {
         });
     let fleet = (0..9u32, 0..9u32, 0..3u32).prop_map(|(running, starting, draining)| Fleet {
         running,
+        booting: 0,
         starting,
         draining,
         containers: running,

@@ -93,7 +93,10 @@ impl Estimator {
 
     /// Takes in how many workers have exited cleanly by themselves since the last call.
     pub fn record_retired_workers(&mut self, count: u64) {
-        self.turnover.record_retired_workers(count);
+        if count > 0 {
+            self.turnover.record_retired_workers(count);
+            self.readiness.record_retirement();
+        }
     }
 
     /// Takes in a reading, and the timing reports that came since the previous reading.

@@ -181,7 +181,22 @@ impl ReadinessTracker {
         if f64::from(reading.consumers) > self.external_consumers {
             self.polling = false;
         } else if fleet.running > 0 && (polled || (messages_left && !self.seen_consumer)) {
-            self.polling = true;
+            self.begin_polling();
+        }
+    }
+
+    /// A worker that ends cleanly without ever having been a consumer has polled. That shows
+    /// seconds before the broker's counters do.
+    pub fn record_retirement(&mut self) {
+        if !self.seen_consumer {
+            self.begin_polling();
+        }
+    }
+
+    fn begin_polling(&mut self) {
+        if !std::mem::replace(&mut self.polling, true) {
+            // The workers have been polling for an unknown time.
+            self.discard_start_timings();
         }
     }
 

@@ -28,7 +28,7 @@ impl TurnoverEstimator {
     /// The start-up time that falls to each message.
     pub fn overhead(&self, startup: Option<StartupTime>) -> Seconds {
         let starts_per_message = (self.retired_workers / self.messages.max(1.0)).min(1.0);
-        startup.map_or(0.0, |startup| starts_per_message * startup.first)
+        starts_per_message * startup.unwrap_or(StartupTime::ASSUMED).first
     }
 }
 

@@ -66,6 +66,11 @@ pub struct StartupTime {
     pub per_additional_worker: Seconds,
 }
 
+impl StartupTime {
+    /// Assumed until the first start has been timed.
+    pub const ASSUMED: Self = Self { first: 1.0, per_additional_worker: 0.0 };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -114,32 +114,27 @@ fn a_worker_that_never_gets_to_work_is_replaced_and_kept_for_its_logs() {
 }
 
 #[test]
-fn a_worker_behind_a_shell_loses_no_message_counts_on_and_is_named() {
+fn a_worker_behind_a_shell_gets_its_signal_and_finishes_its_job() {
     behind_a_shell("");
 }
 
 #[test]
-fn a_worker_behind_a_shell_is_found_out_without_an_address_of_its_own_too() {
+fn a_worker_behind_a_shell_is_drained_without_an_address_of_its_own_too() {
     behind_a_shell("network = 'host'");
 }
 
 fn behind_a_shell(network: &str) {
     let rig = Rig::new();
     let queue = rig.queue("orders");
-    let keys = "sla = '60s'\nmax = 2\ndrain_timeout = '30s'";
     let docker_keys = format!("command = ['sh', '-c', 'worker; exit']\n{network}");
-    let queuepace = rig.run_file(&rig.pool(&queue, keys, &docker_keys));
-    queue.send(1, ms(10));
-    queue.all_done();
-    queuepace.until("it warns", |pool| pool.warns("exec") && pool.workers.draining == 0);
-    let ignoring = rig.workers();
+    let queuepace = rig.run_file(&rig.pool(&queue, &fixed(1), &docker_keys));
+    queue.send(1, secs(5));
+    eventually("the job has begun", || queue.consumers() == 1 && queue.ready() == 0);
 
-    // The job is in hand when the drain timeout passes.
-    queue.send(1, secs(25));
+    rig.scale_to_zero(&queuepace, "orders");
 
-    throughout(secs(20), "it does the job, and no other is started", || rig.workers() == ignoring);
-    queue.all_done_once();
-    eventually("it is removed between jobs", || rig.containers().is_empty());
+    assert!(!queue.all_done_once()[0].redelivered);
+    assert_eq!(queuepace.pool().warnings, [""; 0]);
 }
 
 #[test]
@@ -149,17 +144,18 @@ fn a_worker_that_dies_on_its_signal_is_named_and_busy_ones_are_then_spared() {
     let command = "command = ['sh', '-c', 'trap \"exit 143\" TERM; worker & wait']";
     let first = rig.run_file(&rig.pool(&queue, &fixed(3), command));
     eventually("all work", || queue.consumers() == 3);
-    queue.send(2, secs(45));
+    queue.send(2, secs(30));
     first.until("two jobs are in hand", |pool| pool.in_flight == Some(2.0));
     std::thread::sleep(secs(6));
     drop(first);
 
-    let queuepace = rig.run_file(&rig.pool(&queue, "sla = '10m'\nmax = 2", command));
+    let keys = "sla = '10m'\nmax = 2\ndrain_timeout = '35s'";
+    let queuepace = rig.run_file(&rig.pool(&queue, keys, command));
 
     queuepace.until("it warns", |pool| pool.warns("exit code 143"));
-    rig.scale_to_zero(&queuepace, "orders");
-    queue.all_done_once();
-    eventually("no container is left", || rig.containers().is_empty());
+    rig.ask(&queuepace, "scale orders 0 --for 30m");
+    assert!(queue.all_done_once().iter().all(|record| !record.redelivered));
+    assert_eq!(rig.workers().len(), 2, "either may have acked a job before doing it");
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn workers_ignore_their_stop_signal() {
     let checker = Checker::start(&rig, &queue, MAX);
     let keys = format!("{}\ndrain_timeout = '5s'", Checker::keys(MAX));
     let queuepace =
-        rig.run_file(&rig.pool(&queue, &keys, "command = ['sh', '-c', 'worker; exit']"));
+        rig.run_file(&rig.pool(&queue, &keys, "command = 'test-awkward --on-signal ignore'"));
     checker.allow_kills();
 
     checker.under_load(|| {

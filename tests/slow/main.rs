@@ -4,6 +4,7 @@
 mod support;
 
 mod alone;
+mod celery_application;
 mod cluster;
 mod compose_deploys;
 mod compose_v1;
@@ -17,6 +18,7 @@ mod faults_workers;
 #[cfg(feature = "kubernetes")]
 mod kubernetes;
 mod leftovers;
+mod lifecycle;
 mod limits;
 mod ownership;
 mod swarm;

@@ -31,7 +31,7 @@ pub fn pause() -> String {
     pack("pause", &["--change", r#"CMD ["/usr/local/bin/sleep", "infinity"]"#], &["sleep".into()])
 }
 
-/// Has `python3` with Celery, Dramatiq and pika.
+/// Has `python3` with Celery, Dramatiq and pika, and `bash`.
 pub fn python() -> &'static str {
     static IMAGE: LazyLock<String> = LazyLock::new(|| {
         let tools = format!("{ROOT}/target/tools");
@@ -39,7 +39,11 @@ pub fn python() -> &'static str {
         // The image is packed anew whenever the tools are.
         let stamp = std::fs::read_to_string(format!("{tools}/stamp")).unwrap();
         let settings = format!("ENV PYTHONHOME=/usr/local TOOLS={:?}", stamp.trim());
-        pack("python", &["--tree", &tree, "--change", &settings], &[python])
+        pack(
+            "python",
+            &["--tree", &tree, "--change", &settings],
+            &[python, "bash".into(), "sleep".into()],
+        )
     });
     &IMAGE
 }

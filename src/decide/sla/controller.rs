@@ -15,8 +15,6 @@ use crate::model::{
 const IDLE_TIME: Seconds = 60.0;
 /// The time between two probes, which remove workers to find out whether fewer suffice.
 const PROBE_TIME: Seconds = 10.0;
-/// Assumed until the first start has been timed.
-const DEFAULT_STARTUP: StartupTime = StartupTime { first: 1.0, per_additional_worker: 0.0 };
 /// A probe keeps this many tenths of the workers.
 const PROBE_TENTHS: u32 = 9;
 /// The pool is probed if its workers hold more than this many unstarted messages each.
@@ -57,7 +55,7 @@ impl SlaController {
     ) -> Proposal {
         let span = self.last_proposal.replace(now).map_or(0.0, |last| now - last);
         let limit = sla.limit() * (1.0 - headroom);
-        let startup = metrics.startup.unwrap_or(DEFAULT_STARTUP);
+        let startup = metrics.startup.unwrap_or(StartupTime::ASSUMED);
         self.state.budget.record(span, &metrics.new_critical_times, limit);
         if !metrics.waiting.is_empty()
             || metrics.arrivals.iter().any(|interval| interval.count > NEGLIGIBLE_COUNT)

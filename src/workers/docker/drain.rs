@@ -64,6 +64,9 @@ pub async fn unmark(client: &DockerClient, container: &Container) -> Result<()> 
 
 /// Signals a container that has the pending mark, and confirms the mark if it keeps running.
 pub async fn signal(docker: &Docker, marked: &Container, route: &SignalRoute) -> Result<()> {
+    if matches!(marked.phase, ContainerPhase::Restarting(_)) {
+        return cancel_restart(docker, marked).await;
+    }
     let SignalRoute::BehindShell(route) = route else {
         return signal_main_process(docker, marked).await;
     };
@@ -76,6 +79,12 @@ pub async fn signal(docker: &Docker, marked: &Container, route: &SignalRoute) ->
         signal_main_process(docker, marked).await?;
     }
     docker.client.exec(&marked.id, route.command.clone()).await
+}
+
+/// The engine cannot rename a container that waits for its restart, so it is marked afterwards.
+async fn cancel_restart(docker: &Docker, container: &Container) -> Result<()> {
+    signal_main_process(docker, container).await?;
+    mark(&docker.client, container, StopMark::Confirmed).await.map(drop)
 }
 
 async fn signal_main_process(docker: &Docker, marked: &Container) -> Result<()> {
@@ -140,6 +149,20 @@ impl StopSignals {
             outcome.inspect_err(|error| warn!("cannot stop {}: {error}", marked.name))
         });
         self.sending.insert(id, task);
+    }
+
+    /// Until a container whose restart is being cancelled has its mark, it would look as if the
+    /// operator had stopped it, and it must not be started again.
+    pub fn show_cancelled_restarts(&self, containers: &mut [Container]) {
+        for container in containers.iter_mut().filter(|it| self.sending.contains_key(&it.id)) {
+            if container.stopped_by == Some(StoppedBy::Queuepace) {
+                continue;
+            }
+            if let ContainerPhase::Exited(exit) = container.phase {
+                container.phase = ContainerPhase::Restarting(exit);
+            }
+            container.stopped_by = Some(StoppedBy::Queuepace);
+        }
     }
 
     /// Forgets the tasks that have finished, and returns the errors by container id. Call it before

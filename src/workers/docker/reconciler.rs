@@ -18,7 +18,7 @@ use super::{
     members::PoolMembers,
     memory::MemorySampler,
     names::StopMark,
-    plan::{Container, ContainerAction, Observation, Planner, PlannerSettings},
+    plan::{Container, ContainerAction, ContainerPhase, Observation, Planner, PlannerSettings},
     signal_route::SignalRoute,
     start_queue::StartQueue,
 };
@@ -117,6 +117,7 @@ impl Reconciler for DockerReconciler {
         let observed = self.members.observe(self.planner.is_steady()).await;
         self.last_observation_failed = observed.is_err();
         self.containers = observed?;
+        self.stop_signals.show_cancelled_restarts(&mut self.containers);
         self.starts.add_pending_to(&mut self.containers);
         let host = self.docker.client.host().await?;
         self.memory.set_host_memory(host.memory);
@@ -273,7 +274,7 @@ impl DockerReconciler {
     }
 
     /// Carries out an action that does not use the start queue, if this instance may still act.
-    /// Returns the container if it was marked and needs its stop signal.
+    /// Returns the container if it now needs its stop signal.
     async fn send_request(&self, action: &ContainerAction) -> Result<Option<Container>> {
         let client = &self.docker.client;
         match action {
@@ -287,7 +288,13 @@ impl DockerReconciler {
             ContainerAction::MarkStopped(id) => {
                 self.mark(id, StopMark::Confirmed).await?;
             }
-            ContainerAction::Drain(id) => return self.mark(id, StopMark::Pending).await,
+            ContainerAction::Drain(id) => {
+                let container = self.container(id)?;
+                if matches!(container.phase, ContainerPhase::Restarting(_)) {
+                    return Ok(Some(container.clone()));
+                }
+                return self.mark(id, StopMark::Pending).await;
+            }
             _ => {}
         }
         Ok(None)

@@ -9,7 +9,10 @@ use super::{
     planner::Planner,
     tracked::TrackedContainer,
 };
-use crate::model::{ExitCause, UncleanExit, WorkerWarning};
+use crate::{
+    model::{ExitCause, UncleanExit, WorkerWarning},
+    workers::lifecycle::TrackedWorker,
+};
 
 const SIGKILL_EXIT_CODE: i64 = 137;
 /// An exit is reported for this long, so that the control loop is sure to see it.
@@ -66,6 +69,15 @@ impl Planner {
     ) {
         let (ContainerPhase::Exited(exit) | ContainerPhase::Restarting(exit)) = container.phase
         else {
+            // A restart policy can be so quick that no observation shows the exit.
+            let has_restarted = previous.is_some_and(|previous| {
+                previous.running_worker().is_some_and(TrackedWorker::has_consumed)
+                    && previous.stopped_by.is_none()
+                    && previous.has_restarted_in(container)
+            });
+            if has_restarted {
+                self.retired += u64::from(container.weight);
+            }
             return;
         };
         if previous.is_some_and(|previous| previous.phase == container.phase) {
@@ -104,7 +116,9 @@ impl Planner {
         // Without the broker, a worker that keeps exiting is slowed down like one that crashes.
         let is_fruitless = self.matcher.activity().is_none()
             || self.on_demand.left_messages_waiting(self.now, exit);
-        self.retired += u64::from(was_observed && !is_fruitless) * u64::from(container.weight);
+        if was_observed && !is_fruitless {
+            self.retired += u64::from(container.weight);
+        }
         self.backoff.record_clean_exit(self.now, container, exit, is_fruitless);
     }
 

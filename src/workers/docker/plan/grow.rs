@@ -16,8 +16,6 @@ use crate::{
 const MEMORY_GROWTH_TIME: Duration = Duration::from_secs(10);
 /// Within this time the control loop has seen that a worker is draining or disconnected.
 const DRAIN_NOTICE_TIME: Duration = Duration::from_secs(1);
-/// A worker that polls has taken its first message by this age, unless it is slow to start.
-const FIRST_POLL_TIME: Duration = Duration::from_secs(2);
 /// A rolling update replaces the workers in this many batches.
 const ROLLOUT_BATCHES: u32 = 4;
 
@@ -74,7 +72,7 @@ impl Planner {
         let capacity = self.weight_of(TrackedContainer::counts_towards_desired);
         let missing = desired.count.saturating_sub(capacity + just_stopped);
         let surge = self.rollout_surge(desired).saturating_sub(just_stopped);
-        let mut to_start = missing.max(surge).min(self.starts_with_work());
+        let mut to_start = missing.max(surge).min(self.starts_with_work(capacity < desired.min));
         // The engine may still be starting these, for a request that timed out or for an earlier
         // queuepace process. Only their removal proves that it is not.
         let maybe_starting = self.weight_of(|container| {
@@ -120,16 +118,14 @@ impl Planner {
     }
 
     /// How many more workers would find a message, if workers exit when they find none.
-    fn starts_with_work(&self) -> u32 {
-        let is_on_demand = self.on_demand.is_on_demand(self.now, self.matcher.workers_subscribe());
+    fn starts_with_work(&self, is_below_min: bool) -> u32 {
+        // Few subscribers exit on an empty queue, and a minimum is for workers that wait.
+        let retry = self.matcher.workers_subscribe() || is_below_min;
+        let is_on_demand = self.on_demand.is_on_demand(self.now, retry);
         let Some(activity) = self.matcher.activity().filter(|_| is_on_demand) else {
             return u32::MAX;
         };
-        let about_to_ask = self.weight_of(|container| {
-            container.counts_towards_desired()
-                && (!container.has_consumed()
-                    || container.time_in_state(self.now) < FIRST_POLL_TIME)
-        });
+        let about_to_ask = self.weight_of(|it| it.counts_towards_desired() && !it.has_consumed());
         u32::try_from(activity.ready).unwrap_or(u32::MAX).saturating_sub(about_to_ask)
     }
 

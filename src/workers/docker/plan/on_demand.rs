@@ -13,7 +13,7 @@ use crate::{
 
 /// A worker that keeps running in an idle pool for this long waits for messages.
 const WAITING_TIME: Duration = Duration::from_secs(10);
-const SUBSCRIBER_RETRY_TIME: Duration = Duration::from_mins(1);
+const RETRY_TIME: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
 pub struct OnDemandDetector {
@@ -26,10 +26,10 @@ pub struct OnDemandDetector {
 }
 
 impl OnDemandDetector {
-    /// Whether workers are to be started only for messages that are ready. Few subscribers exit on
-    /// an empty queue, so they are tried again after a while.
-    pub fn is_on_demand(&self, now: Instant, workers_subscribe: bool) -> bool {
-        self.idle_exit_at.is_some_and(|at| !workers_subscribe || now - at < SUBSCRIBER_RETRY_TIME)
+    /// Whether workers are to be started only for messages that are ready. With `retry`, that holds
+    /// only for a while, after which the next exit shows whether it still should.
+    pub fn is_on_demand(&self, now: Instant, retry: bool) -> bool {
+        self.idle_exit_at.is_some_and(|at| !retry || now - at < RETRY_TIME)
     }
 
     pub fn reset(&mut self) {

@@ -102,11 +102,14 @@ impl TrackedContainer {
             && self.signal_unconfirmed == later.signal_unconfirmed
     }
 
+    pub fn has_restarted_in(&self, later: &Container) -> bool {
+        self.started_at.zip(later.started_at).is_some_and(|(before, after)| before != after)
+    }
+
     fn run_continues_in(&self, later: &Container) -> bool {
-        let has_restarted = self.started_at.zip(later.started_at).is_some_and(|(a, b)| a != b);
         // A stop cannot be undone, so a container that is no longer stopped was started again.
         let started_again = self.stopped_by.is_some() && later.stopped_by.is_none();
-        !has_restarted
+        !self.has_restarted_in(later)
             && (self.has_same_state(later)
                 || (self.phase == ContainerPhase::Running && !started_again))
     }
