@@ -185,9 +185,11 @@ impl ReadinessTracker {
         }
     }
 
-    /// A worker that ends cleanly without ever having been a consumer has polled. That shows
-    /// seconds before the broker's counters do.
+    /// Records that a worker has exited cleanly by itself.
     pub fn record_retirement(&mut self) {
+        // It may be a worker that still counts as booting, and its replacement would inherit that.
+        self.booting.iter_mut().for_each(|worker| worker.timed = false);
+        // If it was never a consumer, it has polled. That shows seconds before the counters do.
         if !self.seen_consumer {
             self.begin_polling();
         }

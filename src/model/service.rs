@@ -22,6 +22,17 @@ impl ServiceModel {
         self.concurrency / self.mean
     }
 
+    /// The same workers, if they also spend `overhead` for each message on something else. That
+    /// lowers their throughput, but makes no message take longer.
+    pub fn with_overhead(self, overhead: Seconds) -> Self {
+        let working_share = 1.0 / (1.0 + overhead * self.throughput());
+        Self {
+            concurrency: self.concurrency * working_share,
+            prefetch: self.prefetch * working_share,
+            ..self
+        }
+    }
+
     /// How long a message waits at the back of a full prefetch buffer.
     pub fn buffer_wait(&self) -> Seconds {
         (self.prefetch - self.concurrency) / self.throughput()

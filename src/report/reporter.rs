@@ -77,7 +77,7 @@ fn log(event: &Event) {
     let pool = event.pool.as_deref();
     let text = event.text();
     match event.kind {
-        EventKind::Warning | EventKind::Alert => tracing::warn!(pool, "{text}"),
+        EventKind::Warning | EventKind::Alert | EventKind::Exit => tracing::warn!(pool, "{text}"),
         EventKind::WarningOver => tracing::info!(pool, "over: {text}"),
         _ => tracing::info!(pool, from = event.from, to = event.to, "{text}"),
     }

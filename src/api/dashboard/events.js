@@ -12,6 +12,7 @@ const KINDS = {
   profile: ["plain", "Profile"],
   settings: ["plain", "Settings"],
   leader: ["plain", "Leader"],
+  exit: ["warn", "Exit"],
 };
 
 export function look(event) {

@@ -7,8 +7,8 @@ use super::{
     reserve::ReserveSizer,
 };
 use crate::model::{
-    Metrics, NEGLIGIBLE_COUNT, Proposal, Reason, STATS_INTERVAL, Seconds, ServiceModel, Sla,
-    SlaReason, StartupTime, Time,
+    Metrics, NEGLIGIBLE_COUNT, Proposal, Reason, STATS_INTERVAL, Seconds, Sla, SlaReason,
+    StartupTime, Time,
 };
 
 /// A pool that has had no new message for this long gives up its spare workers.
@@ -62,10 +62,7 @@ impl SlaController {
         {
             self.last_arrival = now;
         }
-        let service = metrics.service.map(|service| ServiceModel {
-            mean: service.mean + metrics.restart_overhead * service.concurrency,
-            ..service
-        });
+        let service = metrics.service.map(|it| it.with_overhead(metrics.restart_overhead));
         let load =
             service.map_or(0.0, |service| metrics.traffic.average_rate / service.throughput());
         self.churn.set_lifetimes(

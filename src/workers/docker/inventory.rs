@@ -105,7 +105,6 @@ fn from_summary(summary: &ContainerSummary, labels: &HashMap<String, String>) ->
         version,
         role,
         addresses: addresses(summary),
-        behind_shell: is_shell_command(summary.command.as_deref().unwrap_or_default()),
         detached_at: label(DETACHED_AT).and_then(|time| time.parse().ok()),
         ..Container::default()
     }
@@ -136,12 +135,4 @@ fn has_fixed_address(summary: &ContainerSummary) -> bool {
         .flat_map(|config| config.ipv4_address.iter().chain(&config.ipv6_address))
         .any(|address| !address.is_empty());
     publishes_port || has_static_ip
-}
-
-/// Whether a command begins like `sh -c` or `/bin/bash -ec`.
-fn is_shell_command(command: &str) -> bool {
-    let mut words = command.split(' ');
-    let program = words.next().unwrap_or_default();
-    let flags = words.next().unwrap_or_default();
-    program.ends_with("sh") && flags.starts_with('-') && flags.ends_with('c')
 }

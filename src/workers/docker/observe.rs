@@ -109,8 +109,10 @@ impl ContainerObserver {
         let mut container = listed.container.clone();
         let events = self.events.run_events(&container.id);
         container.started_at = events.started_at;
-        let may_be_stopping =
-            !events.signals.is_empty() || names::stop_mark(&container.name).is_some();
+        // The list can show a container as running for a moment after the event of its exit.
+        let may_be_stopping = !events.signals.is_empty()
+            || events.died_at.is_some()
+            || names::stop_mark(&container.name).is_some();
         match listed.state {
             Some(ListedState::REMOVING) => return Ok(None),
             Some(ListedState::CREATED) if !may_be_stopping => {

@@ -259,7 +259,8 @@ impl ConsumerMatcher {
             return;
         }
         let candidates = workers.iter_mut().filter(|worker| !worker.may_be_subscribed());
-        let likeliest_first = candidates.sorted_by_key(|it| (it.is_signalled(), it.has_consumed()));
+        let likeliest_first =
+            candidates.sorted_by_key(|it| (it.is_signalled(), it.has_consumed(), it.is_adopted));
         // Without `added`, a new worker would make up for an older one that has lost its consumer.
         let newly_subscribed = unclaimed.max(added.min(waiting));
         for worker in likeliest_first.take(newly_subscribed as usize) {

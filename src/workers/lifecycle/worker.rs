@@ -32,6 +32,8 @@ pub struct TrackedWorker {
     capacity_until: Instant,
     pub addresses: Vec<IpAddr>,
     pub first_seen_at: Instant,
+    /// It was already running when queuepace began to observe its pool.
+    pub(super) is_adopted: bool,
     /// When it began to consume. It stays set in later states.
     pub consuming_since: Option<Instant>,
     /// The broker has listed a consumer at one of its addresses.
@@ -61,6 +63,7 @@ impl TrackedWorker {
             capacity_until: now,
             addresses: Vec::new(),
             first_seen_at: now,
+            is_adopted: false,
             consuming_since: None,
             identified: false,
             last_job_possible_at: None,
@@ -71,7 +74,7 @@ impl TrackedWorker {
 
     /// A worker that was already running when it was first seen, and so may be in a job.
     pub fn adopted(now: Instant) -> Self {
-        Self { last_job_possible_at: Some(now), ..Self::new(now) }
+        Self { is_adopted: true, last_job_possible_at: Some(now), ..Self::new(now) }
     }
 
     pub fn state(&self) -> Lifecycle {

@@ -15,6 +15,7 @@ pub struct ReplicaTracker {
     matcher: ConsumerMatcher,
     /// The replicas that have a process, in the order in which they were first seen.
     replicas: Vec<TrackedReplica>,
+    has_observed: bool,
 }
 
 struct TrackedReplica {
@@ -38,7 +39,11 @@ impl ReplicaTracker {
         for replica in with_process {
             let position = self.replicas.iter().position(|known| known.name == replica.name);
             let index = position.unwrap_or_else(|| {
-                let worker = TrackedWorker::adopted(now);
+                let worker = if self.has_observed {
+                    TrackedWorker::new(now)
+                } else {
+                    TrackedWorker::adopted(now)
+                };
                 self.replicas.push(TrackedReplica { name: replica.name.clone(), worker });
                 self.replicas.len() - 1
             });
@@ -48,6 +53,7 @@ impl ReplicaTracker {
                 worker.record_signal(now);
             }
         }
+        self.has_observed = true;
         let mut workers: Vec<_> = self.replicas.iter_mut().map(|it| &mut it.worker).collect();
         self.matcher.update(now, &mut workers, activity, list);
     }

@@ -30,8 +30,6 @@ pub struct Container {
     /// was sent.
     pub signal_unconfirmed: bool,
     pub addresses: Vec<IpAddr>,
-    /// The command is `sh -c`, which seldom forwards a signal to the worker.
-    pub behind_shell: bool,
     /// The container is not part of the pool's Compose service. It was started while the pool had
     /// an image or another service.
     pub from_previous_target: bool,

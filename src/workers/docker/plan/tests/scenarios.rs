@@ -534,3 +534,16 @@ fn one_container_stopped_by_hand_or_crashed_does_not_stop_its_service() {
         assert_eq!((pool.consuming(), pool.planner.observed_workers().stopped), (2, false));
     }
 }
+
+#[test]
+fn workers_of_a_previous_queue_are_all_replaced() {
+    for nat in [false, true] {
+        let mut pool = FakePool::new(WorkerBehavior::Graceful).behind_nat(nat).settled(2);
+        pool.max = 2;
+        pool.workers.iter_mut().for_each(|worker| worker.disconnected = true);
+        pool.deploy(WorkerBehavior::Graceful);
+        pool.restart_queuepace();
+        pool.run(2, START_TIMEOUT - 1);
+        assert_eq!((pool.running(), pool.consuming()), (vec![3, 4], 2));
+    }
+}
