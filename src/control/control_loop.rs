@@ -22,8 +22,8 @@ use crate::{
     config::{BrokerName, PoolSettings},
     measure::Estimator,
     model::{
-        Admission, Alert, Decision, EventKind, HistoryRecord, Now, Override, OverrideError,
-        Seconds, Status, Time, Warning,
+        Admission, Alert, Decision, EventKind, Now, Override, OverrideError, Seconds, Status, Time,
+        Warning,
     },
 };
 
@@ -124,9 +124,12 @@ impl ControlLoop {
             self.pools.push(pool);
         }
         for removed in previous.into_values().chain(replaced) {
-            let checkpoint = removed.checkpoint();
-            self.output.record(learned_record(self.last_tick, &removed.name, &checkpoint));
-            self.unclaimed_checkpoints.insert(self.last_tick.time, &removed.name, checkpoint);
+            self.output.record(removed.checkpoint_record(self.last_tick));
+            self.unclaimed_checkpoints.insert(
+                self.last_tick.time,
+                &removed.name,
+                removed.checkpoint(),
+            );
         }
         self.pools.sort_by(|a, b| a.name.cmp(&b.name));
         self.rule_queues.configure(pools);
@@ -295,7 +298,7 @@ impl ControlLoop {
     fn record_checkpoints(&mut self, now: Now) {
         self.checkpointed_at = now.time;
         for pool in &self.pools {
-            self.output.record(learned_record(now, &pool.name, &pool.checkpoint()));
+            self.output.record(pool.checkpoint_record(now));
         }
     }
 
@@ -463,14 +466,6 @@ impl ControlLoop {
             decisions_only: self.project.decisions_only,
             role: self.election.role,
         }
-    }
-}
-
-fn learned_record(now: Now, pool: &str, checkpoint: &PoolCheckpoint) -> HistoryRecord {
-    HistoryRecord::Learned {
-        pool: pool.into(),
-        at: now.wall.timestamp(),
-        json: checkpoint.to_json(),
     }
 }
 

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::handover::Ability;
-use crate::model::{Worker, WorkerState};
+use crate::model::{SignalResponse, Worker, WorkerState};
 
 /// A report is sent twice a second. One of this age, and an order that answers it, no longer count.
 pub(super) const REPORT_LIFETIME: Duration = Duration::from_secs(3);
@@ -36,6 +36,9 @@ pub(super) struct DrainOrder {
     pub keep: u32,
     /// The pool is known to hold no message.
     pub idle: bool,
+    /// What the leader has learned, which a standby that has just started may not know.
+    #[serde(default)]
+    pub signal_response: SignalResponse,
     /// The `uptime` of the standby's report that the order answers. The order expires with that
     /// report, so one that was held up on its way is not obeyed.
     pub in_reply_to: Duration,
@@ -51,7 +54,9 @@ pub(super) struct ReportedWorker {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum ReportedState {
+    Booting,
     Running,
+    Disconnected,
     Draining,
     #[serde(other)]
     Starting,
@@ -60,9 +65,11 @@ enum ReportedState {
 impl From<&Worker> for ReportedWorker {
     fn from(worker: &Worker) -> Self {
         let state = match worker.state {
+            WorkerState::Starting => ReportedState::Starting,
+            WorkerState::Booting => ReportedState::Booting,
             WorkerState::Running => ReportedState::Running,
+            WorkerState::Disconnected => ReportedState::Disconnected,
             WorkerState::Draining => ReportedState::Draining,
-            _ => ReportedState::Starting,
         };
         Self { name: worker.name.clone(), state, weight: worker.weight }
     }
@@ -72,7 +79,9 @@ impl From<ReportedWorker> for Worker {
     fn from(ReportedWorker { name, state, weight }: ReportedWorker) -> Self {
         let state = match state {
             ReportedState::Starting => WorkerState::Starting,
+            ReportedState::Booting => WorkerState::Booting,
             ReportedState::Running => WorkerState::Running,
+            ReportedState::Disconnected => WorkerState::Disconnected,
             ReportedState::Draining => WorkerState::Draining,
         };
         // Each engine numbers its containers from 1, so the names alone would collide.

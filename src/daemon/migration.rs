@@ -4,7 +4,7 @@
 //! there as in a rolling update: a batch is started, and as it begins to consume, the other host
 //! drains as many. At `max` the other host drains one worker first.
 
-use crate::model::{DesiredState, ObservedWorkers, Worker, WorkerState, WorkerWarning};
+use crate::model::{DesiredState, ObservedWorkers, Worker, WorkerWarning};
 
 /// The workers move in this many batches.
 const BATCHES: u32 = 4;
@@ -36,10 +36,12 @@ struct Totals {
 impl Totals {
     fn of<'a>(workers: impl IntoIterator<Item = &'a Worker>) -> Self {
         let workers = Vec::from_iter(workers.into_iter().cloned());
-        let running = workers.iter().filter(|worker| worker.state == WorkerState::Running);
-        let consuming = running.map(|worker| worker.weight).sum();
         let fleet = ObservedWorkers { workers, ..ObservedWorkers::default() }.fleet();
-        Self { consuming, capacity: fleet.size(), all: fleet.size() + fleet.draining }
+        Self {
+            consuming: fleet.consuming(),
+            capacity: fleet.size(),
+            all: fleet.size() + fleet.draining,
+        }
     }
 }
 
@@ -91,6 +93,7 @@ pub(super) fn plan(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::WorkerState;
 
     /// One character for each worker: a digit is the weight of a running one, `s` is starting and
     /// `d` is draining.

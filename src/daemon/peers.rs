@@ -157,6 +157,7 @@ impl Peers {
             // A reconciler starts nothing beyond this.
             max: 0,
             idle: order.idle && activity.ready == 0,
+            signal_response: order.signal_response,
             ..DesiredState::default()
         };
         let reported_at = self.started_at.checked_add(order.in_reply_to)?;

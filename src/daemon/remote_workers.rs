@@ -52,7 +52,9 @@ impl EngineWorkers {
         let keeps_unseen = self.silent_since.elapsed() < UNSEEN_WORKER_TIME;
         self.workers.sort_by_key(|worker| worker.state != WorkerState::Running);
         self.workers.retain_mut(|worker| {
-            if worker.state != WorkerState::Draining && consumers > 0 {
+            let may_consume =
+                !matches!(worker.state, WorkerState::Draining | WorkerState::Disconnected);
+            if may_consume && consumers > 0 {
                 consumers -= 1;
                 worker.state = WorkerState::Running;
                 return true;
@@ -148,7 +150,13 @@ impl RemoteWorkers {
         let step = migration::plan(desired, local, &hosts);
         let orders = self.0.values().zip(step.keep).filter_map(|(entry, keep)| {
             let Reporter { id, uptime, .. } = entry.reporter;
-            Some(DrainOrder { to: id, keep: keep?, idle: desired.idle, in_reply_to: uptime })
+            Some(DrainOrder {
+                to: id,
+                keep: keep?,
+                idle: desired.idle,
+                signal_response: desired.signal_response,
+                in_reply_to: uptime,
+            })
         });
         (step.local, orders.collect())
     }
