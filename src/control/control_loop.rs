@@ -135,6 +135,15 @@ impl ControlLoop {
         self.rule_queues.configure(pools);
     }
 
+    /// For when a pool turns out to have workers whose consumers were taken for external ones.
+    pub fn reattribute_consumers(&mut self, name: &str) {
+        if let Some(pool) = self.pools.iter_mut().find(|pool| *pool.name == *name)
+            && pool.observer.estimator.metrics().external_workers > 0.0
+        {
+            pool.observer.estimator.reset();
+        }
+    }
+
     /// Takes the pools of one broker from its latest poll to their desired states.
     pub fn tick(&mut self, now: Now, inputs: &Inputs) -> Outputs {
         self.last_tick = now;

@@ -147,7 +147,9 @@ impl Daemon {
             self.faults.lost_brokers.insert(broker.clone());
         }
         let mut engines = self.reconcilers.statuses(&broker);
-        self.peers.add_remote_workers(&mut engines);
+        for pool in self.peers.add_remote_workers(&mut engines) {
+            self.control.reattribute_consumers(&pool);
+        }
         let is_scaled = |pool: &str| self.control.has_pool(pool);
         let inputs = Inputs {
             broker: &broker,

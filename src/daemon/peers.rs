@@ -102,15 +102,24 @@ impl Peers {
         better.map(|(&id, _)| id).collect()
     }
 
-    /// Completes what this instance's engines show, for the control loop.
-    pub fn add_remote_workers(&self, statuses: &mut BTreeMap<String, EngineStatus>) {
+    /// Completes what this instance's engines show, for the control loop. Returns the pools that
+    /// have gained workers whose consumers were already there.
+    pub fn add_remote_workers(
+        &mut self,
+        statuses: &mut BTreeMap<String, EngineStatus>,
+    ) -> Vec<String> {
+        let mut discoveries = Vec::new();
         for (pool, status) in statuses {
-            if let Some(remote) = self.remote_workers.get(pool)
+            if let Some(remote) = self.remote_workers.get_mut(pool)
                 && let Some(workers) = &mut status.workers
             {
+                if remote.take_discovery(workers) {
+                    discoveries.push(pool.clone());
+                }
                 *workers = Arc::new(remote.added_to(workers));
             }
         }
+        discoveries
     }
 
     /// Turns the control loop's update for a whole pool into the instructions for its reconciler,

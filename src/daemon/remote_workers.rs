@@ -32,6 +32,8 @@ struct EngineWorkers {
     reported_at: Instant,
     /// Since when a report could have arrived and has not. None can while the broker is lost.
     silent_since: Instant,
+    /// Whether the control loop has been shown this engine's workers.
+    is_known: bool,
 }
 
 /// The instance that has reported an engine's workers.
@@ -76,8 +78,20 @@ impl RemoteWorkers {
             return;
         }
         let now = Instant::now();
-        let entry = EngineWorkers { workers, reporter, reported_at: now, silent_since: now };
+        let is_known = self.0.get(engine).is_some_and(|entry| entry.is_known);
+        let entry =
+            EngineWorkers { workers, reporter, reported_at: now, silent_since: now, is_known };
         self.0.insert(engine.into(), entry);
+    }
+
+    /// Whether another engine has turned up since the last call, with workers that already consume.
+    pub fn take_discovery(&mut self, local: &ObservedWorkers) -> bool {
+        let mut found_consumers = false;
+        for (_, entry) in self.0.iter_mut().filter(|(engine, _)| is_remote(engine, local)) {
+            found_consumers |= !entry.is_known && count_running(&entry.workers) > 0;
+            entry.is_known = true;
+        }
+        found_consumers
     }
 
     /// Forgets the workers that are gone. An instance that falls silent may be restarting, or its

@@ -56,6 +56,8 @@ pub struct World {
 pub struct Host {
     pub workers: Vec<SimulatedWorker>,
     pub fault: Option<HostFault>,
+    /// How many of its workers consume, as the reconciler was last told.
+    pub subscribed_workers: Option<u32>,
     pub inbox: Option<mpsc::Sender<Vec<u8>>>,
 }
 
@@ -175,6 +177,7 @@ impl Coordination for HostClient {
 struct SimulatedReconciler {
     client: HostClient,
     fence: Arc<dyn LeaderFence>,
+    consumers: Arc<dyn ConsumerLookup>,
     start_was_rejected: bool,
 }
 
@@ -186,6 +189,8 @@ impl Reconciler for SimulatedReconciler {
             pending::<()>().await;
         }
         ensure!(!self.client.has(HostFault::EngineUnreachable), "cannot talk to the engine");
+        self.client.world().hosts[self.client.host].subscribed_workers =
+            self.consumers.activity().map(|activity| activity.subscribed_workers);
         let mut observed = self.client.observed();
         if self.start_was_rejected {
             observed.warnings.push(WorkerWarning::CannotStart("the disk is full".into()));
@@ -233,9 +238,14 @@ impl Engine for HostClient {
         &self,
         _: &PoolSettings,
         fence: Arc<dyn LeaderFence>,
-        _: Arc<dyn ConsumerLookup>,
+        consumers: Arc<dyn ConsumerLookup>,
     ) -> Result<Box<dyn Reconciler>> {
-        Ok(Box::new(SimulatedReconciler { client: self.clone(), fence, start_was_rejected: false }))
+        Ok(Box::new(SimulatedReconciler {
+            client: self.clone(),
+            fence,
+            consumers,
+            start_was_rejected: false,
+        }))
     }
 
     async fn check(&self, _: &PoolSettings) -> Result<Vec<String>> {

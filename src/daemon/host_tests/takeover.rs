@@ -29,6 +29,21 @@ async fn at_max_the_workers_move_one_at_a_time() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_standby_that_has_just_started_does_not_take_the_leader_s_workers_for_external() {
+    let mut hosts = TwoHosts::new(10);
+    hosts.start(0).await;
+    hosts.run(20).await;
+    hosts.start(1).await;
+    hosts.run(2).await;
+    hosts.kill(0);
+    hosts.hold(1, Some(4)).await;
+    hosts.run(8).await;
+
+    assert_eq!(hosts.workers(), [3, 1]);
+    assert_eq!(hosts.world().hosts[1].subscribed_workers, Some(1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_scale_in_reaches_the_workers_on_the_old_host() {
     let mut hosts = after_restart_of_the_leader(3).await;
     hosts.hold(1, Some(0)).await;
