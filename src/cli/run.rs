@@ -39,9 +39,10 @@ pub async fn run(args: Args) -> Result<()> {
     let hangup = signal(SignalKind::hangup())?;
     let source = SettingsSource { file: args.flags.file()?, flags: args.flags, hangup };
     let settings = source.flags.load_with(source.file.as_ref(), |name| std::env::var(name).ok())?;
+    // On a disk that is nearly full, the token comes first: only it is needed to start.
+    let access = Access::new(&settings.http, &args.state.dir())?;
     let setup = project::claim(&settings, &args.state.dir(), args.dry_run).await?;
     let project = setup.owner.project().to_owned();
-    let access = Access::new(&settings.http, &args.state.dir())?;
     let address = settings.http.listen();
     let listener = TcpListener::bind(address).await.with_context(|| {
         format!("cannot listen on {address} (if another queuepace does, pass --listen to this one)")

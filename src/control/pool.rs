@@ -108,6 +108,8 @@ impl Pool {
         let retired = |engine: &EngineStatus| engine.workers.as_ref().map_or(0, |it| it.retired);
         let newly_retired = retired(&engine).saturating_sub(retired(&self.engine));
         self.observer.estimator.record_retired_workers(newly_retired);
+        let consumers_per_worker = engine.workers.as_ref().and_then(|it| it.consumers_per_worker);
+        self.observer.estimator.set_consumers_per_worker(consumers_per_worker);
         self.fleet = engine.workers.as_deref().map(ObservedWorkers::fleet);
         self.engine = engine;
         self.observer.observe(

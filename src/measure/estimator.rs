@@ -37,8 +37,8 @@ pub struct Estimator {
     metrics: Metrics,
     last_read_at: Option<Time>,
     observed_since: Time,
-    /// When a message was last seen, ready or in a worker.
     turnover: TurnoverEstimator,
+    /// When a message was last seen, ready or in a worker.
     last_message_at: Time,
     /// When a message was last delivered or acked, or may have been.
     last_delivery_at: Time,
@@ -89,6 +89,11 @@ impl Estimator {
     /// or the engine may have delayed them.
     pub fn discard_start_timings(&mut self) {
         self.readiness.discard_start_timings();
+    }
+
+    /// A known number replaces the estimate from the consumer count.
+    pub fn set_consumers_per_worker(&mut self, known: Option<u32>) {
+        self.readiness.known_consumers_per_worker = known;
     }
 
     /// Takes in how many workers have exited cleanly by themselves since the last call.
@@ -193,7 +198,11 @@ impl Estimator {
             idle: self.metrics.is_idle(),
             delivered_ago: self.last_counted_delivery_at.map(|at| now - at),
             redelivered_ago: self.last_redelivery_at.map(|at| now - at),
-            job_times: service.map(|it| JobTimes { mean: it.mean, longest: it.longest_hold() }),
+            job_times: service.map(|it| JobTimes {
+                mean: it.mean,
+                longest: it.longest_hold(),
+                are_buffered: self.metrics.prefetch != Some(1) && it.buffer_wait() > 0.0,
+            }),
             ..self.readiness.activity()
         }
     }

@@ -14,6 +14,8 @@ const STABLE_TIME: Seconds = 5.0;
 const STABLE_TIME_IN_STARTUPS: f64 = 3.0;
 /// While workers are booting and no start has been timed, it takes this long in all.
 const DEFAULT_STABLE_TIME: Seconds = 30.0;
+/// Workers that have not polled for this long have stopped polling.
+const POLLING_TIMEOUT: Seconds = 15.0;
 /// The weight of one start in the moving averages of `StartupTime::first` and `per_additional_worker`.
 const FIRST_GAIN: f64 = 0.2;
 const ADDITIONAL_WORKER_GAIN: f64 = FIRST_GAIN / 4.0;
@@ -33,7 +35,10 @@ pub(super) struct ReadinessTracker {
     /// `None` if start timings were discarded since the last reading.
     last_read_at: Option<Time>,
     consumers_per_worker: f64,
+    pub known_consumers_per_worker: Option<u32>,
     external_consumers: f64,
+    /// When the broker last counted a poll for a message.
+    last_polled_at: Option<Time>,
     last_fleet: Option<Fleet>,
     fleet_changed_at: Time,
     seen_consumer: bool,
@@ -60,7 +65,9 @@ impl Default for ReadinessTracker {
             last_ready_at: Time::START,
             last_read_at: None,
             consumers_per_worker: 1.0,
+            known_consumers_per_worker: None,
             external_consumers: 0.0,
+            last_polled_at: None,
             last_fleet: None,
             fleet_changed_at: Time::START,
             seen_consumer: false,
@@ -77,12 +84,18 @@ impl ReadinessTracker {
         if previous_fleet != Some(fleet) {
             self.fleet_changed_at = now;
         }
-        self.detect_polling(fleet, reading, finished_any);
+        self.detect_polling(now, fleet, reading, finished_any);
 
+        if let Some(known) = self.known_consumers_per_worker {
+            self.consumers_per_worker = known.into();
+        }
         let consumers = f64::from(reading.consumers);
         let is_stable = now - self.fleet_changed_at > self.stable_time();
         if fleet.containers == 0 && fleet.draining == 0 {
-            self.external_consumers = consumers;
+            // A starting worker can subscribe before the engine shows it as running.
+            let may_be_ours = fleet.starting > 0 && previous_fleet.is_some();
+            self.external_consumers =
+                if may_be_ours { self.external_consumers.min(consumers) } else { consumers };
         } else if fleet.containers > 0 && (previous_fleet.is_none() || is_stable) {
             self.attribute_consumers(consumers, fleet);
         }
@@ -132,7 +145,9 @@ impl ReadinessTracker {
         // one, more consumers are not attributed to the running workers or to anybody else.
         let is_draining = fleet.draining > 0;
         let mut per_worker = ((consumers - self.external_consumers) / containers).floor().max(1.0);
-        if is_draining {
+        if self.known_consumers_per_worker.is_some() {
+            per_worker = self.consumers_per_worker;
+        } else if is_draining {
             per_worker = per_worker.min(self.consumers_per_worker);
         }
         let mut external = (consumers - per_worker * containers).max(0.0);
@@ -168,7 +183,13 @@ impl ReadinessTracker {
 
     /// The broker counts polls, even those that find nothing. Without that count, messages that
     /// leave a queue which has never had a consumer are the only sign of polling.
-    fn detect_polling(&mut self, fleet: Fleet, reading: &QueueReading, finished_any: bool) {
+    fn detect_polling(
+        &mut self,
+        now: Time,
+        fleet: Fleet,
+        reading: &QueueReading,
+        finished_any: bool,
+    ) {
         let last = std::mem::replace(&mut self.last_reading, *reading);
         let polled = match (last.stats, reading.stats) {
             (Some(before), Some(after)) => {
@@ -178,8 +199,12 @@ impl ReadinessTracker {
         };
         let messages_left = finished_any || (reading.stats.is_none() && reading.ready < last.ready);
         self.seen_consumer |= reading.consumers > 0;
+        if polled {
+            self.last_polled_at = Some(now);
+        }
         if f64::from(reading.consumers) > self.external_consumers {
-            self.polling = false;
+            // While the polls go on, the new consumer is somebody else's.
+            self.polling &= self.last_polled_at.is_some_and(|at| now - at < POLLING_TIMEOUT);
         } else if fleet.running > 0 && (polled || (messages_left && !self.seen_consumer)) {
             self.begin_polling();
         }
@@ -281,6 +306,18 @@ mod tests {
         let reading = QueueReading { consumers: 6, ..QueueReading::default() };
         tracker.read(Time::START + 120.0, two_more, &reading, false);
         assert_eq!(tracker.consuming, 3);
+    }
+
+    #[test]
+    fn a_worker_that_subscribes_before_the_engine_shows_it_running_is_not_external() {
+        let mut tracker = ReadinessTracker::default();
+        hold(&mut tracker, 0, 0, 0, 0);
+        let reading = QueueReading { consumers: 1, ..QueueReading::default() };
+        let starting = Fleet { starting: 1, ..Fleet::default() };
+        let running = Fleet { running: 1, containers: 1, ..Fleet::default() };
+        tracker.read(Time::START + 60.0, starting, &reading, false);
+        tracker.read(Time::START + 61.0, running, &reading, false);
+        assert_eq!((tracker.consuming, tracker.external_workers()), (1, 0.0));
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub struct JobTimes {
     pub mean: Seconds,
     /// How long a worker may need for all messages that it holds.
     pub longest: Seconds,
+    /// Workers hold messages that they have not begun, which even a clean drain can return.
+    pub are_buffered: bool,
 }
 
 /// A consumer of the pool's queues, as the broker saw it some seconds ago.

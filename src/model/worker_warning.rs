@@ -196,6 +196,8 @@ pub enum ExitCause {
     Killed {
         after: Duration,
     },
+    /// queuepace killed a worker that was never seen to consume.
+    KilledWithoutWork,
     /// Compose or a person killed it during a stop.
     KilledByOther,
     DiedOnSignal,
@@ -212,6 +214,9 @@ impl fmt::Display for UncleanExit {
             ExitCause::Killed { after } => {
                 write!(f, "was killed after its drain_timeout of {}", Span(after.as_secs_f64()))
             }
+            ExitCause::KilledWithoutWork => f.write_str(
+                "was killed, as it took no messages and did not exit on its stop signal",
+            ),
             ExitCause::KilledByOther => {
                 f.write_str("was killed during a stop, but not by queuepace")
             }

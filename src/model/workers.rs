@@ -45,6 +45,8 @@ pub struct ObservedWorkers {
     /// The engine is given only a replica count. It kills a stopped worker after a grace period,
     /// so it needs [`DesiredState::in_flight`], and it replaces no worker that fails to consume.
     pub engine_manages_replicas: bool,
+    /// How many consumers each worker opens, if the broker's list of consumers has shown that.
+    pub consumers_per_worker: Option<u32>,
     /// How many workers have exited cleanly by themselves so far, as those do that end after some
     /// number of messages.
     pub retired: u64,

@@ -126,3 +126,12 @@ fn faults_in_other_pools_leave_a_good_pool_running() {
     let pool = queuepace.until_pool("good", "it is idle", |pool| pool.backlog == Some(0.0));
     assert!(pool.warnings.is_empty(), "{pool:?}");
 }
+
+#[test]
+fn a_credential_helper_that_cannot_run_is_named_when_a_pull_fails() {
+    let rig = Rig::new();
+    rig.write("config.json", r#"{"credsStore": "not-installed"}"#);
+    let prepare = |command: &mut Command| _ = command.env("DOCKER_CONFIG", rig.folder());
+    let words = ["`docker-credential-not-installed` cannot be run", "docker pull"];
+    assert_explained(&rig, &pool(&rig, &missing_image()), prepare, &words);
+}

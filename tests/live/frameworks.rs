@@ -173,7 +173,7 @@ fn a_worker_that_polls_is_at_work_though_it_is_no_consumer() {
     let queue = python.0.queue("orders");
     let flags = "--queue orders --sla 15s --min 1 --max 4 --start-timeout 20s";
     let queuepace = python.run(flags, "python3 -m on_pika");
-    queuepace.until("it is seen at work with no message", |pool| pool.startup_time.is_some());
+    queuepace.until("it is seen at work with no message", |pool| pool.workers.running == 1);
 
     queue.send(60, secs(1));
 

@@ -53,7 +53,9 @@ fn status_shows_the_pool_as_a_table_and_as_json() {
     let queue = rig.queue("orders");
     queue.send(17, secs(600));
     let queuepace = rig.run(&queue, "--sla 'p95 < 5s' --max 2");
-    queuepace.until("two jobs are in flight", |pool| pool.in_flight == Some(2.0));
+    queuepace.until("two workers have a job each", |pool| {
+        pool.in_flight == Some(2.0) && pool.workers.starting == 0
+    });
     let status =
         |flags: &[&str]| output(rig.command("status").args(["--url", &queuepace.url]).args(flags));
 

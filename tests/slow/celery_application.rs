@@ -149,7 +149,7 @@ fn no_task_is_lost_to_bursts_a_deploy_a_failed_migration_or_a_restart() {
 
     assert!(rig.folder().join("jobs.cleaned-up").exists() && compose.running("beat").len() == 1);
     compose.run("stop beat");
-    eventually("the pool is back at its minimum", || compose.running("worker").is_empty());
+    eventually("the pool is back at its minimum", || compose.running("worker").len() == 1);
     println!("{} jobs\n{}", application.all_done_once().len(), queuepace.log());
     assert_eq!(rig.ask(&queuepace, "history --kind exit")["events"], json!([]));
 }

@@ -27,7 +27,7 @@ impl SecondEngine {
         let address = format!("unix://{root}/sock");
         // With its own mounts and processes, nothing of it outlasts `unshare`.
         let script = format!(
-            "mount -t tmpfs none /run; mount -t tmpfs none /etc/docker; echo {{}} >{root}/daemon.json
+            "mount -t tmpfs none /run; echo {{}} >{root}/daemon.json
              exec timeout 600 dockerd --config-file {root}/daemon.json --data-root {root}/data \
                  --bridge none --iptables=false -H {address}"
         );

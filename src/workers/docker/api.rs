@@ -12,6 +12,8 @@ use bollard::{
 use chrono::{DateTime, Utc};
 use futures_util::stream::BoxStream;
 
+use super::registry::RegistryLogin;
+
 pub type DockerResult<T> = Result<T, bollard::errors::Error>;
 
 /// A time on the engine's clock, which may differ from this machine's.
@@ -113,7 +115,7 @@ pub trait DockerApi: Send + Sync {
 
     /// The user's credentials for the image's registry. They come from the user's Docker
     /// configuration, not from the engine.
-    async fn registry_credentials(&self, image: &str) -> Option<DockerCredentials>;
+    async fn registry_login(&self, image: &str) -> RegistryLogin;
 
     /// Succeeds if the registry would allow a pull.
     async fn inspect_registry_image(

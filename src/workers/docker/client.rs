@@ -17,6 +17,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     api::{ContainerProcess, DockerApi, DockerResult, EngineTime},
+    registry::RegistryLogin,
     request::{call, call_if_allowed, call_if_exists, call_unless_changed, explain},
     signal::SIGKILL,
 };
@@ -70,7 +71,13 @@ impl DockerClient {
             let info = call(self.api.info()).await.unwrap_or_default();
             let engine_time = info.system_time.and_then(|time| time.parse().ok());
             Ok(HostInfo {
-                engine_id: info.id.map(Into::into),
+                // Docker's id is copied with a host's disk, and before version 23 all engines of
+                // one host share it.
+                engine_id: info.id.map(|id| {
+                    let [host, folder] =
+                        [info.name, info.docker_root_dir].map(Option::unwrap_or_default);
+                    format!("{id} {host} {folder}").into()
+                }),
                 memory: info.mem_total.and_then(|bytes| bytes.try_into().ok()),
                 engine_time: engine_time.unwrap_or_else(Utc::now),
                 read_at: Instant::now(),
@@ -198,7 +205,7 @@ impl DockerClient {
     }
 
     pub async fn pull(&self, image: &str) -> Result<()> {
-        let credentials = self.api.registry_credentials(image).await;
+        let RegistryLogin { credentials, problem } = self.api.registry_login(image).await;
         let mut progress = self.api.pull_image(image, credentials);
         loop {
             let error = match timeout(PULL_STALL_TIMEOUT, progress.next()).await {
@@ -207,21 +214,19 @@ impl DockerClient {
                 Ok(Some(Err(error))) => error,
                 Err(_stalled) => Error::RequestTimeoutError,
             };
-            return Err(cannot_pull(image, explain(error)));
+            return Err(cannot_pull(image, problem, explain(error)));
         }
     }
 
     /// Asks the registry whether a pull would succeed.
     pub async fn check_pull(&self, image: &str) -> Result<()> {
-        let credentials = self.api.registry_credentials(image).await;
+        let RegistryLogin { credentials, problem } = self.api.registry_login(image).await;
         let result = call(self.api.inspect_registry_image(image, credentials)).await;
-        result.map_err(|error| cannot_pull(image, error))
+        result.map_err(|error| cannot_pull(image, problem, error))
     }
 }
 
-fn cannot_pull(image: &str, error: anyhow::Error) -> anyhow::Error {
-    anyhow!(
-        "the image `{image}` is not on this host and cannot be pulled: \
-         check its name, build it, or run `docker login`. {error}"
-    )
+fn cannot_pull(image: &str, login_problem: Option<String>, error: anyhow::Error) -> anyhow::Error {
+    let remedy = login_problem.unwrap_or("check its name, build it, or run `docker login`".into());
+    anyhow!("the image `{image}` is not on this host and cannot be pulled: {remedy}. {error}")
 }

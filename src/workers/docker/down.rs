@@ -69,7 +69,9 @@ pub async fn release_project(
         ));
     }
     let workers = docker.observer.with_states(&own_workers).await?;
-    Teardown { docker, drain_timeouts, progress }.run(&workers, &service_containers).await
+    Teardown { docker, drain_timeouts, may_kill: true, progress }
+        .run(&workers, &service_containers)
+        .await
 }
 
 /// Does the same as [`release_project`] for one pool, whose settings have been removed.
@@ -91,7 +93,9 @@ pub async fn release_pool(
         service_containers = docker.observer.observe(&service_selector).await?;
         drain_timeouts.insert(service_selector, drain_timeout);
     }
-    Teardown { docker, drain_timeouts, progress }.run(&workers, &service_containers).await
+    Teardown { docker, drain_timeouts, may_kill: false, progress }
+        .run(&workers, &service_containers)
+        .await
 }
 
 /// The weight of the containers that queuepace created for a pool, and that have not exited.
@@ -104,6 +108,8 @@ pub async fn remaining_weight(docker: &Docker, project: &str, pool: &str) -> Res
 struct Teardown<'a> {
     docker: &'a Docker,
     drain_timeouts: BTreeMap<ContainerSelector, Duration>,
+    /// Only `queuepace down` kills a worker that may be in a job.
+    may_kill: bool,
     /// Tells the user which containers are awaited or killed.
     progress: ProgressFn,
 }
@@ -138,7 +144,8 @@ impl Teardown<'_> {
         let was_running = self.config_if_running(worker).await?.is_some();
         if was_running && !self.was_signalled(worker).await? {
             self.wait_for_signal_handler(worker).await?;
-            let marked = if worker.signal_unconfirmed {
+            let is_restarting = matches!(worker.phase, ContainerPhase::Restarting(_));
+            let marked = if worker.signal_unconfirmed || is_restarting {
                 worker.clone()
             } else {
                 drain::mark(&self.docker.client, worker, StopMark::Pending).await?
@@ -203,7 +210,7 @@ impl Teardown<'_> {
     async fn wait_for_exit(&self, container: &Container) -> Result<()> {
         let Some(config) = self.config_if_running(container).await? else { return Ok(()) };
         let name = names::without_stop_mark(&container.name);
-        let drain_timeout = self.drain_timeout(container, config);
+        let drain_timeout = self.drain_timeout(container, config).filter(|_| self.may_kill);
         (self.progress)(match drain_timeout {
             Some(timeout) => format!(
                 "waiting for {name}; in {} (drain_timeout) it is killed, even in mid-job",

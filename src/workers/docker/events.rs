@@ -21,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     api::EngineTime, client::DockerClient, names::ContainerSelector, request::call, signal::SIGKILL,
 };
+use crate::supervisor::Supervisor;
 
 /// A stream that hangs looks like one without events, so it is reopened after this much silence.
 const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,6 +45,9 @@ pub struct RunEvents {
     /// When a stop request completed.
     pub stopped_at: Option<EngineTime>,
     pub died_at: Option<EngineTime>,
+    pub exit_code: Option<i64>,
+    /// That of the run before.
+    pub previous_exit_code: Option<i64>,
 }
 
 struct EventState {
@@ -74,7 +78,11 @@ impl EventMonitor {
             runs: HashMap::new(),
             cursor: None,
         }));
-        let follower = tokio::spawn(follow(client.clone(), state.clone()));
+        let (task_client, task_state) = (client.clone(), state.clone());
+        let follower = tokio::spawn(async move {
+            let supervisor = Supervisor::new("the task that follows Docker's events");
+            supervisor.run(|| follow(task_client.clone(), task_state.clone())).await;
+        });
         Self { client, state, _follower: AbortOnDropHandle::new(follower) }
     }
 
@@ -182,14 +190,23 @@ impl EventState {
     ) {
         let mut run = self.runs.remove(&id).unwrap_or_default();
         match action {
-            "start" => run = RunEvents { started_at: Some(at), ..RunEvents::default() },
+            "start" => {
+                run = RunEvents {
+                    started_at: Some(at),
+                    previous_exit_code: run.exit_code,
+                    ..RunEvents::default()
+                }
+            }
             "kill" => {
                 if let Some(signal) = attributes.get("signal").and_then(|it| it.parse().ok()) {
                     run.signals.insert(signal, at);
                 }
             }
             "stop" => run.stopped_at = Some(at),
-            "die" => run.died_at = Some(at),
+            "die" => {
+                run.died_at = Some(at);
+                run.exit_code = attributes.get("exitCode").and_then(|code| code.parse().ok());
+            }
             _ => {}
         }
 

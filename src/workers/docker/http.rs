@@ -4,9 +4,11 @@ use std::{collections::HashMap, pin::pin, sync::Mutex};
 
 use anyhow::Result;
 use async_trait::async_trait;
+use backon::{ConstantBuilder, Retryable};
 use bollard::{
     auth::DockerCredentials,
     container::PathStatResponse,
+    errors::Error,
     exec::StartExecOptions,
     models::{
         ChangeType, ContainerCreateBody, ContainerInspectResponse, ContainerStatsResponse,
@@ -26,7 +28,7 @@ use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use super::{
     address,
     api::{ContainerProcess, DockerApi, DockerResult, EngineTime},
-    registry,
+    registry::{self, RegistryLogin},
     request::call,
 };
 
@@ -136,7 +138,16 @@ impl DockerApi for HttpApi {
 
     async fn exec(&self, id: &str, command: Vec<String>) -> DockerResult<()> {
         let config = ExecConfig { cmd: Some(command), ..Default::default() };
-        let exec = self.client().create_exec(id, config).await?;
+        // Creating it has no effect, so that is safe to repeat.
+        let create = || async { self.client().create_exec(id, config.clone()).await };
+        let is_transient = |error: &Error| {
+            !matches!(error, Error::DockerResponseServerError { status_code: 400..500, .. })
+        };
+        let exec = create
+            .retry(ConstantBuilder::default())
+            .sleep(tokio::time::sleep)
+            .when(is_transient)
+            .await?;
         let options = StartExecOptions { detach: true, ..Default::default() };
         self.client().start_exec(&exec.id, Some(options)).await.map(drop)
     }
@@ -205,8 +216,8 @@ impl DockerApi for HttpApi {
         self.client().inspect_image(image, Some(options)).await
     }
 
-    async fn registry_credentials(&self, image: &str) -> Option<DockerCredentials> {
-        registry::credentials(image).await
+    async fn registry_login(&self, image: &str) -> RegistryLogin {
+        registry::login(image).await
     }
 
     async fn inspect_registry_image(

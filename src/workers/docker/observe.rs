@@ -109,6 +109,7 @@ impl ContainerObserver {
         let mut container = listed.container.clone();
         let events = self.events.run_events(&container.id);
         container.started_at = events.started_at;
+        container.previous_exit_code = events.previous_exit_code;
         // The list can show a container as running for a moment after the event of its exit.
         let may_be_stopping = !events.signals.is_empty()
             || events.died_at.is_some()
@@ -228,9 +229,8 @@ mod tests {
     fn signalled(signal: u8, time: &str) -> RunEvents {
         RunEvents {
             signals: [(signal, at(time))].into(),
-            started_at: None,
-            stopped_at: None,
             died_at: Some(at("09:10")),
+            ..RunEvents::default()
         }
     }
 

@@ -69,7 +69,7 @@ impl DockerReconciler {
         let members = PoolMembers::new(docker, project, pool, consumers.clone());
         let selector = &members.selector;
         let wake = docker.events.subscribe(selector);
-        docker.usage_sampler.register(project, &pool.name, selector.clone());
+        docker.usage_sampler.register(project, &pool.name, selector.clone(), &wake);
         let planner_settings = PlannerSettings {
             weights: pool.target.weights(),
             drain_timeout: pool.drain_timeout,

@@ -1,11 +1,15 @@
 //! The workers' use of CPU, memory, network and disk, from Docker's statistics.
 
-use std::{collections::HashMap, mem, sync::Mutex};
+use std::{
+    collections::HashMap,
+    mem,
+    sync::{Arc, Mutex, Weak},
+};
 
 use anyhow::Result;
 use bollard::models::{ContainerNetworkStats, ContainerStatsResponse, HostConfig};
 use futures_util::future::try_join_all;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use super::{
     client::DockerClient, names::ContainerSelector, observe::ContainerObserver,
@@ -34,13 +38,20 @@ struct PoolKey {
 #[derive(Clone)]
 struct PoolCounters {
     selector: ContainerSelector,
+    /// The entry is kept for as long as the pool's reconciler holds this.
+    reconciler: Weak<Notify>,
     counters: HashMap<String, ContainerCounters>,
     consuming_since: HashMap<String, Instant>,
 }
 
 impl PoolCounters {
     fn new(selector: ContainerSelector) -> Self {
-        Self { selector, counters: HashMap::new(), consuming_since: HashMap::new() }
+        Self {
+            selector,
+            reconciler: Weak::new(),
+            counters: HashMap::new(),
+            consuming_since: HashMap::new(),
+        }
     }
 }
 
@@ -60,8 +71,18 @@ struct ContainerCounters {
 
 impl UsageSampler {
     /// Sets which containers are a pool's workers. Until then they are those with its labels.
-    pub fn register(&self, project: &str, pool: &str, selector: ContainerSelector) {
-        self.with_pool(project, pool, |state| *state = PoolCounters::new(selector));
+    /// It also forgets the pools whose reconciler is gone.
+    pub fn register(
+        &self,
+        project: &str,
+        pool: &str,
+        selector: ContainerSelector,
+        reconciler: &Arc<Notify>,
+    ) {
+        self.0.lock().unwrap().retain(|_, state| state.reconciler.strong_count() > 0);
+        let registered =
+            PoolCounters { reconciler: Arc::downgrade(reconciler), ..PoolCounters::new(selector) };
+        self.with_pool(project, pool, |state| *state = registered);
     }
 
     /// Sets when each of a pool's workers started consuming, by container id.
@@ -246,9 +267,22 @@ mod tests {
         let selector = || sampler.with_pool("shop", "orders", |state| state.selector.clone());
         let service = ContainerSelector::service("shop", "worker");
         assert_ne!(selector(), service);
-        sampler.register("shop", "orders", service.clone());
+        sampler.register("shop", "orders", service.clone(), &Arc::default());
         sampler.record("shop", "orders", HashMap::new());
         assert_eq!(selector(), service);
+    }
+
+    #[test]
+    fn a_pool_whose_reconciler_is_gone_is_forgotten() {
+        let sampler = UsageSampler::default();
+        let register = |pool| {
+            let reconciler = Arc::default();
+            sampler.register("shop", pool, ContainerSelector::pool("shop", pool), &reconciler);
+            reconciler
+        };
+        drop(register("removed"));
+        let _reconcilers = ["a", "b"].map(register);
+        assert_eq!(sampler.0.lock().unwrap().len(), 2);
     }
 
     #[test]

@@ -23,6 +23,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::api::{REQUEST_TIMED_OUT, REQUEST_TIMEOUT, explain};
+use crate::supervisor::Supervisor;
 
 /// The delay before the next attempt, after a listing or the start of a watch has failed.
 const RETRY_DELAY: Duration = Duration::from_secs(2);
@@ -83,7 +84,12 @@ impl<T: ObjectSummary> Reflector<T> {
 
     /// Calls `read` with the cached objects, once the first listing has ended.
     pub async fn read<R>(&self, read: impl FnOnce(&ByName<T>) -> R) -> Result<R> {
-        self.task.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(self.updater.clone().run())));
+        self.task.get_or_init(|| {
+            let updater = self.updater.clone();
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                Supervisor::new("a watch of Kubernetes").run(|| updater.clone().run()).await;
+            }))
+        });
         let mut receiver = self.updater.state.subscribe();
         loop {
             match &*receiver.borrow_and_update() {

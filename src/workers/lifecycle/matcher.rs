@@ -39,6 +39,10 @@ pub struct ConsumerMatcher {
     /// exited.
     subscribers: u32,
     subscriber_exited_at: Option<Instant>,
+    /// A worker that is not known to have consumed may be consuming.
+    has_unknown_consumers: bool,
+    /// How many consumers each worker opens, if a list has shown that.
+    consumers_per_worker: Option<u32>,
     /// Some worker has been a consumer, so the workers subscribe and do not poll.
     workers_subscribe: bool,
 }
@@ -84,6 +88,9 @@ impl ConsumerMatcher {
             self.shortage_since = None;
         }
         self.subscribers = count(workers, TrackedWorker::may_be_subscribed);
+        let known = count(workers, |worker| worker.has_consumed() && worker.may_be_subscribed());
+        self.has_unknown_consumers =
+            activity.is_none_or(|it| it.polling || it.subscribed_workers > known);
         for worker in workers {
             self.update_last_job(now, worker);
         }
@@ -92,6 +99,14 @@ impl ConsumerMatcher {
     /// The activity in the last update.
     pub fn activity(&self) -> Option<QueueActivity> {
         self.activity
+    }
+
+    pub fn has_unknown_consumers(&self) -> bool {
+        self.has_unknown_consumers
+    }
+
+    pub fn consumers_per_worker(&self) -> Option<u32> {
+        self.consumers_per_worker
     }
 
     pub fn workers_subscribe(&self) -> bool {
@@ -182,6 +197,11 @@ impl ConsumerMatcher {
         self.last_match = Some(MatchedList { at: now, length: list.len() });
 
         let is_complete = list.len() == activity.consumers as usize;
+        if is_complete {
+            let own = workers.iter().filter(|worker| has_own_address(worker));
+            let counts = own.map(|worker| consumers_of(worker).len() as u32);
+            self.consumers_per_worker = counts.filter(|count| *count > 0).min();
+        }
         for worker in workers.iter_mut().filter(|worker| has_own_address(worker)) {
             let consumers = consumers_of(worker);
             if !consumers.is_empty() {
@@ -191,6 +211,7 @@ impl ConsumerMatcher {
             } else if is_complete && !worker.identified && worker.state() == Lifecycle::Consuming {
                 worker.record_still_booting(now);
             } else if is_complete {
+                worker.may_be_misjudged = false;
                 worker.record_unsubscribed(now);
             }
         }
@@ -230,6 +251,7 @@ impl ConsumerMatcher {
         let suspects = workers.iter_mut().filter(|worker| worker.takes_messages());
         let suspects = suspects.sorted_by_key(|worker| !worker.is_signalled());
         for worker in suspects.take((consuming - at_most) as usize) {
+            worker.may_be_misjudged = at_most > 0;
             worker.record_unsubscribed(now);
         }
         self.shortage_since = None;
@@ -284,13 +306,16 @@ impl ConsumerMatcher {
             {
                 continue;
             }
-            let mut ignores_signal = all_are_subscribed && activity.idle;
+            // A worker that acks early holds no unacked message while it finishes its job.
+            let idle_is_reliable =
+                activity.job_times.is_some() || worker.last_job_possible_at.is_none();
+            let mut ignores_signal = all_are_subscribed && activity.idle && idle_is_reliable;
             if let Some(channels) = worker.channels.filter(|it| it.listed_at == now)
                 && let Some(unacked) = channels.unacked
             {
                 let finished = channels.counters.map_or(0, |counters| counters.finished);
                 let expected = *worker.finished_after_drain.get_or_insert(finished + unacked);
-                ignores_signal |= unacked == 0 || finished > expected;
+                ignores_signal |= (unacked == 0 && idle_is_reliable) || finished > expected;
             }
             if ignores_signal {
                 worker.consuming_since.get_or_insert(now);
@@ -302,9 +327,13 @@ impl ConsumerMatcher {
     /// A job can begin when a message is delivered, and when one is acked while others wait in the
     /// prefetch buffer. The queues' counters and the worker's own each put a limit on that time.
     fn update_last_job(&self, now: Instant, worker: &mut TrackedWorker) {
-        let cannot_receive = self.workers_subscribe
-            && matches!(worker.state(), Lifecycle::Unsubscribed | Lifecycle::Disconnected);
-        if cannot_receive {
+        let has_no_consumer = if worker.has_consumed() {
+            matches!(worker.state(), Lifecycle::Unsubscribed | Lifecycle::Disconnected)
+                && !worker.may_be_misjudged
+        } else {
+            !self.has_unknown_consumers
+        };
+        if self.workers_subscribe && has_no_consumer {
             return;
         }
         let no_delivery_for = self.activity.map_or(0.0, |activity| activity.no_delivery_for);

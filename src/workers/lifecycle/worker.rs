@@ -38,6 +38,8 @@ pub struct TrackedWorker {
     pub consuming_since: Option<Instant>,
     /// The broker has listed a consumer at one of its addresses.
     pub identified: bool,
+    /// Only a guess says that it was this worker that lost its consumer.
+    pub(super) may_be_misjudged: bool,
     /// The latest time at which a job can have begun in it. `None` if none can have.
     pub(super) last_job_possible_at: Option<Instant>,
     pub(super) channels: Option<ChannelActivity>,
@@ -66,6 +68,7 @@ impl TrackedWorker {
             is_adopted: false,
             consuming_since: None,
             identified: false,
+            may_be_misjudged: false,
             last_job_possible_at: None,
             channels: None,
             finished_after_drain: None,

@@ -78,6 +78,7 @@ impl ReplicaTracker {
                 worker.state = replica.worker.reported_state();
             }
         }
+        observed.consumers_per_worker = self.matcher.consumers_per_worker();
         let disconnected = self.names_in(Lifecycle::Disconnected).into_iter().next();
         observed.warnings.extend(disconnected.map(|worker| WorkerWarning::Disconnected { worker }));
     }

@@ -65,14 +65,22 @@ impl ScalePlanner<'_> {
         if disconnected == 0 || count == 0 {
             return;
         }
-        let can_remove = self.observed.removal_order == RemovalOrder::Selectable
-            && !scale_in_blocked
-            && (self.grace_period_suffices() || self.whole_pool_is_idle());
-        self.desired.count = if can_remove && (consuming >= count || self.observed.count >= max) {
-            count.min(self.observed.count.saturating_sub(disconnected))
-        } else {
-            (count + disconnected).min(max.max(count))
-        };
+        if self.removal_is_pending() {
+            self.desired.count = self.observed.count;
+            return;
+        }
+        let healthy = self.observed.count.saturating_sub(disconnected);
+        let needs_room = healthy < count && self.observed.count >= max;
+        let can_choose =
+            self.observed.removal_order == RemovalOrder::Selectable && !scale_in_blocked;
+        if can_choose && (consuming >= count || needs_room) {
+            self.desired.count = count.min(healthy);
+            let victims = self.victims(&[]);
+            if self.disconnected.iter().all(|name| victims.iter().any(|it| it.name == *name)) {
+                return;
+            }
+        }
+        self.desired.count = (count + disconnected).min(max.max(count));
     }
 
     /// `consumers` is the broker's list of consumers, or empty if that is unknown.

@@ -263,6 +263,7 @@ fn a_disconnected_replica_is_made_up_for_and_removed_where_it_can_be_chosen() {
     for (case, replicas, order, max, count, victims) in [
         ("another one is added", "ii", Selectable, 5, 3, &[][..]),
         ("it stays while that one starts", "iis", Selectable, 5, 3, &[]),
+        ("also at max", "iiu", Selectable, 3, 3, &[]),
         ("and goes when that one consumes", "iii", Selectable, 5, 2, &["1"]),
         ("at max it goes first", "ii", Selectable, 2, 1, &["1"]),
         ("Swarm would remove another one", "iii", Arbitrary, 5, 3, &[]),

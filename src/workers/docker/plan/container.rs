@@ -8,7 +8,7 @@ use chrono::{DateTime, Utc};
 const SIGNAL_EXIT_BASE: i64 = 128;
 /// SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2 and SIGTERM.
 const COMMON_STOP_SIGNALS: [i64; 6] = [1, 2, 3, 10, 12, 15];
-const SIGKILL_EXIT_CODE: i64 = 137;
+pub const SIGKILL_EXIT_CODE: i64 = 137;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
@@ -24,6 +24,8 @@ pub struct Container {
     pub phase: ContainerPhase,
     /// The time of the event that began the current or last run, if that event is known.
     pub started_at: Option<DateTime<Utc>>,
+    /// The exit code of the run before that one, if its event is known.
+    pub previous_exit_code: Option<i64>,
     /// Who stopped, or is stopping, the container's current or last run.
     pub stopped_by: Option<StoppedBy>,
     /// queuepace has marked the container as stopping, but nothing shows yet that the stop signal

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    container::{ContainerExit, ContainerPhase, StoppedBy},
+    container::{ContainerExit, ContainerPhase, SIGKILL_EXIT_CODE, StoppedBy},
     planner::Planner,
     tracked::TrackedContainer,
 };
@@ -14,7 +14,6 @@ use crate::{
     workers::lifecycle::TrackedWorker,
 };
 
-const SIGKILL_EXIT_CODE: i64 = 137;
 /// An exit is reported for this long, so that the control loop is sure to see it.
 const REPORT_TIME: Duration = Duration::from_secs(30);
 /// A kill is warned of for this long, which is long enough to raise an alert.
@@ -75,8 +74,12 @@ impl Planner {
                     && previous.stopped_by.is_none()
                     && previous.has_restarted_in(container)
             });
-            if has_restarted {
-                self.retired += u64::from(container.weight);
+            match container.previous_exit_code.filter(|_| has_restarted) {
+                Some(0) => self.retired += u64::from(container.weight),
+                Some(code) => {
+                    self.exits.record(self.now, container.name.clone(), ExitCause::Failed { code })
+                }
+                None => {}
             }
             return;
         };
@@ -110,6 +113,10 @@ impl Planner {
         if exit.code != 0 {
             return self.backoff.record_crash(self.now, container, exit, was_observed);
         }
+        // The messages that left the queue may all have gone to the previous version.
+        if self.outdated_workers_consume && !container.has_consumed() {
+            return self.backoff.record_clean_exit(self.now, container, exit, true);
+        }
         if self.matcher.activity().is_some() && exit.ran_for < self.backoff.start_timeout() {
             self.on_demand.record_exit(self.now, exit, self.matcher.workers_subscribe());
         }
@@ -134,16 +141,27 @@ impl Planner {
             _ if exit.out_of_memory => Some(ExitCause::OutOfMemory),
             None => (exit.code != 0).then_some(failed),
             Some(_) if self.kills.remove(&container.id) && exit.code == SIGKILL_EXIT_CODE => {
-                Some(ExitCause::Killed { after: self.settings.drain_timeout })
+                let after = self.settings.drain_timeout;
+                Some(if container.has_consumed() {
+                    ExitCause::Killed { after }
+                } else {
+                    ExitCause::KilledWithoutWork
+                })
             }
             Some(_) if exit.code == SIGKILL_EXIT_CODE => Some(ExitCause::KilledByOther),
-            Some(_) if exit.code != 0 && !exit.died_of_stop_signal() => Some(failed),
-            Some(StoppedBy::Operator) => None,
-            Some(StoppedBy::Queuepace) => {
+            Some(StoppedBy::Operator) if exit.code != 0 => {
+                (!exit.died_of_stop_signal()).then_some(failed)
+            }
+            Some(_) => {
                 let activity = self.matcher.activity();
-                let died =
-                    self.stop_behavior.record_exit(self.now, container, exit, stop_time?, activity);
-                died.then_some(ExitCause::DiedOnSignal)
+                let died = stop_time.is_some_and(|stop_time| {
+                    self.stop_behavior.record_exit(self.now, container, exit, stop_time, activity)
+                });
+                if died {
+                    Some(ExitCause::DiedOnSignal)
+                } else {
+                    (exit.code != 0 && !exit.died_of_stop_signal()).then_some(failed)
+                }
             }
         }
     }

@@ -119,9 +119,8 @@ impl Planner {
 
     /// How many more workers would find a message, if workers exit when they find none.
     fn starts_with_work(&self, is_below_min: bool) -> u32 {
-        // Few subscribers exit on an empty queue, and a minimum is for workers that wait.
-        let retry = self.matcher.workers_subscribe() || is_below_min;
-        let is_on_demand = self.on_demand.is_on_demand(self.now, retry);
+        let workers_subscribe = self.matcher.workers_subscribe();
+        let is_on_demand = self.on_demand.is_on_demand(self.now, workers_subscribe, is_below_min);
         let Some(activity) = self.matcher.activity().filter(|_| is_on_demand) else {
             return u32::MAX;
         };

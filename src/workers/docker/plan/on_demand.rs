@@ -19,6 +19,7 @@ const RETRY_TIME: Duration = Duration::from_mins(1);
 pub struct OnDemandDetector {
     /// When a worker last exited for lack of work.
     idle_exit_at: Option<Instant>,
+    last_exit_had_work: bool,
     /// When a message last left the queue.
     last_progress_at: Option<Instant>,
     last_ready: u64,
@@ -26,10 +27,16 @@ pub struct OnDemandDetector {
 }
 
 impl OnDemandDetector {
-    /// Whether workers are to be started only for messages that are ready. With `retry`, that holds
-    /// only for a while, after which the next exit shows whether it still should.
-    pub fn is_on_demand(&self, now: Instant, retry: bool) -> bool {
-        self.idle_exit_at.is_some_and(|at| !retry || now - at < RETRY_TIME)
+    /// Whether workers are to be started only for messages that are ready.
+    pub fn is_on_demand(&self, now: Instant, workers_subscribe: bool, is_below_min: bool) -> bool {
+        let Some(exited_at) = self.idle_exit_at else { return false };
+        if is_below_min && self.last_exit_had_work {
+            return false;
+        }
+        // Subscribers usually wait for messages, and `min` asks for workers that do. So in those
+        // cases another worker is started after a while, to see whether it stays.
+        let expires = workers_subscribe || is_below_min;
+        !expires || now - exited_at < RETRY_TIME
     }
 
     pub fn reset(&mut self) {
@@ -64,6 +71,7 @@ impl OnDemandDetector {
             && (self.saw_progress_during(now, exit) || exit.ran_for >= WAITING_TIME);
         if !has_reached_limit {
             self.idle_exit_at = Some(now);
+            self.last_exit_had_work = self.saw_progress_during(now, exit);
         }
     }
 

@@ -33,6 +33,8 @@ use crate::{
 
 /// A worker that is consuming, and has run for this long, did not crash at start-up.
 const PROBATION: Duration = Duration::from_secs(3);
+/// Nothing shows when a worker that polls has finished loading, so it must run for longer.
+const POLLING_PROBATION: Duration = Duration::from_secs(30);
 /// How long a container in Docker's `created` state counts as starting. A previous leader's request
 /// to start it may still be waiting in the engine, which starts about four containers a second.
 const FOREIGN_START_TIME: Duration = Duration::from_secs(5);
@@ -106,6 +108,14 @@ pub struct Planner {
     has_observed: bool,
     /// Why the last call of `shrink` stopped fewer workers than it should have.
     pub(super) blocked_stop: Option<WorkerWarning>,
+    /// `observe` moves `blocked_stop` here, so that the warning ends when the pool is only watched.
+    pub(super) last_blocked_stop: Option<WorkerWarning>,
+    /// The last observation had a new list of consumers.
+    pub(super) has_new_list: bool,
+    /// As of the last call of `shrink`.
+    pub(super) is_at_max: bool,
+    /// As of the last observation, workers of another version take messages.
+    pub(super) outdated_workers_consume: bool,
     /// Why the last call of `grow` started fewer workers than were needed.
     pub(super) scale_out_warning: Option<WorkerWarning>,
 }
@@ -127,6 +137,10 @@ impl Planner {
             retired: 0,
             has_observed: false,
             blocked_stop: None,
+            last_blocked_stop: None,
+            has_new_list: false,
+            is_at_max: false,
+            outdated_workers_consume: false,
             scale_out_warning: None,
         }
     }
@@ -134,6 +148,8 @@ impl Planner {
     pub fn observe(&mut self, now: Instant, observation: Observation) {
         let Observation { version, containers, stop_times, activity, consumers } = observation;
         self.now = now;
+        self.last_blocked_stop = self.blocked_stop.take();
+        self.has_new_list = consumers.is_some();
         if version.is_some() && version != self.version {
             // A new version may fix the failures of the old one, so it is tried at once.
             self.backoff = CrashBackoff::new(self.settings.start_timeout);
@@ -158,6 +174,10 @@ impl Planner {
             containers.iter_mut().filter_map(TrackedContainer::running_worker_mut).collect_vec();
         self.matcher.update(now, &mut workers, activity, consumers.as_deref());
         self.on_demand.observe(now, activity);
+        self.outdated_workers_consume = containers.iter().any(|container| {
+            container.outdated
+                && container.running_worker().is_some_and(TrackedWorker::takes_messages)
+        });
         for container in &mut containers {
             let stop_time = stop_times.get(&container.id).copied();
             self.record_if_exited(container, by_id.get(&container.id).copied(), stop_time);
@@ -179,11 +199,13 @@ impl Planner {
     /// Notes that a worker has passed its probation, or that its signal has had no effect.
     fn record_progress(&mut self, container: &mut TrackedContainer) {
         let now = self.now;
+        let polls = self.matcher.activity().is_some_and(|activity| activity.polling);
+        let probation = if polls { POLLING_PROBATION } else { PROBATION };
         // The matcher can take back a guess that the worker was consuming.
         container.passed_probation &= container.has_consumed();
         if container.is_in(Lifecycle::Consuming)
             && !container.passed_probation
-            && container.time_in_state(now) >= PROBATION
+            && container.time_in_state(now) >= probation
         {
             container.passed_probation = true;
             if !container.outdated {
@@ -213,7 +235,7 @@ impl Planner {
     /// How often the next observations should have a new list of consumers, if at all.
     pub fn consumer_list_interval(&self) -> Option<Duration> {
         // Only its own counters show that a worker which cannot drain has had no job for a while.
-        let waits_for_quiet = self.blocked_stop.is_some().then_some(WAITING_LIST_INTERVAL);
+        let waits_for_quiet = self.last_blocked_stop.is_some().then_some(WAITING_LIST_INTERVAL);
         self.matcher.list_interval(self.now, self.workers()).or(waits_for_quiet)
     }
 
@@ -271,6 +293,7 @@ impl Planner {
             workers: workers.collect(),
             stopped: self.service_is_stopped(),
             warnings,
+            consumers_per_worker: self.matcher.consumers_per_worker(),
             retired: self.retired,
             unclean_exits: self.exits.recent(),
             signal_response: self.stop_behavior.response(),
@@ -290,7 +313,7 @@ impl Planner {
                 self.containers.iter().any(has_no_handler).then_some(WorkerWarning::NoSignalHandler)
             }
         };
-        [ignores, dies, self.exits.warning(), self.blocked_stop.clone()].into_iter().flatten()
+        [ignores, dies, self.exits.warning(), self.last_blocked_stop.clone()].into_iter().flatten()
     }
 
     /// `None` for a container that is not up, or whose start is expected to fail.

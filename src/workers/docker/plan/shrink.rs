@@ -66,7 +66,10 @@ impl Planner {
                 .iter()
                 .any(|it| it.outdated == outdated && it.is_in(Lifecycle::Consuming))
         };
+        // A stop can be blocked for hours, and the list is fetched in the background meanwhile.
+        let is_worth_asking = self.last_blocked_stop.is_none() || self.has_new_list;
         !desired.scale_in_blocked
+            && is_worth_asking
             && ((running > desired.count && any_can_be_stopped(false)) || any_can_be_stopped(true))
     }
 
@@ -91,7 +94,8 @@ impl Planner {
         }
 
         self.time_out_starts();
-        let mut to_stop = self.failed_workers(desired);
+        self.is_at_max = self.weight_of(TrackedContainer::counts_towards_max) >= desired.max;
+        let mut to_stop = self.failed_workers();
         to_stop.extend(self.overdue_drains());
         to_stop.extend(self.surplus(desired, &view));
         if to_stop.iter().all(|container| container.is_draining()) {
@@ -130,14 +134,13 @@ impl Planner {
     }
 
     /// The workers that take no messages and are not expected to.
-    fn failed_workers(&self, desired: DesiredState) -> Vec<&TrackedContainer> {
-        let is_at_max = self.weight_of(TrackedContainer::counts_towards_max) >= desired.max;
+    fn failed_workers(&self) -> Vec<&TrackedContainer> {
         // While starts fail, one worker is left to Docker's restart policy as the retry.
         let retry = self.containers.iter().find(|it| it.is_on_probation());
         let retry = retry.filter(|_| self.starts_are_failing()).map(|container| &container.id);
         let has_failed = |container: &&TrackedContainer| match container.running_worker() {
             Some(worker) if worker.state() == Lifecycle::Disconnected => {
-                is_at_max || worker.time_in_state(self.now) >= RECONNECT_GRACE
+                self.is_at_max || worker.time_in_state(self.now) >= RECONNECT_GRACE
             }
             Some(worker) => worker.state() == Lifecycle::StartTimedOut,
             None if container.stopped_by.is_some() || retry == Some(&container.id) => false,
@@ -150,11 +153,21 @@ impl Planner {
         self.containers.iter().filter(has_failed).collect()
     }
 
-    /// The workers that have exceeded `drain_timeout` and do not count as capacity.
+    /// The workers that have had their time to drain, and do not count as capacity.
     fn overdue_drains(&self) -> impl Iterator<Item = &TrackedContainer> {
         self.containers.iter().filter(|container| {
-            container.has_drained_for(self.settings.drain_timeout)
-                && !container.counts_towards_desired()
+            self.drain_is_overdue(container) && !container.counts_towards_desired()
+        })
+    }
+
+    /// A worker that never consumed, and whose signal had no effect, has nothing to be waited for.
+    fn drain_is_overdue(&self, container: &TrackedContainer) -> bool {
+        let is_stuck =
+            !container.has_consumed() && container.signal_route() == Some(&SignalRoute::Discarded);
+        container.has_drained_for(if is_stuck {
+            Duration::ZERO
+        } else {
+            self.settings.drain_timeout
         })
     }
 
@@ -203,7 +216,7 @@ impl Planner {
     /// lose a job come last.
     fn stop_candidates(&self, view: &ConsumerView) -> impl Iterator<Item = &TrackedContainer> {
         let capacity = self.containers.iter().rev().filter(|it| it.counts_towards_desired());
-        capacity.sorted_by_key(|it| (self.would_lose_job(it, view), StopCost::of(it, view)))
+        capacity.sorted_by_cached_key(|it| (self.would_lose_job(it, view), StopCost::of(it, view)))
     }
 
     fn would_lose_job(&self, container: &TrackedContainer, view: &ConsumerView) -> bool {
@@ -218,7 +231,7 @@ impl Planner {
             && !view.is_idle(container)
             && container.may_have_begun_job_within(self.settings.drain_timeout);
         container.running_worker().is_some()
-            && container.has_consumed()
+            && (container.has_consumed() || self.matcher.has_unknown_consumers())
             && (may_hold_unacked || container.may_have_begun_job_within(longest_job))
     }
 
@@ -262,7 +275,7 @@ impl Planner {
     /// A worker is killed only if no job can have begun in it within `drain_timeout`.
     fn end_drain(&self, container: &TrackedContainer) -> Stop {
         let timeout = self.settings.drain_timeout;
-        let is_overdue = container.has_drained_for(timeout);
+        let is_overdue = self.drain_is_overdue(container);
         if is_overdue && !container.may_have_begun_job_within(timeout) {
             Stop::Now(ContainerAction::Kill(container.id.clone()))
         } else if container.is_in(Lifecycle::IgnoringSignal)
@@ -281,9 +294,12 @@ impl Planner {
             (_, Some(SignalRoute::Discarded)) if !container.was_just_probed() => false,
             // Behind a shell, the process with a handler may be a step before the worker.
             (Lifecycle::Booting, route) => route == Some(&SignalRoute::Direct),
-            // It may be only slow. If it begins to consume, it counts again.
+            // It may be only slow, so it stays unless it is in the way. If it begins to consume,
+            // it counts again.
             (Lifecycle::StartTimedOut, Some(SignalRoute::Discarded)) => {
-                worker.time_in_state(self.now) >= self.settings.drain_timeout
+                container.outdated
+                    || self.is_at_max
+                    || worker.time_in_state(self.now) >= self.settings.drain_timeout
             }
             // If only the number of consumers suggests that it has consumed, it may be loading.
             (_, Some(SignalRoute::Discarded)) => {

@@ -31,6 +31,8 @@ pub struct StopBehavior {
     /// A worker of this version has drained properly, whatever those of other versions did.
     graceful_version: Option<String>,
     suspect: Option<SuspectExit>,
+    /// The last suspect exit was followed by a redelivery too.
+    last_suspect_redelivered: bool,
 }
 
 /// An immediate exit that has cut a job short if a message is redelivered.
@@ -38,12 +40,20 @@ struct SuspectExit {
     at: Instant,
     worker: String,
     code: i64,
+    /// The redelivered messages may be ones that it had not begun.
+    may_have_buffered: bool,
 }
 
 impl StopBehavior {
     pub fn new(drain_timeout: Duration) -> Self {
         let response = SignalResponse::Unknown;
-        Self { drain_timeout, response, graceful_version: None, suspect: None }
+        Self {
+            drain_timeout,
+            response,
+            graceful_version: None,
+            suspect: None,
+            last_suspect_redelivered: false,
+        }
     }
 
     pub fn response(&self) -> SignalResponse {
@@ -64,7 +74,7 @@ impl StopBehavior {
         measured.map_or(self.drain_timeout, |it| it.max(CONSUMER_LIST_LAG).min(self.drain_timeout))
     }
 
-    /// Judges the exit of a worker that queuepace stopped `stop_time` earlier. Returns whether it
+    /// Judges the exit of a worker that got its signal `stop_time` earlier. Returns whether it
     /// died on its signal, if that is known at once.
     pub fn record_exit(
         &mut self,
@@ -86,23 +96,34 @@ impl StopBehavior {
             self.record_survival();
             return false;
         }
-        let may_have_cut_job = exit.died_of_stop_signal()
+        // Without the broker's counters, every worker would seem to be in a job for ever.
+        let deliveries_are_visible =
+            activity.is_some_and(|it| it.delivered_ago.is_some() || it.no_delivery_for > 0.0);
+        let may_have_cut_job = deliveries_are_visible
             && !self.is_graceful(container)
             && container.may_have_begun_job_within(self.longest_job(activity));
         if !may_have_cut_job {
             return false;
         }
         match activity.and_then(|activity| activity.job_times) {
-            _ if stop_time >= IMMEDIATE_EXIT_TIME => self.record_survival(),
+            _ if stop_time >= IMMEDIATE_EXIT_TIME => {
+                self.last_suspect_redelivered = false;
+                self.record_survival();
+            }
             // The workers ack before they work, so the broker cannot show the loss.
             None => {
                 self.response = SignalResponse::Dies { code: exit.code };
                 return true;
             }
             Some(times) if times.mean < MIN_INTERRUPTIBLE_JOB => self.record_survival(),
-            Some(_) => {
+            Some(times) => {
                 let worker = container.name.clone();
-                self.suspect = Some(SuspectExit { at: now, worker, code: exit.code });
+                self.suspect = Some(SuspectExit {
+                    at: now,
+                    worker,
+                    code: exit.code,
+                    may_have_buffered: times.are_buffered,
+                });
             }
         }
         false
@@ -128,6 +149,10 @@ impl StopBehavior {
         let waited = now - suspect.at;
         let redelivered_ago = activity.and_then(|activity| activity.redelivered_ago);
         if redelivered_ago.is_some_and(|ago| ago <= (waited + IMMEDIATE_EXIT_TIME).as_secs_f64()) {
+            let is_repeated = std::mem::replace(&mut self.last_suspect_redelivered, true);
+            if suspect.may_have_buffered && !is_repeated {
+                return None;
+            }
             self.response = SignalResponse::Dies { code: suspect.code };
             return Some(suspect.worker);
         }

@@ -27,6 +27,7 @@ use crate::workers::docker::{
     api::{ContainerProcess, DockerApi, DockerResult, EngineTime, NOT_FOUND},
     connection::Docker,
     engine::DockerEngine,
+    registry::RegistryLogin,
     request::call,
     signal::{SIGCONT, SIGKILL},
 };
@@ -375,8 +376,8 @@ impl DockerApi for SimulatedApi {
         self.inspect_image(image).await
     }
 
-    async fn registry_credentials(&self, _image: &str) -> Option<DockerCredentials> {
-        None
+    async fn registry_login(&self, _image: &str) -> RegistryLogin {
+        RegistryLogin::default()
     }
 
     async fn inspect_registry_image(

@@ -282,7 +282,7 @@ impl FakePool {
 
     fn activity(&self, consumers: u32) -> QueueActivity {
         let ago = |second: Option<u64>| second.map(|second| (self.second - second) as f64);
-        let job_times = JobTimes { mean: 5.0, longest: LONGEST_JOB as f64 };
+        let job_times = JobTimes { mean: 5.0, longest: LONGEST_JOB as f64, are_buffered: false };
         QueueActivity {
             consumers,
             subscribed_workers: consumers,
@@ -324,7 +324,9 @@ impl FakePool {
             }
             ContainerAction::Kill(id) => {
                 let worker = self.get(id);
-                assert!(!scale_in_blocked && second - worker.signalled.unwrap() >= DRAIN_TIMEOUT);
+                let is_loading = worker.signal_route(second) == SignalRoute::Discarded;
+                let is_overdue = second - worker.signalled.unwrap() >= DRAIN_TIMEOUT;
+                assert!(!scale_in_blocked && (is_overdue || is_loading));
                 worker.exit(second, 137);
             }
             ContainerAction::MarkStopped(id) => {

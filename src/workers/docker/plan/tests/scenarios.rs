@@ -547,3 +547,36 @@ fn workers_of_a_previous_queue_are_all_replaced() {
         assert_eq!((pool.running(), pool.consuming()), (vec![3, 4], 2));
     }
 }
+
+#[test]
+fn workers_that_hang_before_they_have_a_handler_do_not_block_a_fixed_version() {
+    let mut pool = FakePool::new(WorkerBehavior::ConsumesAfter(u64::MAX));
+    pool.max = 2;
+    pool.run(2, 3 * START_TIMEOUT);
+    pool.deploy(WorkerBehavior::Graceful);
+    pool.run(2, 2 * START_TIMEOUT);
+    assert_eq!((pool.running().len(), pool.consuming()), (2, 2));
+}
+
+#[test]
+fn a_new_version_that_only_exits_0_is_slowed_down_while_the_old_one_serves_the_queue() {
+    let mut pool = FakePool::new(WorkerBehavior::Graceful).settled(2);
+    pool.deploy(WorkerBehavior::Crashes(0));
+    for second in 0..120 {
+        pool.get(1).busy = second % 2 == 0;
+        pool.step(2);
+    }
+    assert!(pool.creations.len() < 15 && pool.warns("code 0"), "{:?}", pool.creations);
+    assert_eq!(pool.consuming(), 2);
+}
+
+#[test]
+fn a_worker_that_is_only_guessed_to_be_disconnected_is_not_killed_while_messages_flow() {
+    let mut pool = FakePool::new(WorkerBehavior::IgnoresSignal).behind_nat(true).settled(3);
+    pool.get(3).disconnected = true;
+    for second in 0..3 * DRAIN_TIMEOUT {
+        pool.get(1).busy = second % 10 < 5;
+        pool.step(3);
+    }
+    assert!(pool.running().contains(&1) && pool.consuming() >= 3);
+}
