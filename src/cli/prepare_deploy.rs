@@ -10,7 +10,7 @@ use crate::{
     broker::Broker,
     config::{Flags, Invalid, PoolSettings, Settings, Target},
     model::Status,
-    workers::{Engines, discover_pools},
+    workers::{DiscoveredPools, Engines, discover_pools},
 };
 
 #[derive(clap::Args)]
@@ -31,13 +31,10 @@ pub async fn run(args: Args) -> Result<()> {
     let state = args.remote.state_dir();
     let owner = Spinner::during("asking the engine", project::find(&settings, &state)).await?;
     let project = owner.project().to_owned();
-    let engines = Engines::new(&owner);
-    let discovered =
-        Spinner::during("asking the engine", discover_pools(&engines, &project, &settings)).await;
-    if !discovered.failures.is_empty() {
-        bail!(discovered.failures.join("\nerror: "));
-    }
-    let pools = select(&discovered.pools, &args.pools, &project)?;
+    let engines = Engines::new(&owner).needing_all_compose_pools();
+    let discovery = discover_pools(&engines, owner.stack(), &settings);
+    let discovered = Spinner::during("asking the engine", discovery).await;
+    let pools = pools_to_prepare(&discovered, &args.pools, owner.stack())?;
     let status = args.remote.client(Some(settings.http.listen())).status().await.ok();
     let status = status.filter(|status| status.project == project && !status.dry_run);
     let status = status.filter(|_| !project::only_a_namesake_runs(&owner, &state));
@@ -59,6 +56,24 @@ pub async fn run(args: Args) -> Result<()> {
     }
     let text = |_: &_| "ready: run `docker compose up -d`".to_owned();
     args.output.print(&json!({ "project": project, "prepared": prepared }), text)
+}
+
+/// Fails if a pool that will be deployed may be missing, as Compose would stop all its workers.
+fn pools_to_prepare<'a>(
+    discovered: &'a DiscoveredPools,
+    names: &[String],
+    project: &str,
+) -> Result<Vec<&'a PoolSettings>> {
+    let selected = select(&discovered.pools, names, project);
+    if names.is_empty() || selected.is_err() {
+        if !discovered.failures.is_empty() {
+            bail!(discovered.failures.join("\nerror: "));
+        }
+        if !discovered.problems.is_empty() {
+            bail!(Invalid(discovered.problems.join("\nerror: ")));
+        }
+    }
+    Ok(selected?)
 }
 
 /// The Compose pools that `names` select, or all of them if there is no name.
@@ -110,5 +125,36 @@ async fn ensure_scaled(
     match paused.map(|it| &it.name).find(|name| pools.iter().any(|pool| pool.name == **name)) {
         Some(name) => bail!("pool `{name}` is paused: run `queuepace resume {name}` first"),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::config::File;
+
+    #[test]
+    fn an_incomplete_search_fails_unless_all_named_pools_were_found() {
+        let text =
+            "broker.url = 'amqp://mq'\npools.orders = { sla = '5s', compose.service = 'worker' }";
+        let file = File::new(Path::new("queuepace.toml"), text.into());
+        let pools = Flags::default().load_with(Some(&file), |_| None).unwrap().pools;
+        let complete = DiscoveredPools { pools, ..DiscoveredPools::default() };
+        assert_eq!(pools_to_prepare(&complete, &[], "shop").unwrap().len(), 1);
+
+        for discovered in [
+            DiscoveredPools { problems: vec!["the cause".into()], ..complete.clone() },
+            DiscoveredPools { failures: vec!["the cause".into()], ..complete.clone() },
+        ] {
+            let prepare = |names: &[String]| {
+                let pools = pools_to_prepare(&discovered, names, "shop");
+                pools.map(|pools| pools.len()).map_err(|error| error.to_string())
+            };
+            assert_eq!(prepare(&[]), Err("the cause".into()));
+            assert_eq!(prepare(&["worker".into(), "mailer".into()]), Err("the cause".into()));
+            assert_eq!(prepare(&["worker".into()]), Ok(1));
+        }
     }
 }

@@ -20,6 +20,7 @@ pub struct Engines {
     docker: Box<dyn Engine>,
     swarm: Box<dyn Engine>,
     kubernetes: Box<dyn Engine>,
+    needs_all_compose_pools: bool,
 }
 
 impl Engines {
@@ -37,7 +38,17 @@ impl Engines {
         swarm: impl Engine + 'static,
         kubernetes: impl Engine + 'static,
     ) -> Self {
-        Self { docker: Box::new(docker), swarm: Box::new(swarm), kubernetes: Box::new(kubernetes) }
+        Self {
+            docker: Box::new(docker),
+            swarm: Box::new(swarm),
+            kubernetes: Box::new(kubernetes),
+            needs_all_compose_pools: false,
+        }
+    }
+
+    /// Makes [`discover`](Self::discover) report every failed search for Compose services.
+    pub fn needing_all_compose_pools(self) -> Self {
+        Self { needs_all_compose_pools: true, ..self }
     }
 
     /// For a simulation, which must not connect to a real Swarm or Kubernetes.
@@ -67,7 +78,9 @@ impl Engines {
             found.extend(discovery.found);
             // A search that the user did not ask for is worth an error only if it may explain why
             // there is no pool. A pool reports the failure of its own engine anyway.
-            if engine.discovery_is_opt_in() || !has_pools {
+            let is_needed =
+                self.needs_all_compose_pools && std::ptr::addr_eq(engine, &*self.docker);
+            if is_needed || engine.discovery_is_opt_in() || !has_pools {
                 failures.extend(discovery.failures);
             }
         }
