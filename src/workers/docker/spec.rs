@@ -97,10 +97,14 @@ impl ContainerSpec {
             Some(files) => files.archive().await?,
             None => None,
         };
-        if let Some(archive) = &archive {
-            let paths = serde_json::to_string(&archive.paths)?;
-            self.body.labels.get_or_insert_default().insert(GIVEN_FILES.into(), paths);
-        }
+        let labels = self.body.labels.get_or_insert_default();
+        match &archive {
+            Some(archive) => {
+                labels.insert(GIVEN_FILES.into(), serde_json::to_string(&archive.paths)?)
+            }
+            // A template that is itself a copy has passed its label on.
+            None => labels.remove(GIVEN_FILES),
+        };
         // Engines before API 1.44 accept only one network at creation.
         let mut networks = self.networks.into_iter();
         let first = networks.next().filter(|first| first.endpoint != EndpointSettings::default());

@@ -8,6 +8,7 @@ use tokio::sync::{Notify, Semaphore};
 use super::{
     background::BackgroundTask,
     client::DockerClient,
+    given_files::GivenFiles,
     names::without_stop_mark,
     plan::{Container, ContainerPhase},
     spec::ContainerSpec,
@@ -74,24 +75,32 @@ impl StartQueue {
     pub fn create_and_start(&mut self, placeholder: Container, spec: ContainerSpec) {
         let client = self.client.clone();
         let name = placeholder.name.clone();
-        self.push(placeholder, async move { spec.create(&client, &name).await });
+        let files = spec.files.clone();
+        self.push(placeholder, files, async move { spec.create(&client, &name).await });
     }
 
     /// Queues the start of a container that exists.
     pub fn start(&mut self, container: Container) {
         let id = container.id.clone();
-        self.push(container, async { Ok(id) });
+        self.push(container, None, async { Ok(id) });
     }
 
     /// `create` returns the id of the container to start.
     fn push(
         &mut self,
         placeholder: Container,
+        files: Option<GivenFiles>,
         create: impl Future<Output = Result<String>> + Send + 'static,
     ) {
         let progress = StartProgress(Arc::new(Mutex::new(StartStage::Queued)));
         let start = self.run_start(progress.clone(), create);
-        let task = BackgroundTask::spawn(&self.wake, start);
+        let task = BackgroundTask::spawn(&self.wake, async move {
+            // Reading the files may take long, and must not hold a slot that other pools need.
+            if let Some(mut files) = files {
+                files.archive().await?;
+            }
+            start.await
+        });
         self.pending.push(PendingStart { placeholder, progress, task });
     }
 

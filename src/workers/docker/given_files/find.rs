@@ -5,7 +5,7 @@
 
 use std::{collections::HashSet, ops::RangeInclusive, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use bollard::{container::PathStatResponse, models::ContainerInspectResponse};
 use bytesize::ByteSize;
 use chrono::TimeDelta;
@@ -32,43 +32,84 @@ pub struct Archive {
     pub paths: Vec<String>,
     /// The files with their owners and modes, to be extracted at the root.
     pub tar: Vec<u8>,
+    /// Why a file outside the folder of secrets was left out, if one was.
+    pub problem: Option<String>,
 }
 
+/// Fails if a file in the folder of secrets cannot be read. Any other file may be one that the
+/// worker wrote, so it is left out, and does not cost the copies their secrets.
 pub async fn read_archive(
     client: &DockerClient,
     container: &ContainerInspectResponse,
 ) -> Result<Archive> {
     let id = container.id.as_deref().unwrap_or_default();
     let labels = container.config.as_ref().and_then(|config| config.labels.as_ref());
-    let labelled = labels.and_then(|labels| serde_json::from_str(labels.get(GIVEN_FILES)?).ok());
-    let candidates: Vec<String> = match labelled {
+    let labelled: Option<Vec<String>> =
+        labels.and_then(|labels| serde_json::from_str(labels.get(GIVEN_FILES)?).ok());
+    let is_labelled = labelled.is_some();
+    let candidates = match labelled {
         Some(paths) => paths,
-        None => find_paths(client, id, container).await?,
+        None => find_candidates(client, id, container).await?,
     };
+
+    let mut problem = None;
+    let mut skip = |path: &str, error: anyhow::Error| {
+        if is_secret(path) {
+            return Err(error);
+        }
+        problem.get_or_insert_with(|| format!("cannot read {path}: {error:#}"));
+        Ok(())
+    };
+    let before_start = time_before_start(container);
+    let mut files = Vec::new();
+    for path in candidates {
+        match client.stat_path(id, &path).await {
+            Ok(Some(stat))
+                if is_regular_file(&stat)
+                    && (is_labelled || was_given(&path, &stat, &before_start)) =>
+            {
+                files.push((path, stat.size.unsigned_abs()));
+            }
+            Ok(_) => {}
+            Err(error) => skip(&path, error)?,
+        }
+    }
+    // The limit leaves out the largest files, and secrets last of all.
+    files.sort_by_key(|(path, size)| (!is_secret(path), *size));
 
     let mut paths = Vec::new();
     let mut archive = tar::Builder::new(Vec::new());
     let mut total_bytes = 0;
-    for path in candidates.into_iter().sorted() {
-        let Some(stat) = client.stat_path(id, &path).await?.filter(is_regular_file) else {
-            continue;
-        };
-        total_bytes += stat.size.unsigned_abs();
-        let limit = ByteSize(GIVEN_FILES_BYTES);
-        ensure!(total_bytes <= GIVEN_FILES_BYTES, "with {path} they are over the limit of {limit}");
-        let Some(downloaded) = client.download_archive(id, &path).await? else { continue };
-        // The engine's archive has the file's name without its folder.
-        if let Some(entry) = tar::Archive::new(&downloaded[..]).entries()?.next() {
-            let entry = entry?;
-            let mut header = entry.header().clone();
-            archive.append_data(&mut header, path.trim_start_matches('/'), entry)?;
-            paths.push(path);
+    for (path, size) in files {
+        total_bytes += size;
+        if total_bytes > GIVEN_FILES_BYTES {
+            let limit = ByteSize(GIVEN_FILES_BYTES);
+            skip(&path, anyhow!("with {path} they are over the limit of {limit}"))?;
+            break;
+        }
+        match client.download_archive(id, &path).await {
+            // The engine's archive has the file's name without its folder.
+            Ok(Some(downloaded)) => {
+                if let Some(entry) = tar::Archive::new(&downloaded[..]).entries()?.next() {
+                    let entry = entry?;
+                    let mut header = entry.header().clone();
+                    archive.append_data(&mut header, path.trim_start_matches('/'), entry)?;
+                    paths.push(path);
+                }
+            }
+            Ok(None) => {}
+            Err(error) => skip(&path, error)?,
         }
     }
-    Ok(Archive { paths, tar: archive.into_inner()? })
+    paths.sort();
+    Ok(Archive { paths, tar: archive.into_inner()?, problem })
 }
 
-async fn find_paths(
+fn is_secret(path: &str) -> bool {
+    Path::new(path).starts_with(SECRETS_FOLDER)
+}
+
+async fn find_candidates(
     client: &DockerClient,
     id: &str,
     container: &ContainerInspectResponse,
@@ -80,15 +121,7 @@ async fn find_paths(
     let changed = client.changed_paths(id).await?;
     let changed = changed.context("the engine's proxy forbids GET /containers/*/changes")?;
     let mounts = container.mounts.iter().flatten().filter_map(|it| it.destination.as_deref());
-    let before_start = time_before_start(container);
-    let mut paths = Vec::new();
-    for path in likely_files(&changed, &mounts.collect_vec()) {
-        let stat = client.stat_path(id, path).await?;
-        if stat.is_some_and(|stat| was_given(path, &stat, &before_start)) {
-            paths.push(path.into());
-        }
-    }
-    Ok(paths)
+    Ok(likely_files(&changed, &mounts.collect_vec()).into_iter().map(String::from).collect())
 }
 
 /// The changed paths that may be given files, the likeliest first: secrets, and then files that
@@ -126,8 +159,7 @@ fn was_given(
 ) -> bool {
     let modified = stat.modification_time.as_ref().and_then(|time| time.parse::<EngineTime>().ok());
     let Some(modified) = modified else { return false };
-    modified.timestamp_subsec_nanos() == 0
-        && (before_start.contains(&modified) || Path::new(path).starts_with(SECRETS_FOLDER))
+    modified.timestamp_subsec_nanos() == 0 && (before_start.contains(&modified) || is_secret(path))
 }
 
 fn is_regular_file(stat: &PathStatResponse) -> bool {

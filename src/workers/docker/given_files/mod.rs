@@ -5,6 +5,8 @@
 //! them in memory only.
 
 mod find;
+#[cfg(test)]
+mod tests;
 
 use std::{
     sync::{
@@ -19,6 +21,7 @@ pub use find::{Archive, read_archive};
 use tokio::{sync::watch, time::timeout};
 
 use super::{api::EngineTime, client::DockerClient, plan::Container, template::is_original};
+use crate::supervisor::Supervisor;
 
 /// Workers are started without the files only when this many reads in a row have failed.
 const READ_ATTEMPTS: u32 = 2;
@@ -56,10 +59,20 @@ impl GivenFiles {
         Ok(())
     }
 
+    /// Whether a file has been read that is not among those in a copy's label.
+    pub fn has_more_than(&self, label: Option<&str>) -> bool {
+        let Some(Ok(archive)) = &*self.outcome.borrow() else { return false };
+        let given = label.and_then(|label| serde_json::from_str::<Vec<String>>(label).ok());
+        !archive.paths.iter().all(|path| given.as_ref().is_some_and(|given| given.contains(path)))
+    }
+
     /// Says why copies lack the files, if they do.
     pub fn warning(&self) -> Option<String> {
         match &*self.outcome.borrow() {
             Some(Err(cause)) => Some(cannot_copy(cause)),
+            Some(Ok(archive)) if archive.problem.is_some() => {
+                archive.problem.as_deref().map(may_lack_file)
+            }
             _ => self
                 .write_is_forbidden
                 .load(Ordering::Relaxed)
@@ -72,6 +85,13 @@ pub fn cannot_copy(cause: &str) -> String {
     format!(
         "copies lack any secret or config that Compose takes from `environment` or `content` \
          ({cause}): allow the calls to `changes` and `archive`, or give such files as `file`"
+    )
+}
+
+pub fn may_lack_file(problem: &str) -> String {
+    format!(
+        "copies lack a file of the service's container ({problem}): if it is a config or a secret, \
+         give it as `file`"
     )
 }
 
@@ -113,7 +133,7 @@ impl TemplateFiles {
             _ => {
                 let (source, source_receiver) = watch::channel(run);
                 let (outcome_sender, outcome) = watch::channel(None);
-                tokio::spawn(keep_reading(client.clone(), source_receiver, outcome_sender));
+                tokio::spawn(supervise_reading(client.clone(), source_receiver, outcome_sender));
                 let files = GivenFiles { outcome, write_is_forbidden: Arc::default() };
                 self.0 = Some(FileReader { version: template.version.clone(), source, files });
             }
@@ -125,23 +145,43 @@ impl TemplateFiles {
     }
 }
 
-async fn keep_reading(
+async fn supervise_reading(
     client: DockerClient,
     mut source: watch::Receiver<ContainerRun>,
     outcome: watch::Sender<ReadOutcome>,
+) {
+    let supervisor = Supervisor::new("the task that reads a service's secrets and configs");
+    while supervisor.attempt(keep_reading(&client, &mut source, &outcome)).await.is_none()
+        && source.has_changed().is_ok()
+    {
+        // Starts wait for the first outcome.
+        if supervisor.is_crash_looping() && outcome.borrow().is_none() {
+            outcome.send_replace(supervisor.problem().map(Err));
+        }
+    }
+}
+
+async fn keep_reading(
+    client: &DockerClient,
+    source: &mut watch::Receiver<ContainerRun>,
+    outcome: &watch::Sender<ReadOutcome>,
 ) {
     let mut failures = 0;
     let mut known = loop {
         let id = source.borrow_and_update().id.clone();
         let delay = match client.inspect(&id).await {
-            Ok(Some(details)) => match read_archive(&client, &details).await {
-                Ok(archive) => break Arc::new(archive),
-                Err(error) => {
+            Ok(Some(details)) => match read_archive(client, &details).await {
+                Ok(archive) if archive.problem.is_none() => break Arc::new(archive),
+                incomplete => {
                     failures += 1;
-                    if failures >= READ_ATTEMPTS {
-                        outcome.send_replace(Some(Err(format!("{error:#}"))));
+                    let incomplete = incomplete.map(Arc::new).map_err(|error| format!("{error:#}"));
+                    let known_files = outcome.borrow().as_ref().map_or(0, count_files);
+                    if failures >= READ_ATTEMPTS && count_files(&incomplete) >= known_files {
+                        outcome.send_replace(Some(incomplete));
                     }
-                    (MIN_RETRY_DELAY * 2_u32.saturating_pow(failures - 1)).min(MAX_RETRY_DELAY)
+                    MIN_RETRY_DELAY
+                        .saturating_mul(2_u32.saturating_pow(failures - 1))
+                        .min(MAX_RETRY_DELAY)
                 }
             },
             _ => ENGINE_RETRY_DELAY,
@@ -156,11 +196,16 @@ async fn keep_reading(
     while !known.paths.is_empty() && source.changed().await.is_ok() {
         let id = source.borrow_and_update().id.clone();
         if let Ok(Some(details)) = client.inspect(&id).await
-            && let Ok(archive) = read_archive(&client, &details).await
+            && let Ok(archive) = read_archive(client, &details).await
             && archive.paths == known.paths
+            && archive.problem.is_none()
         {
             known = Arc::new(archive);
             outcome.send_replace(Some(Ok(known.clone())));
         }
     }
+}
+
+fn count_files(read: &Result<Arc<Archive>, String>) -> usize {
+    read.as_ref().map_or(0, |archive| archive.paths.len())
 }
