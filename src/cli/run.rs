@@ -53,6 +53,9 @@ pub async fn run(args: Args) -> Result<()> {
     let _log = log::start(args.log_format);
     let api = format!("http://{}", listener.local_addr()?);
     tracing::info!(project, api, dry_run = args.dry_run.then_some(true), "started");
+    for warning in &setup.warnings {
+        tracing::warn!("{warning}");
+    }
 
     let folder = setup.folder.clone();
     let history = Arc::new(History::open(folder.join("history.db"), settings.history_retention));

@@ -9,13 +9,13 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::{Settings, Target},
+    config::{AmqpSettings, PoolSettings, Settings, Target},
     model::sha256_hex,
 };
 
 const DIGEST_DIGITS: usize = 12;
-/// Every worker carries the fingerprint in a label, so a setup with many queues keeps a sample.
-const MAX_QUEUES: usize = 8;
+/// Every worker carries the fingerprint in a label, so a setup with many pools keeps a sample.
+const MAX_DIGESTS: usize = 8;
 
 /// The state folder and the workers' labels store it, so its serialized form must stay readable.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,46 +25,44 @@ pub struct Fingerprint {
     pub name: String,
     /// Whether that name comes from a folder or from flags, and so changes with them.
     pub name_is_derived: bool,
+    /// Whether that name is that of the Compose project or the stack that queuepace runs in.
+    pub runs_in_project: bool,
     /// The paths of the settings file: as it was given, and then with links kept or resolved.
     /// Empty without a file.
     pub files: Vec<String>,
     /// This and the following fields hold digests.
     vhost: String,
     nodes: BTreeSet<String>,
-    /// Each stands for a pool and one of its queues. A Compose service belongs to the project of
-    /// its folder whatever it consumes, so its queues are left out.
+    /// Each stands for a pool, one of its queues, and its broker unless that is the default one.
     queues: BTreeSet<String>,
-    /// The image of a pool that is given by flags, without its tag.
-    image: Option<String>,
+    /// The Compose services of the pools.
+    services: BTreeSet<String>,
+    /// Each stands for a pool and its image, with the tag.
+    pool_images: BTreeSet<String>,
+    /// What a pool that is given by flags runs: its command and its image without the tag, or its
+    /// workload on a cluster.
+    program: Option<String>,
 }
 
 impl Fingerprint {
     pub fn new(settings: &Settings, name: &str, name_is_derived: bool) -> Self {
         let amqp = &settings.broker.amqp;
-        let by_flags = settings.file.is_none();
-        let pools = settings.pools.iter().filter(|it| !matches!(it.target, Target::Compose { .. }));
-        let queues = pools.flat_map(|pool| {
-            // A pool that is given by flags is named after whichever queue comes first.
-            pool.queues
-                .iter()
-                .map(|queue| digest(&[if by_flags { queue } else { &pool.name }, queue]))
-        });
-        let image = match settings.pools.first().map(|pool| &pool.target) {
-            Some(Target::Image(image)) if by_flags => Some(digest(&[without_tag(&image.image)])),
+        let pools = &settings.pools;
+        let services = pools.iter().filter_map(|pool| match &pool.target {
+            Target::Compose { service } => Some(digest(&[service])),
             _ => None,
-        };
+        });
         Self {
             name: name.into(),
             name_is_derived,
+            runs_in_project: false,
             files: settings.file.as_deref().map(paths_of).unwrap_or_default(),
             vhost: digest(&[&amqp.vhost]),
-            nodes: amqp
-                .nodes
-                .iter()
-                .map(|node| digest(&[&node.host, &node.port.to_string()]))
-                .collect(),
-            queues: queues.sorted().dedup().take(MAX_QUEUES).collect(),
-            image,
+            nodes: node_digests(amqp),
+            queues: sample(pools.iter().flat_map(|pool| queue_digests(settings, pool))),
+            services: sample(services),
+            pool_images: sample(pools.iter().filter_map(pool_image_digest)),
+            program: pools.first().filter(|_| settings.file.is_none()).and_then(program_digest),
         }
     }
 
@@ -98,10 +96,6 @@ impl Fingerprint {
         self.files.is_empty()
     }
 
-    pub fn file_is_gone(&self) -> bool {
-        self.files.first().is_some_and(|file| !Path::new(file).exists())
-    }
-
     pub fn folders(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().filter_map(|file| Path::new(file).parent())
     }
@@ -118,8 +112,59 @@ impl Fingerprint {
         self.has_queues() && self.queues == other.queues
     }
 
-    pub fn has_same_image(&self, other: &Self) -> bool {
-        self.image == other.image
+    /// Settings without a pool scale all labelled services, so two such settings share those.
+    pub fn shares_a_service(&self, other: &Self) -> bool {
+        !self.services.is_disjoint(&other.services) || !(self.has_queues() || other.has_queues())
+    }
+
+    /// Whether both have a pool of the same name, image and tag.
+    pub fn shares_a_pool_image(&self, other: &Self) -> bool {
+        !self.pool_images.is_disjoint(&other.pool_images)
+    }
+
+    /// Whether the settings had a pool of this one's name, image and tag.
+    pub fn has_pool_image(&self, pool: &PoolSettings) -> bool {
+        pool_image_digest(pool).is_some_and(|digest| self.pool_images.contains(&digest))
+    }
+
+    /// Whether both are given by flags, and their workers run the same program.
+    pub fn has_same_program(&self, other: &Self) -> bool {
+        self.program.is_some() && self.program == other.program
+    }
+}
+
+fn sample(digests: impl Iterator<Item = String>) -> BTreeSet<String> {
+    digests.sorted().dedup().take(MAX_DIGESTS).collect()
+}
+
+fn node_digests(amqp: &AmqpSettings) -> BTreeSet<String> {
+    amqp.nodes.iter().map(|node| digest(&[&node.host, &node.port.to_string()])).collect()
+}
+
+fn queue_digests(settings: &Settings, pool: &PoolSettings) -> Vec<String> {
+    let broker = pool.broker.as_ref().and_then(|name| settings.brokers.get(name));
+    let broker = broker.map_or_else(String::new, |broker| {
+        digest(&[&broker.amqp.vhost, &node_digests(&broker.amqp).iter().join(",")])
+    });
+    let queue_digest = |queue: &String| {
+        // A pool that is given by flags is named after whichever queue comes first.
+        let pool = if settings.file.is_none() { queue } else { &pool.name };
+        digest(&[pool, queue, &broker])
+    };
+    pool.queues.iter().map(queue_digest).collect()
+}
+
+fn pool_image_digest(pool: &PoolSettings) -> Option<String> {
+    let Target::Image(settings) = &pool.target else { return None };
+    Some(digest(&[&pool.name, &settings.image]))
+}
+
+fn program_digest(pool: &PoolSettings) -> Option<String> {
+    match &pool.target {
+        Target::Image(it) => Some(digest(&[without_tag(&it.image), &it.command.join("\0")])),
+        // Unrelated Compose projects often have services of the same name.
+        Target::Compose { .. } => None,
+        target => Some(digest(&[&target.service_ref()?.to_string()])),
     }
 }
 

@@ -29,5 +29,5 @@ pub use engines::Engines;
 pub use fingerprint::Fingerprint;
 use labelled::STACK_LABEL;
 pub use labelled::{Discovery, LabelledService};
-pub use owner::{Heritage, Identity, Owner};
+pub use owner::{FormerNames, Identity, Owner};
 pub use reconciler::{ConsumerLookup, LeaderFence, Reconciler};

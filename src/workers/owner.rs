@@ -1,6 +1,9 @@
 //! The setup that workers belong to. Two setups may have the same project name by accident.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,23 +32,27 @@ impl Identity {
 /// The names under which a setup may have workers from earlier. The state folder stores it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Heritage {
+pub struct FormerNames {
     /// The pools that the state of queuepace 0.1 showed to be this setup's.
     pub pools_of_0_1: BTreeSet<String>,
     /// The other projects that 0.1 took this setup's settings file for.
-    pub former_projects: BTreeSet<String>,
+    pub projects: BTreeSet<String>,
     /// The names that a pool which is given by flags had before its queues changed.
-    pub former_pools: BTreeSet<String>,
+    pub flag_pools: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Owner {
     pub identity: Identity,
-    pub heritage: Heritage,
+    pub former_names: FormerNames,
     /// Another setup had the project's name first, and keeps the plain names for its workers.
-    pub came_second: bool,
+    pub name_was_taken: bool,
     /// The folders of the settings files of other setups.
     pub other_folders: Vec<PathBuf>,
+    /// The ids of the other setups in the state folder. Their workers are never adopted.
+    pub other_ids: BTreeSet<String>,
+    /// The name of the pool, if it is given by flags.
+    pub flag_pool: Option<String>,
 }
 
 impl Owner {
@@ -66,11 +73,21 @@ impl Owner {
         &self.identity.fingerprint.name
     }
 
+    /// Whether `folder` holds the settings file, or gave its name to a project of flags.
+    pub fn has_folder(&self, folder: &Path) -> bool {
+        let fingerprint = &self.identity.fingerprint;
+        let is_named_after_current = fingerprint.is_by_flags() && fingerprint.name_is_derived;
+        let current = is_named_after_current.then(std::env::current_dir).and_then(Result::ok);
+        let own = || fingerprint.folders().chain(current.as_deref());
+        own().any(|own| own == folder)
+            || folder.canonicalize().is_ok_and(|real| own().any(|own| own == real))
+    }
+
     /// Whether a pool's workers from 0.1, which name no owner, are this setup's unless something
     /// shows otherwise. Only a name that comes from a folder is likely to be shared by accident.
     pub fn presumes_unlabelled(&self, pool: &str) -> bool {
         let fingerprint = &self.identity.fingerprint;
         let name_is_a_folder = fingerprint.name_is_derived && !fingerprint.is_by_flags();
-        self.heritage.pools_of_0_1.contains(pool) || !(name_is_a_folder || self.came_second)
+        self.former_names.pools_of_0_1.contains(pool) || !(name_is_a_folder || self.name_was_taken)
     }
 }

@@ -13,16 +13,19 @@ pub enum Kinship {
     /// The same queues on the same broker, from another folder or with flags in another order.
     Moved,
     /// The same file or flags, with another address for the broker. It is the same setup unless
-    /// that is running on another broker.
+    /// the setup is running on another broker.
     Readdressed,
-    /// Some of the same queues on the same broker. It is the same setup unless that is running.
+    /// Some of the same queues on the same broker. It is the same setup unless the setup is running.
     Overlapping,
-    /// Flags with the same image on the same broker, for other queues. The same holds for it.
-    Requeued,
+    /// Flags with the same image and command on the same broker, for other queues. It is the same
+    /// setup unless the setup is running.
+    OtherQueues,
 }
 
-/// `None` if the settings are those of another setup, as they always are on another vhost.
-pub fn kinship(new: &Fingerprint, setup: &Identity) -> Option<Kinship> {
+/// Returns `None` if the settings are another setup's. Settings for another vhost always are.
+///
+/// `old_file_is_gone` says that the setup's settings file is known to have been removed.
+pub fn kinship(new: &Fingerprint, setup: &Identity, old_file_is_gone: bool) -> Option<Kinship> {
     let old = &setup.fingerprint;
     let both_derived = new.name_is_derived && old.name_is_derived;
     let has_name = new.name == setup.project;
@@ -32,18 +35,14 @@ pub fn kinship(new: &Fingerprint, setup: &Identity) -> Option<Kinship> {
     let both_by_flags = new.is_by_flags() && old.is_by_flags();
     let same_source = new.has_same_file(old) || (both_by_flags && new.name == old.name);
     let shares_queue = new.shares_a_queue(old);
-    let same_image = both_by_flags && new.has_queues() && new.has_same_image(old);
+    let same_program = new.has_same_program(old);
 
     if !new.has_same_broker(old) {
-        let is_readdressed = same_source || (shares_queue && (same_image || old.file_is_gone()));
+        let is_readdressed = same_source || (shares_queue && (same_program || old_file_is_gone));
         return is_readdressed.then_some(Kinship::Readdressed);
     }
-    let are_unrelated_folders = both_derived
-        && !both_by_flags
-        && new.has_queues()
-        && old.has_queues()
-        && !shares_queue
-        && !old.file_is_gone();
+    let are_unrelated_folders =
+        both_derived && !shares_queue && !new.shares_a_service(old) && !old_file_is_gone;
     if same_source {
         Some(Kinship::Unchanged)
     } else if has_name && !are_unrelated_folders && !(both_by_flags && both_derived) {
@@ -53,6 +52,6 @@ pub fn kinship(new: &Fingerprint, setup: &Identity) -> Option<Kinship> {
     } else if shares_queue {
         Some(Kinship::Overlapping)
     } else {
-        same_image.then_some(Kinship::Requeued)
+        same_program.then_some(Kinship::OtherQueues)
     }
 }

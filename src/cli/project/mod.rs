@@ -6,6 +6,7 @@
 mod kinship;
 mod lookup;
 mod records;
+mod state_of_0_1;
 #[cfg(test)]
 mod tests;
 
@@ -38,6 +39,8 @@ pub struct Setup {
     pub owner: Owner,
     /// Where its state and its history are kept.
     pub folder: PathBuf,
+    /// Names the state or the workers that may be this setup's, and that it leaves alone.
+    pub warnings: Vec<String>,
     /// A shared lock on the folder, which shows other processes that the setup is running.
     _running: Option<File>,
 }
@@ -46,7 +49,7 @@ pub struct Setup {
 pub async fn claim(settings: &Settings, state: &StateDir, dry_run: bool) -> Result<Setup> {
     let fingerprint = fingerprint(settings).await?;
     let lookup = Lookup { settings, state, fingerprint, surroundings: &RealSurroundings(settings) };
-    Ok(if dry_run { lookup.rehearse().await } else { lookup.claim().await })
+    Ok(if dry_run { lookup.find_for_dry_run().await } else { lookup.claim().await })
 }
 
 /// The setup that any other command applies to. Changes nothing.
@@ -96,7 +99,9 @@ async fn fingerprint(settings: &Settings) -> Result<Fingerprint> {
         && settings.uses_docker()
         && let Some(name) = Docker::connect(Owner::default()).await?.own_project().await
     {
-        return Ok(Fingerprint::new(settings, &name, false));
+        let mut fingerprint = Fingerprint::new(settings, &name, false);
+        fingerprint.runs_in_project = true;
+        return Ok(fingerprint);
     }
     if let Some(name) = &settings.fallback_project {
         return Ok(Fingerprint::new(settings, name, true));
@@ -119,6 +124,14 @@ impl Surroundings for RealSurroundings<'_> {
         let find =
             async { Docker::connect(Owner::default()).await?.find_owners(&self.0.pools).await };
         timeout(ENGINE_TIMEOUT, find).await.ok().and_then(Result::ok).unwrap_or_default()
+    }
+
+    async fn has_workers_of_0_1(&self, project: &str) -> bool {
+        let find = async {
+            let docker = Docker::connect(Owner::default()).await?;
+            docker.has_workers_of_0_1(project, &self.0.pools).await
+        };
+        self.0.uses_docker() && matches!(timeout(ENGINE_TIMEOUT, find).await, Ok(Ok(true)))
     }
 
     async fn has_leader(&self, project: &str) -> bool {

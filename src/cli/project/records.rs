@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     api::StateDir,
-    workers::{Heritage, Identity},
+    workers::{FormerNames, Identity},
 };
 
 const RECORD_FILE: &str = "setup.json";
@@ -28,9 +28,15 @@ pub struct SetupRecord {
     #[serde(flatten)]
     pub identity: Identity,
     #[serde(default)]
-    pub heritage: Heritage,
+    pub former_names: FormerNames,
     /// The name of the pool, if it is given by flags.
     pub flag_pool: Option<String>,
+}
+
+impl SetupRecord {
+    pub fn file_is_gone(&self) -> bool {
+        self.identity.fingerprint.files.first().is_some_and(|file| is_gone(file))
+    }
 }
 
 pub struct SetupFolder {
@@ -57,6 +63,11 @@ impl SetupFolder {
             .filter_map(|(name, pool)| Some((name.clone(), pool["file"].as_str()?.into())))
             .collect()
     }
+}
+
+/// Whether a file is known not to exist. One in a folder that may not be read is not.
+pub fn is_gone(file: &str) -> bool {
+    matches!(Path::new(file).try_exists(), Ok(false))
 }
 
 /// The folder that holds the folders of all setups.

@@ -8,8 +8,8 @@ use bollard::models::ContainerInspectResponse;
 use super::{
     compose_file::ComposeFiles,
     connection::Docker,
-    deploy::deploy_notice,
-    given_files::{cannot_copy, read_archive},
+    deploy::{deploy_notice, ensure_own_service},
+    given_files::{cannot_copy, may_lack_file, read_archive},
     names::ContainerSelector,
     template::{TemplateChooser, is_held_back},
 };
@@ -35,7 +35,9 @@ pub async fn check_pool(docker: &Docker, pool: &PoolSettings) -> Result<Vec<Stri
 
 async fn check_service(docker: &Docker, pool: &PoolSettings, service: &str) -> Result<Vec<String>> {
     let project = docker.ownership.owner.stack();
-    let containers = docker.observer.observe(&ContainerSelector::service(project, service)).await?;
+    let selector = ContainerSelector::service(project, service);
+    ensure_own_service(docker, &selector).await?;
+    let containers = docker.observer.observe(&selector).await?;
     let template = TemplateChooser::default().choose(&docker.client, &containers).await?;
     let held_back = containers.iter().rposition(is_held_back);
     let Some(index) = template.or(held_back) else {
@@ -78,7 +80,7 @@ async fn given_file_notes(
              give it as a `file` in the Compose file"
         )
     };
-    missing.map(note).collect()
+    archive.problem.as_deref().map(may_lack_file).into_iter().chain(missing.map(note)).collect()
 }
 
 /// `stop_timeout` is the service's `stop_grace_period` in seconds. A negative value is unlimited.

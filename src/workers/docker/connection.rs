@@ -13,7 +13,7 @@ use super::{
     image::SharedImages,
     names::{COMPOSE_PROJECT, is_full_id},
     observe::ContainerObserver,
-    ownership::{FoundOwner, Ownership, find_owners},
+    ownership::{FoundOwner, Ownership, find_owners, has_workers_of_0_1},
     usage::UsageSampler,
 };
 use crate::{config::PoolSettings, model::ResourceUsage, workers::Owner};
@@ -68,6 +68,11 @@ impl Docker {
     /// The setups that have containers on the engine. `pools` are those of this instance.
     pub async fn find_owners(&self, pools: &[PoolSettings]) -> Result<Vec<FoundOwner>> {
         Ok(find_owners(&*self.observer.inventory().await?, pools))
+    }
+
+    /// Whether 0.1 left workers in the project that were made from the settings of one of `pools`.
+    pub async fn has_workers_of_0_1(&self, project: &str, pools: &[PoolSettings]) -> Result<bool> {
+        Ok(has_workers_of_0_1(&*self.observer.inventory().await?, project, pools))
     }
 
     /// The Compose project or the Swarm stack of the container that queuepace runs in.

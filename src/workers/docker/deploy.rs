@@ -31,10 +31,11 @@ use crate::{
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// Within this time the reconciler has seen a detached copy, and a start that it had queued before
-/// has become a container.
+/// How long Compose must see no running worker before the preparation is complete. It gives the
+/// reconciler time to notice the detached copy, and to finish any start that it had queued.
 const SETTLE_TIME: Duration = Duration::from_millis(1500);
-/// A preparation is undone if the reconciler starts the service's own container at that moment.
+/// A start of the service's own container counts as the end of a deploy. If the reconciler starts
+/// it during the preparation, the preparation must begin again.
 const MAX_ATTEMPTS: u32 = 5;
 /// The time that the reconciler gets for its next step, beyond that of a start or a drain.
 const STEP_MARGIN: Duration = Duration::from_secs(30);
@@ -65,6 +66,27 @@ pub fn deploy_notice(
     ))
 }
 
+/// Tells the operator why a pool does nothing with its service.
+pub fn foreign_service_notice(service: &ContainerSelector) -> String {
+    format!(
+        "leaving the pool's service alone, as it belongs to another setup whose Compose project is \
+         also named `{}`: deploy this setup's service under a project name of its own, and give \
+         that as `project`. If this setup has moved to another vhost, run `queuepace down` with \
+         the earlier settings, and restart queuepace",
+        service.project(),
+    )
+}
+
+/// Fails if the service is another setup's.
+pub async fn ensure_own_service(docker: &Docker, service: &ContainerSelector) -> Result<()> {
+    let inventory = docker.observer.inventory().await?;
+    ensure!(
+        !docker.ownership.is_foreign_service(&inventory, service),
+        foreign_service_notice(service)
+    );
+    Ok(())
+}
+
 pub struct DeployPreparation<'a> {
     pub docker: &'a Docker,
     pub pool: &'a PoolSettings,
@@ -73,10 +95,11 @@ pub struct DeployPreparation<'a> {
 }
 
 impl DeployPreparation<'_> {
-    /// Returns when Compose can see no running worker of the service, and so would signal none.
-    /// Returns whether the pool has detached copies, which a service that does not run needs not.
+    /// Waits until Compose can see no running worker of the service, and so would signal none.
+    /// Returns false if the service does not run, and so needs no preparation.
     pub async fn run(&self) -> Result<bool> {
         self.docker.events.catch_up().await?;
+        ensure_own_service(self.docker, &self.selector).await?;
         for _ in 0..MAX_ATTEMPTS {
             let containers = self.docker.observer.observe(&self.selector).await?;
             let template =
@@ -129,7 +152,7 @@ impl DeployPreparation<'_> {
         Ok(())
     }
 
-    /// Returns false if the preparation has been undone.
+    /// Returns false if the service's own container was started, which ends the preparation.
     async fn wait_for_replacement(&self) -> Result<bool> {
         let mut chooser = TemplateChooser::default();
         let mut last_states = Vec::new();

@@ -55,8 +55,10 @@ pub async fn release_project(
     }
     let mut service_containers = Vec::new();
     for (selector, listed) in inventory.in_project(ownership.owner.stack()) {
-        let is_scaled_by_other = listed.iter().any(|it| other_workers.contains(&it.container.id))
-            || ownership.is_foreign_service(&inventory, listed);
+        let is_scaled_by_other = listed.iter().any(|it| other_workers.contains(&it.container.id));
+        if ownership.is_foreign_service(&inventory, selector) {
+            continue;
+        }
         if selector.is_service() && (drain_timeouts.contains_key(selector) || !is_scaled_by_other) {
             service_containers.extend(docker.observer.with_states(listed).await?);
         }

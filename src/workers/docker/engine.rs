@@ -9,9 +9,14 @@ use tokio::sync::OnceCell;
 use tracing::info;
 
 use super::{
-    check::check_pool, connection::Docker, deploy::DeployPreparation, down,
-    inventory::ListedContainer, names::ContainerSelector, reconciler::DockerReconciler,
-    template::is_original,
+    check::check_pool,
+    connection::Docker,
+    deploy::DeployPreparation,
+    down,
+    inventory::ListedContainer,
+    names::ContainerSelector,
+    reconciler::DockerReconciler,
+    template::{is_original, is_released},
 };
 use crate::{
     config::{PoolSettings, ServiceRef, Settings},
@@ -60,7 +65,7 @@ impl DockerEngine {
             inventory.in_project(ownership.owner.stack()).filter_map(|(selector, listed)| {
                 let ContainerSelector::Service { service, .. } = selector else { return None };
                 let labels = pool_labels(listed)?.clone();
-                if ownership.is_foreign_service(&inventory, listed) {
+                if ownership.is_foreign_service(&inventory, selector) {
                     return None;
                 }
                 LabelledService::new(service, ServiceRef::Compose(service.clone()), labels)
@@ -73,8 +78,9 @@ impl DockerEngine {
 /// version that Compose is holding back.
 fn pool_labels(containers: &[ListedContainer]) -> Option<&HashMap<String, String>> {
     // Of several equal keys, `max_by_key` returns the last, which is the newest.
-    let newest =
-        containers.iter().max_by_key(|it| (it.is_released(), is_original(&it.container)))?;
+    let newest = containers
+        .iter()
+        .max_by_key(|it| (is_released(&it.container), is_original(&it.container)))?;
     // Compose does not remove detached copies, so their pool must last until they are replaced.
     let detached = || containers.iter().rfind(|listed| listed.container.detached_at.is_some());
     newest.labels.as_ref().or_else(|| detached()?.labels.as_ref())

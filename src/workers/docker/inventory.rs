@@ -10,10 +10,10 @@ use bollard::models::{ContainerSummary, ContainerSummaryStateEnum, EndpointSetti
 
 use super::{
     names::{
-        self, COMPOSE_FOLDER, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, DETACHED_AT, NUMBER,
-        OWNER, POOL, VERSION, WEIGHT,
+        self, COMPOSE_FOLDER, COMPOSE_HASH, COMPOSE_NUMBER, ContainerSelector, DETACHED_AT,
+        GIVEN_FILES, NUMBER, OWNER, POOL, VERSION, WEIGHT,
     },
-    plan::{Container, ContainerRole},
+    plan::{Container, ContainerPhase, ContainerRole},
 };
 use crate::{config::LABEL_PREFIX, workers::Identity};
 
@@ -22,23 +22,21 @@ pub struct Inventory(BTreeMap<ContainerSelector, Vec<ListedContainer>>);
 
 #[derive(Clone, PartialEq)]
 pub struct ListedContainer {
-    /// Its `phase`, `stopped_by` and `signal_unconfirmed` are not filled in yet.
+    /// Its `phase` only tells whether it has ever been started. Its `stopped_by` and
+    /// `signal_unconfirmed` are not filled in yet.
     pub container: Container,
     pub state: Option<ContainerSummaryStateEnum>,
     /// Kept only under a Compose service, and only if the container has a `queuepace.*` label.
     pub labels: Option<HashMap<String, String>>,
     pub image_id: String,
+    /// The image's name. The engine lists none once that name stands for another image.
+    pub image_name: Option<String>,
+    /// The label with the paths of the files that a copy was given.
+    pub given_files: Option<String>,
     /// `None` for a container of Compose or of queuepace 0.1.
     pub owner: Option<Arc<Identity>>,
     /// The folder that Compose deployed the container's service from.
     pub compose_folder: Option<String>,
-}
-
-impl ListedContainer {
-    pub fn is_released(&self) -> bool {
-        self.state != Some(ContainerSummaryStateEnum::CREATED)
-            || names::stop_mark(&self.container.name).is_some()
-    }
 }
 
 impl Inventory {
@@ -59,6 +57,8 @@ impl Inventory {
                     state: summary.state,
                     labels: if may_describe_pool { Some(labels.clone()) } else { None },
                     image_id: summary.image_id.clone().unwrap_or_default(),
+                    image_name: summary.image.clone().filter(|image| !is_image_id(image)),
+                    given_files: labels.get(GIVEN_FILES).cloned(),
                     owner: owner.clone(),
                     compose_folder: labels.get(COMPOSE_FOLDER).cloned(),
                 });
@@ -97,7 +97,12 @@ fn from_summary(summary: &ContainerSummary, labels: &HashMap<String, String>) ->
         Some(_) => ContainerRole::Disposable,
         None => ContainerRole::Original { has_fixed_address: has_fixed_address(summary) },
     };
+    let phase = match summary.state {
+        Some(ContainerSummaryStateEnum::CREATED) => ContainerPhase::Created,
+        _ => ContainerPhase::Running,
+    };
     Container {
+        phase,
         id: summary.id.clone().unwrap_or_default(),
         name: own_name(summary).into(),
         number: numeric_label(NUMBER).or_else(|| numeric_label(COMPOSE_NUMBER)).unwrap_or(0),
@@ -108,6 +113,10 @@ fn from_summary(summary: &ContainerSummary, labels: &HashMap<String, String>) ->
         detached_at: label(DETACHED_AT).and_then(|time| time.parse().ok()),
         ..Container::default()
     }
+}
+
+fn is_image_id(image: &str) -> bool {
+    image.starts_with("sha256:") || names::is_full_id(image) || names::is_short_id(image)
 }
 
 /// A legacy link adds further names of the form `/OTHER/ALIAS`.

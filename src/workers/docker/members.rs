@@ -7,12 +7,13 @@ use anyhow::{Context, Result};
 use super::{
     compose,
     connection::Docker,
-    deploy::deploy_notice,
+    deploy::{deploy_notice, foreign_service_notice},
     given_files::TemplateFiles,
     image::{SharedImage, repair_stale_image_id},
     inventory::Inventory,
     names::{self, ContainerSelector},
     observe::CachedObservation,
+    ownership::Unclaimed,
     plan::{Container, ContainerRole},
     spec::ContainerSpec,
     start_queue::StartQueue,
@@ -32,6 +33,8 @@ const FIRST_COPY_NUMBER: u32 = 2;
 /// Stands for the version of a container that Compose is holding back. No template has this
 /// version, so the container is never started.
 const HELD_BACK_VERSION: &str = "held back";
+/// Stands for the version of a copy that was created before its template's files could be read.
+const LACKS_FILES_VERSION: &str = "lacks files";
 
 pub struct PoolMembers {
     docker: Docker,
@@ -52,8 +55,9 @@ pub struct PoolMembers {
     /// The template's settings, kept in memory in case `docker container prune` deletes it.
     template_backup: TemplateBackup,
     cached_observation: Option<CachedObservation>,
-    /// How many running containers have the pool's name and no owner, and are left alone.
-    unclaimed: u32,
+    unclaimed: Unclaimed,
+    /// The pool's Compose service is another setup's, so the pool has no container of it.
+    service_is_foreign: bool,
 }
 
 impl PoolMembers {
@@ -73,7 +77,8 @@ impl PoolMembers {
             project: project.into(),
             settings: pool.clone(),
             consumers,
-            unclaimed: 0,
+            unclaimed: Unclaimed::default(),
+            service_is_foreign: false,
             selector,
             image,
             version: None,
@@ -92,6 +97,11 @@ impl PoolMembers {
         let inventory = observer.inventory().await?;
         let consumers = Box::pin(async { self.consumers.consumers().await });
         self.unclaimed = self.docker.ownership.examine(&inventory, &self.settings, consumers).await;
+        self.service_is_foreign =
+            self.docker.ownership.is_foreign_service(&inventory, &self.selector);
+        if self.service_is_foreign {
+            self.template_backup = TemplateBackup::default();
+        }
         let mut current =
             observer.observe_cached(&self.selector, &mut self.cached_observation, steady).await?;
         self.version = match (&self.settings.target, &self.image) {
@@ -101,6 +111,7 @@ impl PoolMembers {
             }
             _ => self.choose_template(&mut current).await?,
         };
+        self.outdate_copies_without_files(&inventory, &mut current);
         let mut containers = self.previous_workers(&inventory, &current).await?;
         containers.extend(current);
         Ok(containers)
@@ -125,6 +136,19 @@ impl PoolMembers {
         Ok(template.map(|template| template.version.clone()))
     }
 
+    /// Has the copies replaced that were not given all files that the template is known to have.
+    fn outdate_copies_without_files(&self, inventory: &Inventory, containers: &mut [Container]) {
+        let Some(files) = self.template_files.files() else { return };
+        let listed = inventory.select(&self.selector).iter();
+        let lacking = listed.filter(|listed| files.has_more_than(listed.given_files.as_deref()));
+        let lacking: HashSet<_> = lacking.map(|listed| &listed.container.id).collect();
+        for container in containers {
+            if container.role == ContainerRole::Disposable && lacking.contains(&container.id) {
+                container.version = LACKS_FILES_VERSION.into();
+            }
+        }
+    }
+
     /// The workers from when the pool or its project had another name, or a Compose pool had an
     /// image or another service. They are replaced like any outdated worker.
     async fn previous_workers(
@@ -133,7 +157,7 @@ impl PoolMembers {
         current: &[Container],
     ) -> Result<Vec<Container>> {
         let Docker { observer, ownership, .. } = &self.docker;
-        let mut selectors = ownership.selectors_of_all_names(&self.settings.name);
+        let mut selectors = ownership.selectors_of_all_names(inventory, &self.settings.name);
         selectors.retain(|selector| *selector != self.selector);
         // `current` is newer than the inventory, so either may have a copy that the other lacks.
         let members = inventory.select(&self.selector).iter().map(|listed| &listed.container);
@@ -150,19 +174,29 @@ impl PoolMembers {
     /// Why there is nothing to create workers from, or why new workers are not as expected.
     pub fn warnings(&self) -> Vec<WorkerWarning> {
         let missing_files = self.template_files.files().and_then(|files| files.warning());
-        let unclaimed = (self.unclaimed > 0).then(|| {
+        let unclaimed = (self.unclaimed.of_0_1 > 0).then(|| {
             format!(
                 "leaving alone {} that queuepace 0.1 started under this pool's name, as neither their \
                  settings nor the broker show them to be this setup's: if they are, stop them with \
                  `docker stop`",
-                Count(self.unclaimed, "worker"),
+                Count(self.unclaimed.of_0_1, "worker"),
             )
         });
-        let notices = [self.deploy_notice.clone(), missing_files, unclaimed].into_iter().flatten();
-        let mut warnings = Vec::from_iter(notices.map(WorkerWarning::Notice));
+        let readdressed = (self.unclaimed.of_other_address > 0).then(|| {
+            format!(
+                "leaving alone {} with this project's and this pool's name, and another address \
+                 for the broker: if they are this setup's, run `queuepace down` with the earlier \
+                 settings. If not, give the two setups different names in `project`",
+                Count(self.unclaimed.of_other_address, "worker"),
+            )
+        });
+        let foreign = self.service_is_foreign.then(|| foreign_service_notice(&self.selector));
+        let notices = [foreign, self.deploy_notice.clone(), missing_files, unclaimed, readdressed];
+        let mut warnings = Vec::from_iter(notices.into_iter().flatten().map(WorkerWarning::Notice));
         if let ContainerSelector::Service { project, service } = self.selector.clone()
             && self.version.is_none()
             && self.deploy_notice.is_none()
+            && !self.service_is_foreign
         {
             warnings.push(WorkerWarning::NoService { project, service });
         }

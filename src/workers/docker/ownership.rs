@@ -1,10 +1,11 @@
 //! Decides which of the containers with a project's name belong to this setup.
 //!
-//! A label names the owner. Where it is missing, as on the workers of 0.1, or names the broker by
-//! another address, the container's settings and its connection to the broker decide.
+//! A container's label names its owner. The workers of 0.1 have no such label, and an instance of
+//! this setup that knows the broker by another address writes another id into it. Such containers
+//! are adopted if they have a pool's settings, or consume from its queues.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     path::{Path, PathBuf},
     sync::Mutex,
     time::Duration,
@@ -17,6 +18,7 @@ use tokio::time::Instant;
 use super::{
     inventory::{Inventory, ListedContainer},
     names::{self, ContainerSelector},
+    template::is_original,
     version::container_version,
 };
 use crate::{
@@ -47,6 +49,23 @@ pub fn find_owners(inventory: &Inventory, pools: &[PoolSettings]) -> Vec<FoundOw
         .collect()
 }
 
+/// Whether the project has containers that name no owner, and were made from a pool's settings.
+pub fn has_workers_of_0_1(inventory: &Inventory, project: &str, pools: &[PoolSettings]) -> bool {
+    pools.iter().any(|pool| {
+        let containers = inventory.select(&ContainerSelector::pool(project, &pool.name));
+        containers.iter().any(|listed| listed.owner.is_none() && is_made_from(listed, pool))
+    })
+}
+
+/// The running containers with a pool's name that are left alone, but may be this setup's.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Unclaimed {
+    /// Those that name no owner.
+    pub of_0_1: u32,
+    /// Those of a setup with the same given name and vhost, and another address for the broker.
+    pub of_other_address: u32,
+}
+
 pub struct Ownership {
     pub owner: Owner,
     findings: Mutex<Findings>,
@@ -58,7 +77,10 @@ struct Findings {
     adopted_owners: HashSet<String>,
     pools: BTreeMap<ContainerSelector, PoolFindings>,
     /// A container has been seen that has a pool's name, and is not known to be this setup's.
-    has_namesake: bool,
+    worker_names_may_clash: bool,
+    /// The services that have had another setup's copies, each with the folder it was deployed
+    /// from. They stay foreign while that setup needs no copy.
+    foreign_services: BTreeSet<(ContainerSelector, Option<String>)>,
     /// The folders of the settings files of the other setups that have been seen.
     other_folders: HashSet<PathBuf>,
 }
@@ -84,32 +106,48 @@ impl Ownership {
     }
 
     /// Selects the containers that queuepace has created for a pool, under any of its names.
-    pub fn selectors_of_all_names(&self, pool: &str) -> Vec<ContainerSelector> {
-        let heritage = &self.owner.heritage;
-        let former_pools = heritage.former_pools.iter().map(String::as_str);
-        let pools = [pool].into_iter().chain(former_pools);
-        let names = self.projects().cartesian_product(pools.collect_vec());
+    pub fn selectors_of_all_names(
+        &self,
+        inventory: &Inventory,
+        pool: &str,
+    ) -> Vec<ContainerSelector> {
+        let mut pools = vec![pool];
+        if self.owner.flag_pool.as_deref() == Some(pool) {
+            let former = self.owner.former_names.flag_pools.iter().map(String::as_str);
+            // Beside a pool of flags, any other pool is that of a labelled service.
+            pools.extend(former.filter(|name| !self.is_labelled_service(inventory, name)));
+        }
+        let names = self.projects().cartesian_product(pools);
         names.map(|(project, pool)| ContainerSelector::pool(project, pool)).collect()
+    }
+
+    fn is_labelled_service(&self, inventory: &Inventory, name: &str) -> bool {
+        let service = inventory.select(&ContainerSelector::service(self.owner.stack(), name));
+        service.iter().any(|listed| is_original(&listed.container) && listed.labels.is_some())
     }
 
     /// The project's name, and its former names.
     pub fn projects(&self) -> impl Iterator<Item = &str> {
-        let former = self.owner.heritage.former_projects.iter().map(String::as_str);
+        let former = self.owner.former_names.projects.iter().map(String::as_str);
         [self.owner.project()].into_iter().chain(former)
     }
 
-    /// What worker names are made distinct with, if another setup may use the plain ones.
+    /// The id to put into the names of workers, if another setup may use the names without it.
     pub fn name_scope(&self) -> Option<&str> {
-        let is_shared = self.owner.came_second || self.findings.lock().unwrap().has_namesake;
+        let is_shared =
+            self.owner.name_was_taken || self.findings.lock().unwrap().worker_names_may_clash;
         is_shared.then_some(&self.owner.identity.id)
     }
 
-    /// This setup's containers among the selected ones. A Compose service is one whole.
+    /// This setup's containers among the selected ones. Of a Compose service, that is all or none.
     pub fn select(
         &self,
         inventory: &Inventory,
         selector: &ContainerSelector,
     ) -> Vec<ListedContainer> {
+        if self.is_foreign_service(inventory, selector) {
+            return Vec::new();
+        }
         let findings = self.findings.lock().unwrap();
         let containers = inventory.select(selector).iter();
         containers.filter(|listed| self.owns(&findings, selector, listed)).cloned().collect()
@@ -134,16 +172,35 @@ impl Ownership {
         self.owner.identity.is_same_setup(owner) || findings.adopted_owners.contains(&owner.id)
     }
 
-    /// Whether a Compose service was deployed from the folder of another setup, which has the same
-    /// name as this one's folder.
-    pub fn is_foreign_service(&self, inventory: &Inventory, service: &[ListedContainer]) -> bool {
+    /// Whether an owner that a label names may turn out to be an instance of this setup.
+    fn may_be_own(&self, owner: &Identity) -> bool {
+        owner.fingerprint.has_same_vhost_name(&self.owner.identity.fingerprint)
+            && !self.owner.other_ids.contains(&owner.id)
+    }
+
+    /// Whether the selected Compose service is another setup's, whose Compose project has the same
+    /// name. It is if that setup scales it, or if it was deployed from that setup's folder.
+    pub fn is_foreign_service(&self, inventory: &Inventory, selector: &ContainerSelector) -> bool {
         let fingerprint = &self.owner.identity.fingerprint;
+        if !selector.is_service() || fingerprint.runs_in_project || !fingerprint.has_broker() {
+            return false;
+        }
+        let service = inventory.select(selector);
         let deployed_from = service.iter().rev().find_map(|it| it.compose_folder.as_deref());
-        let Some(folder) = deployed_from.map(Path::new) else { return false };
-        if !fingerprint.name_is_derived || fingerprint.folders().contains(&folder) {
+        let folder = deployed_from.map(Path::new);
+        if service.is_empty() || folder.is_some_and(|folder| self.owner.has_folder(folder)) {
             return false;
         }
         let mut findings = self.findings.lock().unwrap();
+        let deployment = (selector.clone(), deployed_from.map(String::from));
+        let mut owners = service.iter().filter_map(|listed| listed.owner.as_deref());
+        if owners.any(|owner| !self.is_own(&findings, owner) && self.yields_to(owner, folder)) {
+            findings.foreign_services.insert(deployment.clone());
+        }
+        if findings.foreign_services.contains(&deployment) {
+            return true;
+        }
+        let Some(folder) = folder.filter(|_| fingerprint.name_is_derived) else { return false };
         for owner in inventory.all().filter_map(|listed| listed.owner.as_deref()) {
             if !self.is_own(&findings, owner) {
                 findings.other_folders.extend(owner.fingerprint.folders().map(PathBuf::from));
@@ -152,15 +209,28 @@ impl Ownership {
         findings.other_folders.contains(folder)
     }
 
+    /// Whether the owner of a copy has a better claim to its service than this setup. A project's
+    /// name that was given is a better claim than one that comes from some other folder.
+    fn yields_to(&self, other: &Identity, deployed_from: Option<&Path>) -> bool {
+        let (own, other) = (&self.owner.identity.fingerprint, &other.fingerprint);
+        let is_on_other_vhost = !own.has_same_vhost_name(other);
+        match (own.name_is_derived, other.name_is_derived) {
+            (true, false) => true,
+            (false, true) => {
+                is_on_other_vhost && other.folders().any(|folder| Some(folder) == deployed_from)
+            }
+            _ => is_on_other_vhost,
+        }
+    }
+
     /// Examines the containers with a pool's name whose labels do not show them to be this setup's.
-    /// Returns how many are running that name no owner, and are left alone.
     pub async fn examine(
         &self,
         inventory: &Inventory,
         pool: &PoolSettings,
         consumers: ConsumerList<'_>,
-    ) -> u32 {
-        let selectors = self.selectors_of_all_names(&pool.name);
+    ) -> Unclaimed {
+        let selectors = self.selectors_of_all_names(inventory, &pool.name);
         // The settings alone often decide, and that costs no request.
         let in_doubt = |selector| self.examine_settings(inventory, pool, selector);
         let in_doubt = selectors.iter().map(in_doubt).collect_vec();
@@ -172,16 +242,22 @@ impl Ownership {
         }
 
         let mut findings = self.findings.lock().unwrap();
-        let mut unlabelled = 0;
-        for selector in &selectors {
-            for listed in inventory.select(selector) {
-                if !self.owns(&findings, selector, listed) {
-                    findings.has_namesake = true;
-                    unlabelled += u32::from(listed.owner.is_none() && is_running(listed));
+        let name_is_given = !self.owner.identity.fingerprint.name_is_derived;
+        let mut unclaimed = Unclaimed::default();
+        for (selector, in_doubt) in selectors.iter().zip(in_doubt) {
+            if inventory.select(selector).iter().any(|it| !self.owns(&findings, selector, it)) {
+                findings.worker_names_may_clash = true;
+            }
+            for listed in in_doubt {
+                if is_running(listed) && !self.owns(&findings, selector, listed) {
+                    match listed.owner {
+                        None => unclaimed.of_0_1 += 1,
+                        Some(_) => unclaimed.of_other_address += u32::from(name_is_given),
+                    }
                 }
             }
         }
-        unlabelled
+        unclaimed
     }
 
     /// Adopts the containers that were made from the pool's settings. Returns those still in doubt.
@@ -191,30 +267,31 @@ impl Ownership {
         pool: &PoolSettings,
         selector: &ContainerSelector,
     ) -> Vec<&'a ListedContainer> {
+        let members = self.selector(pool);
+        let service = if members.is_service() { inventory.select(&members) } else { &[] };
+        let service_is_own = !self.is_foreign_service(inventory, &members);
         let mut findings = self.findings.lock().unwrap();
         let containers = inventory.select(selector);
         if let Some(known) = findings.pools.get_mut(selector) {
             known.is_own.retain(|id, _| containers.iter().any(|it| it.container.id == *id));
         }
-        let service = Some(self.selector(pool)).filter(ContainerSelector::is_service);
-        let service = service.map_or(&[][..], |service| inventory.select(&service));
         let mut in_doubt = Vec::new();
         for listed in containers {
             let id = &listed.container.id;
-            let is_adopted =
-                findings.pools.get(selector).is_some_and(|it| it.is_own.get(id) == Some(&true));
             let owner = listed.owner.as_deref();
-            if is_adopted || owner.is_some_and(|owner| self.is_own(&findings, owner)) {
+            if owner.is_some_and(|owner| self.is_own(&findings, owner)) {
                 continue;
             }
-            let fingerprint = &self.owner.identity.fingerprint;
-            let may_be_own = owner.is_none_or(|it| it.fingerprint.has_same_vhost_name(fingerprint));
+            let is_adopted =
+                findings.pools.get(selector).is_some_and(|it| it.is_own.get(id) == Some(&true));
             if service.iter().any(|member| member.container.id == *id) {
-                findings.of_pool(selector).is_own.insert(id.clone(), true);
-            } else if may_be_own && is_made_from(listed, pool) {
-                findings.adopt(selector, listed);
-            } else if may_be_own {
-                in_doubt.push(listed);
+                findings.of_pool(selector).is_own.insert(id.clone(), service_is_own);
+            } else if !is_adopted && owner.is_none_or(|owner| self.may_be_own(owner)) {
+                if is_made_from(listed, pool) {
+                    findings.adopt(selector, listed);
+                } else {
+                    in_doubt.push(listed);
+                }
             }
         }
         in_doubt
@@ -241,30 +318,37 @@ impl Ownership {
         let ContainerSelector::Pool { pool, .. } = selector else { return };
         let addresses: HashSet<_> = consumers.into_iter().flatten().map(|it| it.address).collect();
         let containers = inventory.select(selector);
-        let consuming_versions: HashSet<_> = containers
-            .iter()
-            .filter(|it| it.container.addresses.iter().any(|address| addresses.contains(address)))
-            .map(|listed| &listed.container.version)
-            .collect();
+        let consumes = |listed: &&ListedContainer| {
+            listed.container.addresses.iter().any(|address| addresses.contains(address))
+        };
+        let consuming_versions: HashSet<_> =
+            containers.iter().filter(consumes).map(|listed| &listed.container.version).collect();
         // Behind NAT, the broker shows an address that is no container's, and that may be anyone's.
+        // An empty list shows nothing either: workers reconnect after a restart of the broker.
         let known_addresses: HashSet<_> =
             inventory.all().flat_map(|it| it.container.addresses.clone()).collect();
-        let consumers_are_known = consumers.is_some() && addresses.is_subset(&known_addresses);
+        let consumers_are_known = !addresses.is_empty() && addresses.is_subset(&known_addresses);
 
         let mut findings = self.findings.lock().unwrap();
-        // If some containers differ from the rest in what they show, two setups use the name.
-        let has_namesake = !consuming_versions.is_empty() || in_doubt.len() < containers.len();
+        // If some containers without this setup's label have been told apart from the rest, by
+        // their settings, their label or their connection, the rest may be another setup's.
+        let without_own_label = containers.iter().filter(|listed| {
+            listed.owner.as_deref().is_none_or(|owner| !self.is_own(&findings, owner))
+        });
+        let are_of_two_kinds =
+            in_doubt.iter().any(consumes) || in_doubt.len() < without_own_label.count();
         let should_consume = |it: &&ListedContainer| {
             is_running(it) && names::stop_mark(&it.container.name).is_none()
         };
         let work_elsewhere = consumers_are_known && in_doubt.iter().any(should_consume);
-        let is_presumed = self.owner.presumes_unlabelled(pool) && !has_namesake && !work_elsewhere;
+        let is_presumed =
+            self.owner.presumes_unlabelled(pool) && !are_of_two_kinds && !work_elsewhere;
         for listed in in_doubt {
             if consuming_versions.contains(&listed.container.version) {
                 findings.adopt(selector, listed);
             } else {
-                let is_own = findings.of_pool(selector).is_own.entry(listed.container.id.clone());
-                is_own.or_insert(is_presumed && listed.owner.is_none());
+                let is_own = is_presumed && listed.owner.is_none();
+                findings.of_pool(selector).is_own.insert(listed.container.id.clone(), is_own);
             }
         }
         findings.of_pool(selector).examined_at = Instant::now();
@@ -283,10 +367,23 @@ impl Findings {
     }
 }
 
-/// Whether a container has a pool's settings, whichever image its tag stood for at the time.
+/// Whether a container has a pool's settings and the name of its image, whichever image that name
+/// stood for at the time.
 fn is_made_from(listed: &ListedContainer, pool: &PoolSettings) -> bool {
     let Target::Image(settings) = &pool.target else { return false };
-    container_version(settings, &listed.image_id) == listed.container.version
+    let has_image_name = match (&listed.image_name, &listed.owner) {
+        (Some(name), _) => short_image_name(name) == short_image_name(&settings.image),
+        (None, Some(owner)) => owner.fingerprint.has_pool_image(pool),
+        (None, None) => true,
+    };
+    has_image_name && container_version(settings, &listed.image_id) == listed.container.version
+}
+
+/// An image's name without the default registry and tag, which Podman adds.
+fn short_image_name(name: &str) -> &str {
+    let prefixes = ["docker.io/library/", "docker.io/", "localhost/"];
+    let name = prefixes.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
+    name.strip_suffix(":latest").unwrap_or(name)
 }
 
 fn is_running(listed: &ListedContainer) -> bool {

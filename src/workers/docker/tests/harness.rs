@@ -15,7 +15,7 @@ use crate::{
     config::{File, Flags, PoolSettings, Settings},
     model::{Consumer, DesiredState, ObservedWorkers, QueueActivity, ResourceUsage},
     workers::{
-        ConsumerLookup, DockerEngine, Engine, LeaderFence, Reconciler,
+        ConsumerLookup, DockerEngine, Engine, LeaderFence, Owner, Reconciler,
         docker::simulated::{
             DockerRequest, ProcessEvent, ProcessTree, RequestHook, SimulatedApi, SimulatedHost,
         },
@@ -150,9 +150,9 @@ struct QueuepaceProcess {
 }
 
 impl QueuepaceProcess {
-    async fn start(host: &SimulatedHost, project: &str, pool: &PoolSettings) -> Self {
+    async fn start(host: &SimulatedHost, owner: &Owner, pool: &PoolSettings) -> Self {
         let surroundings = Arc::<SharedSurroundings>::default();
-        let engine = SimulatedApi::new(host, surroundings.clone()).into_engine(project);
+        let engine = SimulatedApi::new(host, surroundings.clone()).into_engine_of(owner.clone());
         let reconciler = engine.reconciler(pool, surroundings.clone(), surroundings.clone()).await;
         Self { surroundings, engine, reconciler: reconciler.unwrap() }
     }
@@ -166,7 +166,7 @@ pub struct ReconcilerHarness {
     /// Every run so far, oldest first.
     pub runs: Vec<WorkerRun>,
     pub observed: ObservedWorkers,
-    project: String,
+    owner: Owner,
     pool: PoolSettings,
     process: QueuepaceProcess,
 }
@@ -195,14 +195,18 @@ impl ReconcilerHarness {
     }
 
     pub async fn for_pool(host: SimulatedHost, project: &str, pool: &PoolSettings) -> Self {
+        Self::for_owner(host, Owner::named(project), pool).await
+    }
+
+    pub async fn for_owner(host: SimulatedHost, owner: Owner, pool: &PoolSettings) -> Self {
         Self {
-            process: QueuepaceProcess::start(&host, project, pool).await,
+            process: QueuepaceProcess::start(&host, &owner, pool).await,
             host,
             program: WorkerProgram::Idle,
             process_tree: ProcessTree::default(),
             runs: Vec::new(),
             observed: ObservedWorkers::default(),
-            project: project.into(),
+            owner,
             pool: pool.clone(),
         }
     }
@@ -214,7 +218,7 @@ impl ReconcilerHarness {
     /// Kills queuepace, and starts a process that remembers nothing.
     pub async fn restart_queuepace(&mut self) {
         self.change_surroundings(|old| old.lose_requests = Some(|_| true));
-        self.process = QueuepaceProcess::start(&self.host, &self.project, &self.pool).await;
+        self.process = QueuepaceProcess::start(&self.host, &self.owner, &self.pool).await;
     }
 
     /// Reconciles the pool towards `count` workers for this many seconds.
