@@ -170,7 +170,7 @@ fn copies_have_the_files_that_compose_wrote_into_the_service_s_container() {
     rig.write("mounted", "from a file");
     let worker = json!({
         "image": images::python(),
-        "entrypoint": ["python3", "-c", format!("{LIST_FILES}{THEN_CONSUME}")],
+        "entrypoint": ["python3", "-Wignore", "-c", format!("{LIST_FILES}{THEN_CONSUME}")],
         "environment": queue.worker_env(),
         "networks": ["broker"],
         "stop_grace_period": "2m",
