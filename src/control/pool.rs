@@ -131,6 +131,7 @@ impl Pool {
             || self.engine.error.is_some()
             || self.engine.unresponsive
             || self.observed().is_some_and(|it| it.warnings.iter().any(WorkerWarning::is_failure))
+            || self.observed().is_some_and(|observed| observed.start_is_stuck)
             || self.no_worker_consumes()
     }
 

@@ -47,6 +47,8 @@ pub struct ObservedWorkers {
     pub engine_manages_replicas: bool,
     /// How many consumers each worker opens, if the broker's list of consumers has shown that.
     pub consumers_per_worker: Option<u32>,
+    /// A worker is still booting, long after workers that were started later have begun to consume.
+    pub start_is_stuck: bool,
     /// How many workers have exited cleanly by themselves so far, as those do that end after some
     /// number of messages.
     pub retired: u64,

@@ -70,7 +70,7 @@ const START_OFFSETS: [Duration; INSTANCES] = [Duration::from_millis(7), Duration
 
 const DEFAULT_SEEDS: u64 = 100;
 /// Each of these has found a bug that the default seeds did not.
-const REGRESSION_SEEDS: [u64; 4] = [407, 509, 615, 964];
+const REGRESSION_SEEDS: [u64; 7] = [167, 205, 326, 407, 509, 615, 964];
 
 struct FaultSimulation {
     world: SharedWorld,

@@ -20,4 +20,4 @@ mod worker;
 
 pub use feed::ConsumerFeed;
 pub use matcher::{CONSUMER_LIST_LAG, ConsumerMatcher, READING_AGE, WAITING_LIST_INTERVAL};
-pub use worker::{Lifecycle, TrackedWorker};
+pub use worker::{Lifecycle, TrackedWorker, any_start_is_stuck};

@@ -56,6 +56,17 @@ pub(super) struct ChannelActivity {
     pub listed_at: Instant,
 }
 
+/// Whether a worker is still booting, although it had already been up for longer than another one
+/// needed in all when that one was started.
+pub fn any_start_is_stuck<'a>(workers: impl Iterator<Item = &'a TrackedWorker> + Clone) -> bool {
+    let booting = workers.clone().filter(|worker| worker.state == Lifecycle::Booting);
+    let Some(oldest_start) = booting.map(|worker| worker.first_seen_at).min() else { return false };
+    workers.filter(|worker| worker.takes_messages()).any(|worker| {
+        let head_start = worker.first_seen_at.saturating_duration_since(oldest_start);
+        worker.consuming_since.is_some_and(|since| since - worker.first_seen_at < head_start)
+    })
+}
+
 impl TrackedWorker {
     /// A worker that has just been started.
     pub fn new(now: Instant) -> Self {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{ObservedReplicas, ReplicaState};
 use crate::{
     model::{Consumer, ObservedWorkers, QueueActivity, WorkerWarning},
-    workers::lifecycle::{ConsumerMatcher, Lifecycle, TrackedWorker},
+    workers::lifecycle::{ConsumerMatcher, Lifecycle, TrackedWorker, any_start_is_stuck},
 };
 
 #[derive(Default)]
@@ -79,6 +79,7 @@ impl ReplicaTracker {
             }
         }
         observed.consumers_per_worker = self.matcher.consumers_per_worker();
+        observed.start_is_stuck = any_start_is_stuck(self.replicas.iter().map(|it| &it.worker));
         let disconnected = self.names_in(Lifecycle::Disconnected).into_iter().next();
         observed.warnings.extend(disconnected.map(|worker| WorkerWarning::Disconnected { worker }));
     }

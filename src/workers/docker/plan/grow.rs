@@ -40,7 +40,13 @@ impl Planner {
             || self.service_is_stopped()
             || self.stop_detector.compose_command_may_be_running(self.now)
         {
-            return self.cancel_queued_starts();
+            return self.cancel_queued_starts(u32::MAX);
+        }
+        // Another instance that is cut off from the broker may have started a pool's minimum.
+        let beyond_max = self.weight_that_may_run().saturating_sub(desired.max);
+        let cancellations = self.cancel_queued_starts(beyond_max);
+        if !cancellations.is_empty() {
+            return cancellations;
         }
         let retry_in_progress = self.starts_are_failing() && self.any_on_probation();
         if self.version.is_none() || retry_in_progress {
@@ -49,9 +55,29 @@ impl Planner {
         self.plan_starts(desired, memory)
     }
 
-    fn cancel_queued_starts(&self) -> Vec<ContainerAction> {
-        let queued = self.containers.iter().filter(|it| it.phase == ContainerPhase::Queued);
-        queued.map(|container| ContainerAction::CancelStart(container.id.clone())).collect()
+    /// Cancels the newest queued starts, until they add up to `weight` or none is left.
+    fn cancel_queued_starts(&self, mut weight: u32) -> Vec<ContainerAction> {
+        let mut actions = Vec::new();
+        for container in self.containers.iter().rev() {
+            if weight > 0 && container.phase == ContainerPhase::Queued {
+                actions.push(ContainerAction::CancelStart(container.id.clone()));
+                weight = weight.saturating_sub(container.weight);
+            }
+        }
+        actions
+    }
+
+    /// The containers that the engine may still be starting, for a request that timed out or for
+    /// another queuepace process. Only their removal proves that it is not.
+    fn weight_maybe_starting(&self) -> u32 {
+        self.weight_of(|container| {
+            container.role == ContainerRole::Disposable
+                && container.phase == ContainerPhase::Created
+        })
+    }
+
+    fn weight_that_may_run(&self) -> u32 {
+        self.weight_of(TrackedContainer::counts_towards_max) + self.weight_maybe_starting()
     }
 
     fn any_on_probation(&self) -> bool {
@@ -73,14 +99,7 @@ impl Planner {
         let missing = desired.count.saturating_sub(capacity + just_stopped);
         let surge = self.rollout_surge(desired).saturating_sub(just_stopped);
         let mut to_start = missing.max(surge).min(self.starts_with_work(capacity < desired.min));
-        // The engine may still be starting these, for a request that timed out or for an earlier
-        // queuepace process. Only their removal proves that it is not.
-        let maybe_starting = self.weight_of(|container| {
-            container.role == ContainerRole::Disposable
-                && container.phase == ContainerPhase::Created
-        });
-        let up = self.weight_of(TrackedContainer::counts_towards_max);
-        let mut left_below_max = desired.max.saturating_sub(up + maybe_starting);
+        let mut left_below_max = desired.max.saturating_sub(self.weight_that_may_run());
         let mut left_in_memory = memory.map_or(u32::MAX, |memory| self.weight_that_fits(memory));
         // The guard is only an estimate, so it never withholds the minimum or the first worker.
         let guaranteed = desired.min.max(1).saturating_sub(capacity);
@@ -110,7 +129,7 @@ impl Planner {
             }
         }
 
-        let is_full = left_below_max == 0 && maybe_starting == 0;
+        let is_full = left_below_max == 0 && self.weight_maybe_starting() == 0;
         if missing > 0 && to_start > 0 && is_full && desired.count <= desired.max {
             self.scale_out_warning = Some(WorkerWarning::WaitsForDrain);
         }

@@ -27,6 +27,7 @@ use crate::{
         docker::signal_route::SignalRoute,
         lifecycle::{
             CONSUMER_LIST_LAG, ConsumerMatcher, Lifecycle, TrackedWorker, WAITING_LIST_INTERVAL,
+            any_start_is_stuck,
         },
     },
 };
@@ -294,6 +295,7 @@ impl Planner {
             stopped: self.service_is_stopped(),
             warnings,
             consumers_per_worker: self.matcher.consumers_per_worker(),
+            start_is_stuck: any_start_is_stuck(self.workers()),
             retired: self.retired,
             unclean_exits: self.exits.recent(),
             signal_response: self.stop_behavior.response(),
@@ -352,7 +354,7 @@ impl Planner {
         self.containers.iter().filter(|it| filter(it)).map(|container| container.weight).sum()
     }
 
-    pub(super) fn workers(&self) -> impl Iterator<Item = &TrackedWorker> {
+    pub(super) fn workers(&self) -> impl Iterator<Item = &TrackedWorker> + Clone {
         self.containers.iter().filter_map(TrackedContainer::running_worker)
     }
 }

@@ -18,6 +18,8 @@ use crate::{
 /// A worker that has lost its consumer is replaced at once. It is stopped only after this time, in
 /// case it reconnects, unless its replacement needs its place below `max`.
 const RECONNECT_GRACE: Duration = Duration::from_secs(10);
+/// A worker behind a shell gets its signal up to this long after the engine has reported the stop.
+const EXEC_DELAY: Duration = Duration::from_secs(1);
 
 /// Sorts workers so that the best one to stop is first. The fields are compared from top to
 /// bottom, and `false` comes before `true`.
@@ -162,12 +164,10 @@ impl Planner {
 
     /// A worker that never consumed, and whose signal had no effect, has nothing to be waited for.
     fn drain_is_overdue(&self, container: &TrackedContainer) -> bool {
-        let is_stuck =
-            !container.has_consumed() && container.signal_route() == Some(&SignalRoute::Discarded);
-        container.has_drained_for(if is_stuck {
-            Duration::ZERO
-        } else {
-            self.settings.drain_timeout
+        container.has_drained_for(match container.signal_route() {
+            Some(SignalRoute::Discarded) if !container.has_consumed() => Duration::ZERO,
+            Some(SignalRoute::BehindShell(_)) => self.settings.drain_timeout + EXEC_DELAY,
+            _ => self.settings.drain_timeout,
         })
     }
 
